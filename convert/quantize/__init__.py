@@ -1,0 +1,1 @@
+"""From mapped tensors to the bytes of each output."""

@@ -1,0 +1,1 @@
+"""Candidate encodings of a tokenizer as GGUF keys."""

@@ -1,0 +1,1 @@
+"""Errors, atomic files, child processes, progress events and the protocols between stages."""

@@ -1,0 +1,123 @@
+"""Child processes for what may crash, hang or belong to a stranger.
+
+A child keeps its module state between calls, sees no credentials, and ends when its parent does,
+even if the parent is killed.
+"""
+
+import json
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from multiprocessing import Pipe
+from typing import Any, ParamSpec, Self, TypeVar, cast
+
+from . import errors
+from .errors import GgufpressError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+SECRET_NAMES = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|CREDENTIALS?|API_KEY|ACCESS_KEY)(_|$)", re.IGNORECASE)
+OUTPUT_TAIL_BYTES = 2000
+
+
+class ChildFailed(GgufpressError):
+    """The child crashed, timed out or raised. `output` is the end of what it printed."""
+
+    exit_code = 3
+
+    def __init__(self, cause: str, advice: str = "", output: str = "") -> None:
+        super().__init__(cause, advice)
+        self.output = output
+
+
+def environment_without_secrets() -> dict[str, str]:
+    kept = {name: value for name, value in os.environ.items() if not SECRET_NAMES.search(name)}
+    # Without these, huggingface_hub would find the token that `hf auth login` stored.
+    return kept | {"HF_TOKEN_PATH": os.devnull, "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+
+
+class Child:
+    """Calls module-level functions in another interpreter, which starts at once.
+
+    `role` names the child in messages. A `stranger` replies in JSON, because unpickling its reply would
+    run its code here. After a crash or a timeout, the next call gets a new process without the old state.
+    """
+
+    def __init__(self, role: str, *, stranger: bool = False, env: Mapping[str, str] | None = None) -> None:
+        self.role = role
+        self._stranger = stranger
+        self._env = environment_without_secrets() | dict(env or {})
+        self._start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def call(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.call_within(None, function, *args, **kwargs)
+
+    def call_within(
+        self, seconds: float | None, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """A `GgufpressError` in the child is raised again here; anything else is `ChildFailed`."""
+        if self._connection.closed:
+            self._start()
+        try:
+            self._connection.send((function, args, kwargs))
+            if not self._connection.poll(seconds):
+                raise self._failure(f"did not finish in {seconds:g} s")
+            data = self._connection.recv_bytes()
+        except (EOFError, ConnectionError):
+            code = self._process.wait()
+            how = f"crashed ({signal.Signals(-code).name})" if code < 0 else f"exited with status {code}"
+            raise self._failure(how) from None
+        kind, value = json.loads(data) if self._stranger else pickle.loads(data)
+        if kind == "result":
+            return cast(R, value)
+        error: Any = getattr(errors, kind, None)
+        if isinstance(error, type) and issubclass(error, GgufpressError):
+            raise error(*value)
+        raise ChildFailed(f"{self.role} failed: {value[0]}", output=self._output())
+
+    def close(self) -> None:
+        if self._connection.closed:
+            return
+        self._connection.close()
+        if self._process.returncode is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()
+        self._log.close()
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the child
+        codec = "json" if self._stranger else "pickle"
+        with theirs:
+            self._process = subprocess.Popen(
+                # -P: the working folder may be a checkpoint, whose files must not be importable.
+                [sys.executable, "-P", "-m", f"{__package__}.child_main", str(theirs.fileno()), codec],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                env=self._env,
+                start_new_session=True,
+            )
+
+    def _output(self) -> str:
+        start = max(0, os.fstat(self._log.fileno()).st_size - OUTPUT_TAIL_BYTES)
+        return os.pread(self._log.fileno(), OUTPUT_TAIL_BYTES, start).decode(errors="replace").strip()
+
+    def _failure(self, how: str) -> ChildFailed:
+        output = self._output()
+        self.close()
+        last_line = output.rpartition("\n")[2]
+        return ChildFailed(f"{self.role} {how}" + (f": {last_line}" if last_line else "."), output=output)

@@ -1,0 +1,49 @@
+"""The program that a `Child` runs: answer calls until the parent goes away."""
+
+import json
+import os
+import pickle
+import resource
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from .errors import GgufpressError
+
+
+def _end_with_parent(lifeline: int) -> None:
+    # Only the parent holds this pipe's other end. The group includes programs that the child started.
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _answer(request: bytes) -> tuple[str, Any]:
+    try:
+        function, args, kwargs = pickle.loads(request)
+        return "result", function(*args, **kwargs)
+    except GgufpressError as error:
+        return type(error).__name__, [error.cause, error.advice]
+    except OSError as error:
+        return ("AccessError" if error.errno else "exception"), [str(error), "Check the disk and permissions."]
+    except Exception as error:
+        traceback.print_exc()
+        return "exception", [f"{type(error).__name__}: {error}"]
+
+
+def serve(connection: "Connection[Any, Any]", codec: str) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.environ["GGML_NO_BACKTRACE"] = "1"  # ggml would attach a debugger when it aborts.
+    threading.Thread(target=_end_with_parent, args=[os.dup(0)], daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with suppress(EOFError):
+        while True:
+            reply = _answer(connection.recv_bytes())
+            connection.send_bytes(json.dumps(reply).encode() if codec == "json" else pickle.dumps(reply))
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])), sys.argv[2])

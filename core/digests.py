@@ -1,0 +1,49 @@
+"""SHA-256 of files and of plain values."""
+
+import hashlib
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from .files import cache_folder, write_atomically
+
+# File times advance in ticks, so a file this young could change again under the same times.
+SETTLED_NS = 50_000_000
+REMEMBER_FROM_BYTES = 1 << 24
+
+
+def digest_of(*values: object) -> str:
+    """A hash of JSON-like values that does not depend on the order of keys."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def hash_file(path: Path) -> str:
+    """Read the whole file, whatever is remembered about it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    """The file's hash; for a large file, remembered until its size, inode or times change."""
+    status = path.stat()
+    if status.st_size < REMEMBER_FROM_BYTES:
+        return hash_file(path)
+    stamp = _stamp(status)
+    memo = cache_folder() / "digests" / digest_of(str(path.resolve()))
+    with suppress(OSError):
+        known, _, digest = memo.read_text().rpartition(" ")
+        if known == stamp:
+            return digest
+    settled = time.time_ns() - status.st_ctime_ns > SETTLED_NS
+    digest = hash_file(path)
+    if settled and _stamp(path.stat()) == stamp:
+        with suppress(OSError):  # A read-only cache costs time, nothing more.
+            write_atomically(memo, f"{stamp} {digest}".encode())
+    return digest
+
+
+def _stamp(status: os.stat_result) -> str:
+    # Unlike the modification time, the change time cannot be set back.
+    return f"{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

@@ -1,0 +1,51 @@
+"""The failures that ggufpress expects. Each has a cause, a next step and an exit code."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class GgufpressError(Exception):
+    """`cause` names the file, tensor or key at fault; `advice` says what to do next."""
+
+    exit_code = 1
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(cause, advice)
+        self.cause = cause
+        self.advice = advice
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.advice}".strip()
+
+
+class UsageError(GgufpressError):
+    """The command, its options or the recipe are wrong."""
+
+    exit_code = 2
+
+
+class SourceError(GgufpressError):
+    """The source is damaged, unsupported or untrusted."""
+
+    exit_code = 3
+
+
+class UntrustedCodeError(SourceError):
+    """The source needs its own code to run, and nobody has trusted that code."""
+
+
+class UnknownArchitectureError(SourceError):
+    """ggufpress has no file for the source's architecture."""
+
+
+class AccessError(GgufpressError):
+    """The network, the disk or permissions stood in the way."""
+
+    exit_code = 4
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known word, with a space after it; or nothing."""
+    spellings = {name.lower(): name for name in known}
+    nearest = get_close_matches(word.lower(), spellings, n=1)
+    return f"Did you mean {spellings[nearest[0]]}? " if nearest else ""

@@ -1,0 +1,1 @@
+"""What ggufpress reads and writes: GGUF headers, reports and manifests."""

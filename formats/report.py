@@ -1,0 +1,100 @@
+"""`report.json`: what the gate checked, and what it found."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, JsonValue, computed_field
+
+from ..core.errors import GgufpressError
+
+Status = Literal["passed", "failed", "limited", "waived", "not_run"]
+
+# What a failure does to a user, worst first: the weights compute something else; chats or stopping
+# are broken; ordinary text gets other ids; only rare input or decoding differs.
+Effect = Literal["weights", "chat", "text", "rare"]
+
+
+class Record(BaseModel):
+    """A frozen value that is stored as JSON."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Example(Record):
+    """The shortest text found that shows a difference, with the tokens of both sides."""
+
+    text: str
+    cause: str = ""
+    source_ids: tuple[int, ...] = ()
+    runtime_ids: tuple[int, ...] = ()
+    source_pieces: tuple[str, ...] = ()
+    runtime_pieces: tuple[str, ...] = ()
+
+
+class Limit(Record):
+    """Something that llama.cpp does differently from the source, and that no file can mend."""
+
+    name: str
+    description: str
+    count: int = 0
+    example: Example | None = None
+
+
+class Check(Record):
+    """`summary` is a sentence for people; for `not_run` it gives the reason.
+
+    `files` names the files that were judged; empty means all. `needs` names what a `not_run` check lacked,
+    where installing that would let it run. A failure is `repairable` if a new header would mend it.
+    """
+
+    name: str
+    status: Status
+    summary: str
+    files: tuple[str, ...] = ()
+    figures: Mapping[str, JsonValue] = {}
+    examples: tuple[Example, ...] = ()
+    limits: tuple[Limit, ...] = ()
+    effect: Effect | None = None
+    repairable: bool = False
+    needs: Literal["torch", "llama-server"] | None = None
+    waiver: str | None = None
+
+
+class Report(Record):
+    """`notes` are the choices made and the things disclosed, as sentences."""
+
+    format: Literal[1] = 1
+    source: str
+    runtime: str
+    checks: tuple[Check, ...]
+    notes: tuple[str, ...] = ()
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        """No check failed. A check that did not run has not passed, but it has not failed either."""
+        return not self.failures
+
+    @property
+    def failures(self) -> tuple[Check, ...]:
+        return tuple(check for check in self.checks if check.status == "failed")
+
+
+class GateError(GgufpressError):
+    """The gate refused a file. `report` says why."""
+
+    exit_code = 1
+
+    def __init__(self, cause: str, advice: str = "", report: Report | None = None) -> None:
+        super().__init__(cause, advice)
+        self.report = report
+
+
+def apply_waivers(checks: Iterable[Check], waivers: Mapping[str, str]) -> tuple[Check, ...]:
+    """A waiver covers a check that failed or did not run, and leaves the others as they are."""
+    return tuple(
+        check.model_copy(update={"status": "waived", "waiver": waivers[check.name]})
+        if check.name in waivers and check.status in ("failed", "not_run")
+        else check
+        for check in checks
+    )

@@ -1,0 +1,1 @@
+"""Sources and destinations: the Hugging Face Hub and folders."""

@@ -1,0 +1,54 @@
+"""Loading libllama through llama-cpp-python, and hearing what it logs. For use in child processes."""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from ..core.child import Child
+
+LOG_LEVEL_ERROR = 4
+
+_logs: list[list[str]] = []
+
+
+def runtime_version() -> str:
+    """The runtime that judges, as reports, manifests and cards name it."""
+    return f"llama-cpp-python {version('llama-cpp-python')}"
+
+
+def runtime_child() -> Child:
+    """A process for calls into libllama, which aborts on some inputs."""
+    return Child("llama.cpp")
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)  # type: ignore[untyped-decorator]
+def _on_log(level: int, data: bytes, _: object) -> None:
+    text = data.decode(errors="replace")
+    for log in _logs:
+        log.append(text)
+    if level == LOG_LEVEL_ERROR:
+        sys.stderr.write(text)  # The parent quotes this if the process then dies.
+
+
+@cache
+def llama() -> Any:
+    """llama-cpp-python's low-level bindings, ready for use."""
+    from llama_cpp import llama_cpp
+
+    llama_cpp.llama_log_set(_on_log, ctypes.c_void_p(0))
+    llama_cpp.llama_backend_init()
+    return llama_cpp
+
+
+@contextmanager
+def captured_log() -> Iterator[list[str]]:
+    """The pieces of text that libllama logs inside the block."""
+    _logs.append([])
+    try:
+        yield _logs[-1]
+    finally:
+        _logs.pop()

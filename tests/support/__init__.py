@@ -1,0 +1,1 @@
+"""Fixtures and stand-alone servers that the tests share."""

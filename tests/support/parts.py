@@ -1,0 +1,39 @@
+"""Real models and programs that tests use."""
+
+import os
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+
+
+def missing(what):
+    """A newcomer may lack an optional program. CI may not."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing")
+
+
+def program(name):
+    return shutil.which(name) or missing(name)
+
+
+def llama_cpp_tree():
+    """llama.cpp's source at the pinned commit, which `make test` unpacks."""
+    tree = ROOT / ".cache" / "llama.cpp"
+    return tree if tree.is_dir() else missing(tree)
+
+
+@cache
+def hub_folder(repo, weights=True):
+    """A read-only folder with a real model's config and tokenizer, and at least its weights if asked."""
+    from huggingface_hub import snapshot_download
+
+    patterns = [*SMALL_FILES, "model.safetensors"] if weights else SMALL_FILES
+    other_formats = ["onnx/*", "openvino/*", "coreml/*", "runs/*"]
+    return Path(snapshot_download(repo, allow_patterns=patterns, ignore_patterns=other_formats))

@@ -1,0 +1,1 @@
+"""The model's own tokenizer, chat templates and infill."""

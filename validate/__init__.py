@@ -1,0 +1,1 @@
+"""The gate: what libllama does with a file, judged against the source."""
