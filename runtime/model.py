@@ -1,0 +1,214 @@
+"""Running a GGUF file in libllama: logits, embeddings and greedy generation, in a child process."""
+
+import ctypes
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.child import Child, ChildFailed
+from .library import llama, runtime_child
+
+Floats = NDArray[np.float32]
+
+# Positions in one step. With 262,144 tokens in the vocabulary, their logits take 128 MiB.
+BATCH = 128
+
+
+@dataclass(frozen=True)
+class Generation:
+    """`ids` ends with the end-of-generation token if the model `stopped` by itself. `text` leaves it out."""
+
+    ids: tuple[int, ...]
+    text: str
+    stopped: bool
+
+
+class Model:
+    """A loaded file. Each call starts from an empty cache, and a failure is a `ChildFailed`."""
+
+    def __init__(self, child: Child) -> None:
+        self._child = child
+
+    def logits(self, ids: Sequence[int], encoder_ids: Sequence[int] | None = None) -> Floats:
+        """One row for each id: the logits of the token after it. See `logit_batches`."""
+        return np.concatenate(list(self.logit_batches(ids, encoder_ids)))
+
+    def logit_batches(self, ids: Sequence[int], encoder_ids: Sequence[int] | None = None) -> Iterator[Floats]:
+        """The same rows, `BATCH` at a time.
+
+        An encoder-decoder model encodes `encoder_ids` (by default `ids`). Its decoder reads its start token
+        and then all but the last of `ids`, so its row `n` predicts `ids[n]` itself.
+        """
+        inputs = self._child.call(_begin, list(ids), list(encoder_ids or ids))
+        for start in range(0, len(inputs), BATCH):
+            yield self._child.call(_logits, inputs[start : start + BATCH], start)
+
+    def pooled(self, ids: Sequence[int]) -> Floats:
+        """The embedding, or a reranker's scores. A file without pooling gives the mean over the tokens."""
+        return self.embeddings(ids).mean(axis=0, dtype=np.float32)
+
+    def embeddings(self, ids: Sequence[int]) -> Floats:
+        """One row if the file pools, else one for each token."""
+        return self._child.call(_embeddings, list(ids))
+
+    def generate(self, ids: Sequence[int], budget: int) -> Generation:
+        """The likeliest tokens, until one ends generation, or the budget or the context runs out."""
+        return self._child.call(_generate, list(ids), budget)
+
+
+@contextmanager
+def open_model(path: Path | Sequence[Path], *, threads: int, exact: bool, context: int) -> Iterator[Model]:
+    """Load one file, the first of its shards, or all shards in order.
+
+    `exact` takes away the runtime's own rounding: the cache is F32 and flash attention is off.
+    """
+    paths = [path] if isinstance(path, Path) else list(path)
+    with runtime_child() as child:
+        try:
+            child.call(_load, paths, threads, exact, context)
+            yield Model(child)
+        except ChildFailed as failure:
+            if not failure.cause.startswith(child.role):
+                raise
+            raise _with_reason(failure, paths[0].parent) from None
+
+
+def _with_reason(failure: ChildFailed, folder: Path) -> ChildFailed:
+    """The first error that libllama logged is the cause; later ones only repeat that it gave up."""
+    logged = failure.output.partition("Traceback (most recent call last)")[0].strip().partition("\n")[0]
+    cause = failure.cause.replace("failed: RuntimeError: ", "")
+    if logged not in cause:
+        cause = f"{cause.rstrip('.')}: {logged}"
+    # Reports quote this, and they hold no local path: neither the file's nor that of ggml's source.
+    cause = re.sub(r"(?<!\S)/\S*/", "", cause.replace(f"{folder}/", ""))
+    return ChildFailed(cause, output=failure.output)
+
+
+# All that follows runs in the child.
+
+
+class _Session:
+    def __init__(self, model: Any, threads: int, exact: bool, length: int) -> None:
+        self.model, self.threads, self.exact, self.length = model, threads, exact, length
+        self.vocab = llama().llama_model_get_vocab(model)
+        self.vocab_size: int = llama().llama_vocab_n_tokens(self.vocab)
+        self.has_encoder: bool = llama().llama_model_has_encoder(model)
+        self.contexts: dict[bool, Any] = {}
+
+    def fresh_context(self, embeddings: bool) -> Any:
+        if embeddings not in self.contexts:
+            self.contexts[embeddings] = self._new_context(embeddings)
+        if memory := llama().llama_get_memory(self.contexts[embeddings]):
+            llama().llama_memory_clear(memory, True)
+        return self.contexts[embeddings]
+
+    def _new_context(self, embeddings: bool) -> Any:
+        api = llama()
+        params = api.llama_context_default_params()
+        params.n_ctx = self.length
+        # Attention in both directions must see the whole input in one step.
+        params.n_batch = params.n_ubatch = (
+            max(self.length, BATCH) if embeddings or self.has_encoder else BATCH
+        )
+        params.n_threads = params.n_threads_batch = self.threads
+        params.embeddings = embeddings
+        if self.exact:
+            params.type_k = params.type_v = api.GGML_TYPE_F32
+            params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        return api.llama_init_from_model(self.model, params) or _give_up("could not make a context")
+
+    def run(self, step: Any, context: Any, ids: list[int], position: int, all_outputs: bool) -> None:
+        batch = llama().llama_batch_init(len(ids), 0, 1)
+        batch.n_tokens = len(ids)
+        for n, token in enumerate(ids):
+            batch.token[n], batch.pos[n], batch.n_seq_id[n], batch.seq_id[n][0] = token, position + n, 1, 0
+            batch.logits[n] = all_outputs or n == len(ids) - 1
+        status = step(context, batch)
+        llama().llama_batch_free(batch)
+        if status:
+            _give_up(f"could not evaluate {position + len(ids)} tokens (status {status})")
+
+    def decoder_start(self) -> int:
+        token: int = llama().llama_model_decoder_start_token(self.model)
+        return token if token >= 0 else int(llama().llama_vocab_bos(self.vocab))
+
+
+_session: _Session
+
+
+def _give_up(what: str) -> Any:
+    raise RuntimeError(what)
+
+
+def _load(paths: list[Path], threads: int, exact: bool, length: int) -> None:
+    global _session
+    api = llama()
+    params = api.llama_model_default_params()
+    params.n_gpu_layers = 0
+    params.use_extra_bufts = False  # Repacking would copy every weight, to run it only once.
+    names = [bytes(path) for path in paths]
+    if len(names) > 1:
+        model = api.llama_model_load_from_splits((ctypes.c_char_p * len(names))(*names), len(names), params)
+    else:
+        model = api.llama_model_load_from_file(names[0], params)
+    _session = _Session(model or _give_up(f"could not load {paths[0].name}"), threads, exact, length)
+
+
+def _floats(pointer: Any, rows: int, width: int) -> Floats:
+    return np.ctypeslib.as_array(pointer or _give_up("gave no output"), (rows, width))
+
+
+def _begin(ids: list[int], encoder_ids: list[int]) -> list[int]:
+    context = _session.fresh_context(embeddings=False)
+    if not _session.has_encoder:
+        return ids
+    _session.run(llama().llama_encode, context, encoder_ids, 0, all_outputs=True)
+    return [_session.decoder_start(), *ids[:-1]]
+
+
+def _logits(ids: list[int], position: int, all_outputs: bool = True) -> Floats:
+    context = _session.contexts[False]
+    _session.run(llama().llama_decode, context, ids, position, all_outputs)
+    return _floats(llama().llama_get_logits(context), len(ids) if all_outputs else 1, _session.vocab_size)
+
+
+def _embeddings(ids: list[int]) -> Floats:
+    api, context = llama(), _session.fresh_context(embeddings=True)
+    step = (
+        api.llama_decode if api.llama_get_memory(context) and not _session.has_encoder else api.llama_encode
+    )
+    _session.run(step, context, ids, 0, all_outputs=True)
+    pooling, width = api.llama_pooling_type(context), api.llama_model_n_embd_out(_session.model)
+    if pooling == api.LLAMA_POOLING_TYPE_NONE:
+        return _floats(api.llama_get_embeddings(context), len(ids), width)
+    if pooling == api.LLAMA_POOLING_TYPE_RANK:
+        width = api.llama_model_n_cls_out(_session.model)
+    return _floats(api.llama_get_embeddings_seq(context, 0), 1, width)
+
+
+def _generate(prompt: list[int], budget: int) -> Generation:
+    pending = _begin([0] if _session.has_encoder else prompt, prompt)
+    made: list[int] = []
+    position, stopped = 0, False
+    while not stopped and len(made) < budget and position + len(pending) <= _session.length:
+        for start in range(0, len(pending), BATCH):
+            last = _logits(pending[start : start + BATCH], position + start, all_outputs=False)
+        position += len(pending)
+        pending = [int(last.argmax())]
+        made += pending
+        stopped = bool(llama().llama_vocab_is_eog(_session.vocab, made[-1]))
+    text = b"".join(map(_piece, made[:-1] if stopped else made)).decode(errors="replace")
+    return Generation(tuple(made), text, stopped)
+
+
+def _piece(token: int) -> bytes:
+    size = abs(llama().llama_token_to_piece(_session.vocab, token, None, 0, 0, True))
+    buffer = ctypes.create_string_buffer(size)
+    llama().llama_token_to_piece(_session.vocab, token, buffer, size, 0, True)
+    return buffer.raw

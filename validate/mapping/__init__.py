@@ -1,0 +1,1 @@
+"""Proof that the mapped tensors and hyperparameters compute what the source computes."""
