@@ -28,7 +28,10 @@ def _answer(request: bytes) -> tuple[str, Any]:
     except GgufpressError as error:
         return type(error).__name__, [error.cause, error.advice]
     except OSError as error:
-        return ("AccessError" if error.errno else "exception"), [str(error), "Check the disk and permissions."]
+        return ("AccessError" if error.errno else "exception"), [
+            str(error),
+            "Check the disk and permissions.",
+        ]
     except Exception as error:
         traceback.print_exc()
         return "exception", [f"{type(error).__name__}: {error}"]

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,20 +29,33 @@ def hash_file(path: Path) -> str:
 def file_digest(path: Path) -> str:
     """The file's hash; for a large file, remembered until its size, inode or times change."""
     status = path.stat()
-    if status.st_size < REMEMBER_FROM_BYTES:
-        return hash_file(path)
-    stamp = _stamp(status)
-    memo = cache_folder() / "digests" / digest_of(str(path.resolve()))
     with suppress(OSError):
-        known, _, digest = memo.read_text().rpartition(" ")
-        if known == stamp:
+        stamp, _, digest = _memo(path).read_text().rpartition(" ")
+        if stamp == _stamp(status):
             return digest
     settled = time.time_ns() - status.st_ctime_ns > SETTLED_NS
     digest = hash_file(path)
-    if settled and _stamp(path.stat()) == stamp:
-        with suppress(OSError):  # A read-only cache costs time, nothing more.
-            write_atomically(memo, f"{stamp} {digest}".encode())
+    if settled:
+        _remember(path, status, digest)
     return digest
+
+
+def remember_digests(digests: Mapping[Path, str]) -> None:
+    """Spare the next run from reading files whose hashes were taken as they were written."""
+    statuses = {path: path.stat() for path in digests}
+    time.sleep(SETTLED_NS / 1e9)
+    for path, digest in digests.items():
+        _remember(path, statuses[path], digest)
+
+
+def _remember(path: Path, status: os.stat_result, digest: str) -> None:
+    if status.st_size >= REMEMBER_FROM_BYTES:
+        with suppress(OSError):  # A read-only cache costs time, nothing more.
+            write_atomically(_memo(path), f"{_stamp(status)} {digest}".encode())
+
+
+def _memo(path: Path) -> Path:
+    return cache_folder() / "digests" / digest_of(str(path.resolve()))
 
 
 def _stamp(status: os.stat_result) -> str:

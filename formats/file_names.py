@@ -1,0 +1,49 @@
+"""GGUF file names, and which file a tag such as `repo:Q4_K_M` gets from llama.cpp and Ollama."""
+
+import re
+from collections.abc import Iterable
+
+from .quants import FILE_TYPES
+
+# llama.cpp never takes a file as the model if its name has one of these, in this letter case.
+SIDECAR_WORDS = re.compile("imatrix|mmproj|mtp-|dflash-|eagle3-|dspark-")
+SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+MAX_STEM_BYTES = 160
+
+
+def file_stem(name: str, own_mixes: Iterable[str] = ()) -> str:
+    """The model's name as its files begin: safe in a shell, and not mistaken for a tag or a sidecar."""
+    stem = re.sub(r"[^\w.]+", "-", name).encode()[:MAX_STEM_BYTES].decode(errors="ignore").strip("-.")
+    tags = "|".join([*FILE_TYPES, *own_mixes])
+    stem = re.sub(rf"[-.](?=({tags})([-.]|$))", "_", stem, flags=re.IGNORECASE)
+    stem = re.sub(rf"^(?=({tags})([-.]|$))", "model_", stem, flags=re.IGNORECASE)
+    return SIDECAR_WORDS.sub(lambda word: word[0].upper(), f"{stem or 'model'}-")[:-1]
+
+
+def is_model_file(path: str) -> bool:
+    return path.endswith(".gguf") and not SIDECAR_WORDS.search(path.rpartition("/")[2])
+
+
+def group_shards(paths: Iterable[str]) -> list[tuple[str, ...]]:
+    """Each single file alone, and the shards of each split set together and in order."""
+    groups: dict[str, list[str]] = {}
+    for path in sorted(paths):
+        shard = SHARD.fullmatch(path)
+        groups.setdefault(f"{shard['stem']}/{shard['count']}" if shard else path, []).append(path)
+    return [tuple(group) for group in groups.values()]
+
+
+def all_shards(path: str) -> tuple[str, ...]:
+    """The names that must exist for this file to load."""
+    shard = SHARD.fullmatch(path)
+    if not shard:
+        return (path,)
+    numbers = range(1, max(1, int(shard["count"])) + 1)
+    return tuple(f"{shard['stem']}-{number:05}-of-{shard['count']}.gguf" for number in numbers)
+
+
+def resolve_tag(paths: Iterable[str], tag: str) -> str | None:
+    """The first model file that has the tag as a whole word, as `llama-server -hf repo:TAG` chooses."""
+    word = re.compile(rf"(^|[-./]){re.escape(tag)}[.-]", re.IGNORECASE)
+    firsts = (group[0] for group in group_shards(filter(is_model_file, paths)))
+    return next(filter(word.search, firsts), None)

@@ -1,0 +1,102 @@
+"""`manifest.json`: what a release holds, what it was made from, and how each file was judged."""
+
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Literal
+
+from pydantic import ValidationError, field_validator
+
+from ..core.documents import read_json
+from ..core.errors import SourceError, UsageError
+from ..core.source import SourceFiles
+from .report import Record, Report
+
+MANIFEST = "manifest.json"
+FORMAT = 1
+
+Role = Literal["model", "vocab", "imatrix", "projector", "document"]
+Hashes = Mapping[str, str]
+
+
+class Verdict(Record):
+    """The gate's word on the bytes with this hash. It holds while `inputs` do, and `lacked` is absent."""
+
+    passed: bool
+    sha256: str
+    inputs: Hashes
+    lacked: tuple[str, ...] = ()
+
+
+class FileEntry(Record):
+    """`inputs` are hashes of what the file is made from, by name. Shards of one quant share them.
+
+    Two files with the same `basis` agree in every tensor that has the same type and derivation.
+    """
+
+    name: str
+    role: Role
+    size: int
+    sha256: str
+    quant: str | None = None
+    inputs: Hashes = {}
+    basis: str | None = None
+    verdict: Verdict | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _stay_inside(cls, name: str) -> str:
+        if PurePosixPath(name).name != name or name.startswith(".") or not name:
+            raise ValueError("not a plain file name")
+        return name
+
+
+class Origin(Record):
+    """`id` is a Hub id, with `commit`; or a folder's own name."""
+
+    id: str
+    commit: str | None = None
+
+
+class Manifest(Record):
+    """`derivations` has a short hash for each tensor. `card` is a hash of what the card says of the model."""
+
+    format: Literal[1] = 1
+    name: str
+    kind: str
+    source: Origin
+    tools: Mapping[str, str]
+    stages: Mapping[str, int]
+    card: str = ""
+    files: tuple[FileEntry, ...]
+    derivations: Hashes = {}
+    report: Report | None = None
+
+    def of_quant(self, quant: str) -> tuple[FileEntry, ...]:
+        return tuple(entry for entry in self.files if entry.quant == quant)
+
+    def with_role(self, *roles: Role) -> tuple[FileEntry, ...]:
+        return tuple(entry for entry in self.files if entry.role in roles)
+
+    @property
+    def quants(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(entry.quant for entry in self.files if entry.quant))
+
+
+def encode_record(record: Record) -> bytes:
+    return record.model_dump_json(indent=1).encode() + b"\n"
+
+
+def read_manifest(files: SourceFiles) -> Manifest | None:
+    """None if there is no manifest, or if the file of that name is damaged or another tool's."""
+    try:
+        data = read_json(files, MANIFEST)
+        return Manifest.model_validate(data)
+    except SourceError:
+        return None
+    except ValidationError:
+        if "stages" in data and isinstance(data.get("format"), int) and data["format"] > FORMAT:
+            raise UsageError(
+                f"{MANIFEST} in {files.label} has format {data['format']}, which a newer ggufpress wrote.",
+                "Upgrade ggufpress.",
+            ) from None
+        return None

@@ -1,0 +1,43 @@
+"""What a place must do to receive a release."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Protocol
+
+from ..core.errors import AccessError
+from ..core.source import SourceFiles
+
+
+class Destination(Protocol):
+    """Files are staged one by one, unseen. `commit` then makes all of them visible together."""
+
+    @property
+    def address(self) -> str: ...
+
+    @property
+    def repo(self) -> str | None:
+        """The Hub id, if this is on the Hub."""
+
+    @property
+    def is_public(self) -> bool: ...
+
+    @property
+    def files(self) -> SourceFiles | None:
+        """What it held when it was opened; None if it does not exist yet."""
+
+    def prove_access(self) -> None:
+        """Create it if need be, and fail now if a commit would be denied."""
+
+    def stage(self, name: str, path: Path, sha256: str, *, spent: bool = False) -> None:
+        """Take a file that must have this hash. A `spent` file is gone from `path` afterwards."""
+
+    def stage_bytes(self, name: str, data: bytes) -> None: ...
+
+    def commit(self, message: str, delete: Collection[str] = ()) -> str:
+        """Returns where the result can be seen."""
+
+
+def changed_after_gate(path: Path) -> AccessError:
+    return AccessError(
+        f"{path} changed after its gate, so nothing was published.", "Run the command again to rebuild it."
+    )

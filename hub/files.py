@@ -1,0 +1,110 @@
+"""A Hub repository at one commit, seen as `SourceFiles`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import RepoFile, get_session, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from tqdm import tqdm
+
+from ..core import events
+from ..core.digests import file_digest
+from ..core.errors import AccessError
+from ..core.source import read_range, require_file
+from .client import ask, explained, hub_api
+
+ANNOUNCE_FROM_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class HubFiles:
+    """`restricted` means gated or private. `lfs_digests` are the hashes that the listing gives."""
+
+    label: str
+    commit: str
+    restricted: bool
+    sizes: Mapping[str, int]
+    lfs_digests: Mapping[str, str]
+    _fetched: dict[str, Path] = field(default_factory=dict, compare=False, repr=False)
+
+    def cached(self, name: str) -> Path | None:
+        """The local copy, if there is one."""
+        if name not in self._fetched:
+            path = try_to_load_from_cache(self.label, name, revision=self.commit)
+            if not isinstance(path, str):
+                return None
+            self._fetched[name] = Path(path)
+        return self._fetched[name]
+
+    def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
+        require_file(self, name)
+        if length is None or self.cached(name):
+            return read_range(self.fetch(name), offset, length)
+        length = min(length, self.sizes[name] - offset)
+        return ask(self.label, lambda: self._get_range(name, offset, length)) if length > 0 else b""
+
+    def fetch(self, name: str) -> Path:
+        require_file(self, name)
+        if not self.cached(name):
+            if self.sizes[name] < ANNOUNCE_FROM_BYTES:
+                self._download(name, None)
+            else:
+                with events.step(f"Downloading {name}", self.sizes[name]) as advance:
+                    self._download(name, _bar_that_calls(advance))
+        return self._fetched[name]
+
+    def digest(self, name: str) -> str:
+        return self.lfs_digests.get(name) or file_digest(self.fetch(name))
+
+    def _download(self, name: str, bar: "type[tqdm[Any]] | None") -> None:
+        # By commit, never by branch: on a server error the client would return an older copy in silence.
+        with explained(self.label):
+            path = Path(hub_api().hf_hub_download(self.label, name, revision=self.commit, tqdm_class=bar))
+        if name in self.lfs_digests and file_digest(path) != self.lfs_digests[name]:
+            path.resolve().unlink()
+            path.unlink(missing_ok=True)
+            raise AccessError(f"{name} of {self.label} arrived damaged.", "Run the command again.")
+        self._fetched[name] = path
+
+    def _get_range(self, name: str, offset: int, length: int) -> bytes:
+        url = hf_hub_url(self.label, name, revision=self.commit, endpoint=hub_api().endpoint)
+        wanted = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
+        with get_session().stream("GET", url, headers=build_hf_headers() | wanted) as response:
+            hf_raise_for_status(response)
+            if response.status_code != 206 and length < self.sizes[name]:
+                raise AccessError(
+                    f"The server sent all of {name} when asked for a part.",
+                    "Set HF_ENDPOINT to a server that honours Range requests.",
+                )
+            return response.read()
+
+
+def open_repository(repo: str, revision: str | None = None) -> HubFiles:
+    """Resolve the revision to a commit, and list that commit's files."""
+    api = hub_api()
+    info = ask(repo, lambda: api.model_info(repo, revision=revision))
+    with explained(repo):
+        tree = api.list_repo_tree(repo, revision=info.sha, recursive=True)
+        listed = [e for e in tree if isinstance(e, RepoFile) and not {"", ".."} & set(e.path.split("/"))]
+    return HubFiles(
+        label=info.id,
+        commit=str(info.sha),
+        restricted=bool(info.private or info.gated),
+        sizes={entry.path: entry.size for entry in listed},
+        lfs_digests={entry.path: entry.lfs.sha256 for entry in listed if entry.lfs},
+    )
+
+
+def _bar_that_calls(advance: Callable[[int], None]) -> "type[tqdm[Any]]":
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options["disable"] = True
+            super().__init__(*args, **options)
+            advance(options.get("initial", 0))
+
+        def update(self, n: float | None = 1) -> None:
+            advance(int(n or 0))
+
+    return Bar

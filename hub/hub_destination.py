@@ -1,0 +1,162 @@
+"""A Hub repository that receives a release in one commit, guarded by its parent."""
+
+import hashlib
+from collections.abc import Collection
+from pathlib import Path
+
+import httpx2
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, get_token
+
+from ..core import events
+from ..core.digests import digest_of
+from ..core.errors import AccessError
+from .client import ATTEMPTS, MissingRepositoryError, ask, explained, hub_api, may_pass, status_of, wait_after
+from .destination import changed_after_gate
+from .files import HubFiles, open_repository
+
+BRANCH_MOVED = (409, 412)
+
+
+class HubDestination:
+    def __init__(self, repo: str, *, private: bool = False, pull_request: bool = False) -> None:
+        self.repo = repo
+        self.address = f"hf://{repo}"
+        self._private = private
+        self._pull_request = pull_request
+        self._additions: list[CommitOperationAdd] = []
+        self._digests: dict[str, str] = {}
+        self.files: HubFiles | None
+        try:
+            self.files = open_repository(repo)
+        except MissingRepositoryError:
+            self.files = None
+
+    @property
+    def is_public(self) -> bool:
+        return not (self.files.restricted if self.files else self._private)
+
+    def prove_access(self) -> None:
+        api = hub_api()
+        if not get_token():
+            raise AccessError(
+                f"Publishing to {self.repo} needs a Hub token.", "Run `hf auth login`, or set HF_TOKEN."
+            )
+        if not self.files:
+            ask(self.repo, lambda: api.create_repo(self.repo, private=self._private, exist_ok=True))
+            self.files = open_repository(self.repo)
+        if self._private and self.is_public:
+            raise AccessError(
+                f"{self.repo} is public, and a private destination was asked for.",
+                "Make it private in its settings, or publish elsewhere.",
+            )
+        # Creating proves nothing: the client hides a refusal if the repository can be read.
+        ask(self.repo, lambda: api.auth_check(self.repo, write=not self._pull_request))
+
+    def stage(self, name: str, path: Path, sha256: str, *, spent: bool = False) -> None:
+        with events.step(f"Uploading {name}"):
+            addition = CommitOperationAdd(name, path)
+            if addition.upload_info.sha256.hex() != sha256:
+                raise changed_after_gate(path)
+            self._upload_ahead(addition, sha256)
+        if addition.path_or_fileobj:  # Not kept in LFS, so its bytes travel with the commit.
+            addition.path_or_fileobj = path.read_bytes()
+        if spent:
+            path.unlink()
+
+    def stage_bytes(self, name: str, data: bytes) -> None:
+        self._upload_ahead(CommitOperationAdd(name, data), hashlib.sha256(data).hexdigest())
+
+    def commit(self, message: str, delete: Collection[str] = ()) -> str:
+        if self._pull_request:  # The title tells a later run that this very change is already proposed.
+            message = f"{message} ({digest_of(self._digests, sorted(delete))[:12]})"
+        with events.step(f"Committing to {self.repo}"), explained(self.repo):
+            return self._proposal(message) or self._commit_once(message, delete)
+
+    def _upload_ahead(self, addition: CommitOperationAdd, sha256: str) -> None:
+        name = addition.path_in_repo
+        try:
+            with explained(self.repo):
+                hub_api().preupload_lfs_files(self.repo, [addition], create_pr=self._pull_request)
+        except (RuntimeError, ValueError) as error:
+            status = status_of(error.__cause__ or error)
+            raise AccessError(
+                f"The upload of {name} failed ({f'HTTP {status}' if status else error}).",
+                f"{self.repo} is unchanged. Run the command again: it sends only what is missing.",
+            ) from error
+        # The client would leave such a file out of the commit, with only a line in its log.
+        if addition._should_ignore:
+            raise AccessError(
+                f"The Hub would ignore {name}, so nothing was published.",
+                f"Remove the pattern that matches it from .gitignore in {self.repo}.",
+            )
+        self._additions.append(addition)
+        self._digests[name] = sha256
+
+    def _commit_once(self, message: str, delete: Collection[str]) -> str:
+        for attempt in range(ATTEMPTS):
+            try:
+                return self._send(message, delete)
+            except httpx2.HTTPError as error:
+                moved = status_of(error) in BRANCH_MOVED
+                if not moved and not may_pass(error):
+                    raise
+                # A commit can be applied although its request failed, so look before sending it again.
+                if landed := self._landed(message, delete, moved):
+                    return landed
+                if attempt == ATTEMPTS - 1:
+                    raise
+                wait_after(error, attempt)
+        raise AssertionError("unreachable")
+
+    def _send(self, message: str, delete: Collection[str]) -> str:
+        assert self.files
+        try:
+            result = hub_api().create_commit(
+                self.repo,
+                [*self._additions, *map(CommitOperationDelete, sorted(delete))],
+                commit_message=message,
+                parent_commit=self.files.commit,
+                create_pr=self._pull_request,
+            )
+        except ValueError as error:
+            if error.__cause__ and may_pass(error.__cause__):
+                raise error.__cause__ from None
+            raise AccessError(f"The Hub refused the commit: {error}", "Mend that, then run again.") from error
+        if wrong := self._differences(open_repository(self.repo, result.oid), delete):
+            raise AccessError(
+                f"After the commit, {self.repo} does not hold what was sent: {', '.join(wrong)}.",
+                "Check the repository's .gitignore, then run the command again.",
+            )
+        return result.pr_url or result.commit_url
+
+    def _landed(self, message: str, delete: Collection[str], moved: bool) -> str | None:
+        if proposal := self._proposal(message):
+            return proposal
+        head = open_repository(self.repo)
+        if not self._differences(head, delete):
+            return f"{hub_api().endpoint}/{self.repo}/commit/{head.commit}"
+        if moved or (self.files and head.commit != self.files.commit):
+            raise AccessError(
+                f"The branch of {self.repo} moved during this run, so nothing was committed.",
+                "Run the command again: it starts from the new commit, and sends only what is missing.",
+            )
+        return None
+
+    def _proposal(self, title: str) -> str | None:
+        if not self._pull_request:
+            return None
+        listing = hub_api().get_repo_discussions
+        try:
+            proposals = ask(
+                self.repo,
+                lambda: list(listing(self.repo, discussion_type="pull_request", discussion_status="open")),
+            )
+        except MissingRepositoryError:  # A mirror without discussions has no open ones.
+            return None
+        return next((proposal.url for proposal in proposals if proposal.title == title), None)
+
+    def _differences(self, files: HubFiles, delete: Collection[str]) -> list[str]:
+        wrong = [
+            n for n, sha256 in self._digests.items() if n not in files.sizes or files.digest(n) != sha256
+        ]
+        return wrong + [name for name in delete if name in files.sizes]

@@ -1,0 +1,58 @@
+"""What the front matter of a repository's README says about its model."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from ..core import events
+from ..core.documents import read_text
+from ..core.errors import SourceError
+from ..core.source import SourceFiles
+
+README = "README.md"
+FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(\r?\n|$)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class SourceCard:
+    license: str | None = None
+    license_name: str | None = None
+    license_link: str | None = None
+    language: tuple[str, ...] = ()
+    pipeline_tag: str | None = None
+    base_model: tuple[str, ...] = ()
+
+
+def read_source_card(files: SourceFiles) -> SourceCard:
+    fields = _front_matter(files)
+
+    def texts(key: str) -> tuple[str, ...]:
+        items = fields[key] if isinstance(fields.get(key), list) else [fields.get(key)]
+        return tuple(item for item in items if isinstance(item, str) and item not in ("", "null", "~"))
+
+    def text(key: str) -> str | None:
+        return next(iter(texts(key)), None)
+
+    return SourceCard(
+        license=text("license"),
+        license_name=text("license_name"),
+        license_link=text("license_link"),
+        language=texts("language"),
+        pipeline_tag=text("pipeline_tag"),
+        base_model=texts("base_model"),
+    )
+
+
+def _front_matter(files: SourceFiles) -> dict[str, Any]:
+    try:
+        block = FRONT_MATTER.match(read_text(files, README)) if README in files.sizes else None
+        # BaseLoader keeps every scalar as text. Other loaders read Norwegian's code, `no`, as false.
+        fields = yaml.load(block[1], yaml.BaseLoader) if block else {}
+    except (yaml.YAMLError, SourceError, RecursionError):
+        events.warn(
+            f"The front matter of {README} in {files.label} is unreadable, so its licence is unknown."
+        )
+        return {}
+    return fields if isinstance(fields, dict) else {}

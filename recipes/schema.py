@@ -1,0 +1,107 @@
+"""What a recipe may say."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, StringConstraints, field_validator, model_validator
+
+from ..core.errors import UsageError
+from ..formats.quants import ALIASES, DEFAULT_QUANTS, FILE_TYPES, quant_name
+from .quant_tables import ImatrixTable, MixTable, QualityTable
+from .table import RecipePath, Size, Table
+from .tokenizer_table import TokenizerTable
+
+Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Sha256 = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, pattern="^[0-9a-fA-F]{64}$")]
+
+# Keys that change how a file loads or runs come from the source, where the gate can judge them.
+DESCRIPTIVE_KEYS = re.compile(
+    r"general\.(author|version|organization|finetune|basename|description|quantized_by|size_label|url|doi"
+    r"|uuid|repo_url)|custom\.[a-z0-9_.]+"
+)
+
+
+class DestinationTable(Table):
+    to: Words | None = None
+    private: bool = False
+    allow_public: bool = False
+
+
+class CardTable(Table):
+    text: str = ""
+    license: Words | None = None
+    base_model: Words | None = None
+
+
+class WatchTable(Table):
+    author: Words
+    pattern: Words
+
+
+class LlamaCppTable(Table):
+    tree: RecipePath | None = None
+    python: RecipePath | None = None
+    mmproj: Literal["F32", "F16", "BF16", "Q8_0"] | None = None
+
+
+class Recipe(Table):
+    """`source` is empty only in a recipe that does nothing but watch for new models."""
+
+    format: Literal[1] = 1
+    source: Annotated[str, StringConstraints(strip_whitespace=True)] = ""
+    revision: Words | None = None
+    name: Words | None = None
+    mixes: dict[str, MixTable] = {}
+    quants: Annotated[tuple[str, ...], Field(min_length=1)] = DEFAULT_QUANTS
+    split_size: Size | None = None
+    bare_first_shard: bool = False
+    memory: Size | None = None
+    runner: Words = "ubuntu-latest"
+    proved: Literal["real weights", "tiny model", "not run"] | None = None
+    destination: DestinationTable = DestinationTable()
+    card: CardTable = CardTable()
+    metadata: dict[str, str] = {}
+    tokenizer: TokenizerTable = TokenizerTable()
+    trusted_code: dict[str, Sha256] = {}
+    imatrix: ImatrixTable = ImatrixTable()
+    quality: QualityTable = QualityTable()
+    waivers: dict[str, Words] = {}
+    llama_cpp: LlamaCppTable = LlamaCppTable()
+    watch: tuple[WatchTable, ...] = ()
+
+    def quant_names(self, typed: tuple[str, ...] | None = None) -> tuple[str, ...]:
+        """The recipe's quants, or those typed in their place, once each in standard spelling."""
+        return tuple(dict.fromkeys(quant_name(name, tuple(self.mixes)) for name in typed or self.quants))
+
+    @field_validator("mixes")
+    @classmethod
+    def _name_mixes(cls, mixes: dict[str, MixTable]) -> dict[str, MixTable]:
+        for name in map(str.upper, mixes):
+            # With a dash or a dot in it, one file would answer to another's tag.
+            if not re.fullmatch("[A-Z0-9_]+", name) or name in FILE_TYPES or name in ALIASES:
+                raise ValueError(f"{name} must be a new name of letters, digits and _, such as Q4_K_L")
+        return {name.upper(): mix for name, mix in mixes.items()}
+
+    @field_validator("metadata")
+    @classmethod
+    def _only_describe(cls, metadata: dict[str, str]) -> dict[str, str]:
+        for key in metadata:
+            if not DESCRIPTIVE_KEYS.fullmatch(key):
+                raise ValueError(f'{key} cannot be set; use a key such as "general.author" or "custom.note"')
+        return metadata
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if not self.source and not self.watch:
+            raise ValueError('source is missing; add a line such as source = "owner/model"')
+        if self.watch and "{name}" not in (self.destination.to or ""):
+            raise ValueError(
+                'a recipe that watches needs destination.to = "hf://owner/{name}-GGUF" or the like'
+            )
+        if self.watch and self.imatrix.file:
+            raise ValueError("imatrix.file fits one model; a recipe that watches needs imatrix.calibration")
+        try:
+            self.quant_names()
+        except UsageError as error:
+            raise ValueError(f"quants: {error.cause} {error.advice}".rstrip(".")) from None
+        return self
