@@ -12,7 +12,10 @@ Kind = Literal["byte_bpe", "spm_bpe", "unigram", "wordpiece"]
 
 @dataclass(frozen=True)
 class AddedToken:
-    """A token that is found in the text before the rest is split. A `special` one is markup, not text."""
+    """A token that is found in the text before the rest is split. A `special` one is markup, not text.
+
+    A `normalized` one is looked for after the normalizers have run, on the text and on its own spelling.
+    """
 
     id: int
     text: str
@@ -20,6 +23,7 @@ class AddedToken:
     lstrip: bool = False
     rstrip: bool = False
     single_word: bool = False
+    normalized: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +47,10 @@ class Definition:
     space_prefix: Literal["never", "first", "always"] = "never"
     ignore_merges: bool = False
     subword_prefix: str = ""
+    longest_word: int | None = None
+
+    def normalizer(self, kind: str) -> Mapping[str, Any] | None:
+        return next((step for step in self.normalizers if step["type"] == kind), None)
 
 
 class Tokenizer(Protocol):
@@ -65,6 +73,10 @@ class Tokenizer(Protocol):
     @property
     def special_tokens(self) -> Mapping[str, str]:
         """`bos_token` and the like, as chat templates see them."""
+
+    @property
+    def special_ids(self) -> Mapping[str, int]:
+        """The ids of `bos`, `eos`, `unk`, `sep`, `pad` and `mask`, where any file of the source has them."""
 
     @property
     def framing(self) -> tuple[tuple[int, ...], tuple[int, ...]]:

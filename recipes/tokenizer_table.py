@@ -8,11 +8,12 @@ from .table import Table
 class TokenizerTable(Table):
     """Tokens are named by their text.
 
-    `reference`, the framing and the named tokens say what the truth is, so the gate follows them. The
+    `reference`, `pattern`, the framing and the named tokens say what the truth is, so the gate follows them. The
     fields from `pre` on only set keys of the file, which must still agree with the reference.
     """
 
     reference: Literal["class", "tokenizer.json", "tokenizer.model", "tekken.json"] | None = None
+    pattern: str | None = None
     add_bos: bool | None = None
     add_eos: bool | None = None
     add_sep: bool | None = None

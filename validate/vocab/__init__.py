@@ -1,0 +1,1 @@
+"""Proving a vocabulary in libllama, and choosing one by that proof."""
