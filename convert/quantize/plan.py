@@ -1,0 +1,114 @@
+"""The type of every tensor in every mix. The rules are llama.cpp's, so llama.cpp is asked."""
+
+import re
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+from ...core.errors import UsageError, did_you_mean
+from ...core.events import warn
+from ...core.files import scratch_folder
+from ...formats.header import TensorInfo, lay_out
+from ...formats.imatrix import ImportanceMatrix
+from ...formats.mapped import MappedModel, MappedTensor
+from ...runtime import mixes as rules
+from ...runtime.ggml import aborts_without_importance
+from ...runtime.library import runtime_child
+from .coverage import EXEMPT_TENSORS, some_names, usable_importance
+
+TENSOR_TYPES = (
+    "F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q2_0", "Q1_0",
+    "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS",
+    "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S", "TQ2_0", "TQ1_0", "MXFP4",
+)  # fmt: skip
+# llama-quantize refuses these without importance values, as the result would be useless.
+LOW_BIT_TYPES = ("IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S")
+# It has their block size, and does well without importance values.
+UNCOVERED_TYPE = "Q4_K"
+
+
+@dataclass(frozen=True)
+class Mix:
+    """`base` is one of llama.cpp's mixes. `types` maps patterns to tensor types; the first match wins."""
+
+    name: str
+    base: str
+    types: Mapping[str, str] = field(default_factory=dict)
+
+
+def plan_types(
+    model: MappedModel, mixes: Sequence[Mix], imatrix: ImportanceMatrix | bool = False
+) -> dict[str, tuple[TensorInfo, ...]]:
+    """Each mix's tensors, laid out for one file. `imatrix=True` plans for a matrix yet to be computed."""
+    covered: Container[str]
+    if isinstance(imatrix, ImportanceMatrix):
+        covered = usable_importance(model, imatrix)
+    else:
+        covered = {tensor.name for tensor in model.tensors if imatrix}.difference(EXEMPT_TENSORS)
+    fixed = {tensor.name for tensor in model.tensors if tensor.fixed_type}
+    plans = {}
+    with runtime_child() as child, scratch_folder() as scratch:
+        outline = scratch / "outline.gguf"
+        rules.write_outline(outline, model.metadata, {tensor.name: tensor.shape for tensor in model.tensors})
+        fitted = cache(lambda tensor_type: child.call(rules.fitted_types, outline, tensor_type))
+        for mix in mixes:
+            types = child.call(rules.mix_types, outline, mix.base, bool(imatrix))
+            types = {name: tensor_type for name, tensor_type in types.items() if name not in fixed}
+            types |= _overrides(mix, list(types), fitted)
+            types |= _raised(mix, types, covered, bool(imatrix))
+            plans[mix.name] = lay_out(
+                TensorInfo(tensor.name, tensor.shape, types.get(tensor.name) or _kept_type(tensor, mix))
+                for tensor in model.tensors
+            )
+    return plans
+
+
+def _kept_type(tensor: MappedTensor, mix: Mix) -> str:
+    decoded = tensor.read_packed and mix.base == "F32"
+    return tensor.fixed_type if tensor.fixed_type and not decoded else "F32"
+
+
+def _overrides(mix: Mix, names: Sequence[str], fitted: Callable[[str], Mapping[str, str]]) -> dict[str, str]:
+    # Not passed to the mix's own dry run: there, overriding one layer shifts the types of later layers.
+    chosen: dict[str, str] = {}
+    for pattern, tensor_type in mix.types.items():
+        if tensor_type not in TENSOR_TYPES:
+            raise UsageError(
+                f"The mix {mix.name} asks for {tensor_type}, which is not a tensor type.",
+                f"{did_you_mean(tensor_type, TENSOR_TYPES)}The types are {', '.join(TENSOR_TYPES)}.",
+            )
+        matches = [name for name in names if re.search(pattern, name)]
+        if all(name in chosen for name in matches):
+            which = (
+                "only tensors that earlier patterns took" if matches else "no tensor that can be quantized"
+            )
+            kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in names)
+            raise UsageError(
+                f"The pattern '{pattern}' of the mix {mix.name} matches {which}.",
+                f"Mend or remove it. This model has {', '.join(kinds)}.",
+            )
+        taken = {name: fitted(tensor_type)[name] for name in matches if name not in chosen}
+        if narrow := [f"{name} ({given})" for name, given in taken.items() if given != tensor_type]:
+            warn(f"{mix.name}: the rows do not fit {tensor_type} in {some_names(narrow)}.")
+        chosen |= taken
+    return chosen
+
+
+def _raised(
+    mix: Mix, types: Mapping[str, str], covered: Container[str], with_imatrix: bool
+) -> dict[str, str]:
+    lacking = [name for name in types if name not in covered and _needs_importance(mix, name, types[name])]
+    if lacking and not with_imatrix:
+        raise UsageError(
+            f"{mix.name} needs an importance matrix, since it stores {lacking[0]} as {types[lacking[0]]}.",
+            "Give one with --imatrix FILE, or have one computed with --calibration TEXT.",
+        )
+    if lacking:
+        warn(f"{mix.name}: raised to {UNCOVERED_TYPE} for lack of importance values: {some_names(lacking)}.")
+    return dict.fromkeys(lacking, UNCOVERED_TYPE)
+
+
+def _needs_importance(mix: Mix, name: str, tensor_type: str) -> bool:
+    if name in EXEMPT_TENSORS:
+        return aborts_without_importance(tensor_type)
+    return tensor_type in LOW_BIT_TYPES or (tensor_type, mix.base) == ("Q2_K", "Q2_K_S")

@@ -1,0 +1,25 @@
+"""Running a long stream of tasks on threads, in bounded memory."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+R = TypeVar("R")
+
+TASKS_AHEAD_PER_THREAD = 4
+
+
+def run_in_order(tasks: Iterable[Callable[[], R]], threads: int) -> Iterator[R]:
+    """The tasks' results, in order. No task starts long before an earlier one has ended."""
+    pool = ThreadPoolExecutor(threads)
+    running: deque[Future[R]] = deque()
+    try:
+        for task in tasks:
+            running.append(pool.submit(task))
+            if len(running) > TASKS_AHEAD_PER_THREAD * threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

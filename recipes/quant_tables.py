@@ -1,0 +1,69 @@
+"""The tables of a recipe that shape its quants and say how they are judged."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from ..core.errors import UsageError
+from ..formats.quants import ALIASES, quant_name
+from .table import RecipePath, Table
+
+# The rule that compares a quant with a smaller one is safe from this many tokens on.
+QUALITY_TOKENS = 256
+
+
+def _standard_mix(name: str) -> str:
+    try:
+        return quant_name(name)
+    except UsageError as error:
+        raise ValueError(f"{error.cause} {error.advice}") from None
+
+
+def _pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    return pattern
+
+
+def _spelling(quant: str) -> str:
+    return ALIASES.get(quant.upper(), quant.upper())
+
+
+Cap = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class MixTable(Table):
+    """`[mixes.NAME]`: one of llama.cpp's mixes, with other types for the tensors that patterns match."""
+
+    base: Annotated[str, AfterValidator(_standard_mix)]
+    types: Mapping[Annotated[str, AfterValidator(_pattern)], Annotated[str, AfterValidator(str.upper)]] = {}
+
+
+class ImatrixTable(Table):
+    """`[imatrix]`: a matrix to read, or a text to compute one from, in at most `chunks` runs of the model."""
+
+    file: RecipePath | None = None
+    calibration: RecipePath | None = None
+    chunk_tokens: int = Field(512, ge=32)
+    chunks: int | None = Field(None, ge=1)
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if self.file and self.calibration:
+            raise ValueError("give either file or calibration, not both")
+        return self
+
+
+class QualityTable(Table):
+    """`[quality]`: the text that quants are compared on, and a cap on KL for all or for each by name."""
+
+    text: RecipePath | None = None
+    tokens: int = Field(QUALITY_TOKENS, ge=16)
+    max_kl: Cap | Mapping[Annotated[str, AfterValidator(_spelling)], Cap] | None = None
+
+    def cap(self, quant: str) -> float | None:
+        return self.max_kl.get(quant) if isinstance(self.max_kl, Mapping) else self.max_kl

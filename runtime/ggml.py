@@ -1,0 +1,99 @@
+"""ggml's own quantizers and dequantizers. They load no model, so they run in this process."""
+
+import ctypes
+import os
+import sys
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.errors import AccessError, SourceError
+from ..formats.tensor_types import TYPE_IDS, block_weights, byte_count
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+
+STORED_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+
+
+class _TypeTraits(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("block_weights", ctypes.c_int64),
+        ("interleave", ctypes.c_int64),
+        ("block_bytes", ctypes.c_size_t),
+        ("is_quantized", ctypes.c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)),
+    )
+
+
+@cache
+def ggml() -> ctypes.CDLL:
+    """The ggml beside the libllama that judges, found without the cost of importing its bindings."""
+    spec = find_spec("llama_cpp")
+    bundled = Path(spec.origin).parent / "lib" if spec and spec.origin else Path()
+    folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or bundled).absolute()
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    try:
+        library = ctypes.CDLL(f"{folder}/libggml-base.{suffix}")
+    except OSError as error:
+        raise AccessError(f"ggml does not load: {error}.", "Install llama-cpp-python again.") from None
+    kind, pointer, count = ctypes.c_int, ctypes.c_void_p, ctypes.c_int64
+    for name, result, arguments in (
+        ("ggml_quantize_chunk", ctypes.c_size_t, (kind, pointer, pointer, count, count, count, pointer)),
+        ("ggml_quantize_requires_imatrix", ctypes.c_bool, (kind,)),
+        ("ggml_validate_row_data", ctypes.c_bool, (kind, pointer, ctypes.c_size_t)),
+        ("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), (kind,)),
+    ):
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def aborts_without_importance(tensor_type: str) -> bool:
+    return bool(ggml().ggml_quantize_requires_imatrix(TYPE_IDS[tensor_type]))
+
+
+def quantize(tensor_type: str, rows: NDArray[Any], importance: Floats | None = None) -> Bytes:
+    """The bytes of finite 2-D `rows`. `importance` has one value for each column."""
+    if importance is None and aborts_without_importance(tensor_type):
+        raise ValueError(f"{tensor_type} needs importance values")
+    values = widen(rows)
+    data = np.empty(byte_count(tensor_type, values.size), np.uint8)
+    weights = None if importance is None else importance.ctypes.data
+    ggml().ggml_quantize_chunk(
+        TYPE_IDS[tensor_type], values.ctypes.data, data.ctypes.data, 0, *values.shape, weights
+    )
+    return data
+
+
+def dequantize(tensor_type: str, data: Bytes, out: Floats | None = None) -> Floats:
+    """The weights that `data` holds, in one dimension: at the start of `out`, if they need a buffer."""
+    if tensor_type == "F32":
+        return data.view(np.float32)
+    to_float = ggml().ggml_get_type_traits(TYPE_IDS[tensor_type]).contents.to_float
+    if not to_float:
+        raise SourceError(f"ggml cannot decode the type {tensor_type}.", "Convert the model to another type.")
+    block = block_weights(tensor_type)
+    count = data.size // byte_count(tensor_type, block) * block
+    values = np.empty(count, np.float32) if out is None else out[:count].reshape(count)
+    to_float(data.ctypes.data, values.ctypes.data, count)
+    return values
+
+
+def widen(rows: NDArray[Any], out: Floats | None = None) -> Floats:
+    """float32, float16 or bfloat16 as float32. ggml does this several times faster than numpy."""
+    return dequantize(STORED_TYPES[rows.dtype.name], as_bytes(rows), out).reshape(rows.shape)
+
+
+def as_bytes(array: NDArray[Any]) -> Bytes:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def is_finite(tensor_type: str, data: Bytes) -> bool:
+    """Whether every value or block scale is finite: the test that llama-quantize applies."""
+    return bool(ggml().ggml_validate_row_data(TYPE_IDS[tensor_type], data.ctypes.data, data.size))

@@ -1,0 +1,54 @@
+"""Which type llama.cpp gives each tensor, read from the log of its dry run. For use in a child process."""
+
+import ctypes
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..core.errors import SourceError
+from ..formats.header import Header, Metadata, TensorInfo, encode_header, lay_out
+from ..formats.quants import FILE_TYPES
+from ..formats.tensor_types import TYPE_IDS
+from .library import captured_log, llama
+
+# No mix produces this type, so a tensor that keeps it is one that llama.cpp leaves alone.
+PLACEHOLDER_TYPE = "I8"
+CONVERTED = re.compile(r"^\[ *\d+/ *\d+\] (\S+) +- \[.*MiB -> .*MiB \((\w+)\)$", re.MULTILINE)
+FAILURE = re.compile(r"failed to quantize: (.*)")
+
+
+def write_outline(path: Path, metadata: Metadata, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """A model's header, and a hole in place of its data."""
+    header = Header(metadata, lay_out(TensorInfo(*tensor, PLACEHOLDER_TYPE) for tensor in shapes.items()))
+    os.truncate(path, path.write_bytes(encode_header(header)) + header.data_size)
+
+
+def mix_types(outline: Path, mix: str, with_imatrix: bool) -> dict[str, str]:
+    """The type of each tensor that llama.cpp quantizes."""
+    params = llama().llama_model_quantize_default_params()
+    params.ftype = FILE_TYPES[mix]
+    if with_imatrix:
+        params.imatrix = (llama().llama_model_imatrix_data * 1)()  # The rules ask only whether there is one.
+    return _dry_run(outline, params, mix)
+
+
+def fitted_types(outline: Path, tensor_type: str) -> dict[str, str]:
+    """For each tensor that llama.cpp quantizes: `tensor_type`, or its fallback if the rows do not fit."""
+    params = llama().llama_model_quantize_default_params()
+    params.ftype = FILE_TYPES["Q8_0"]
+    params.tt_overrides = (llama().llama_model_tensor_override * 2)((b".", TYPE_IDS[tensor_type]))
+    return _dry_run(outline, params, tensor_type)
+
+
+def _dry_run(outline: Path, params: ctypes.Structure, wanted: str) -> dict[str, str]:
+    params.dry_run = True
+    with captured_log() as pieces:
+        status = llama().llama_model_quantize(bytes(outline), os.devnull.encode(), ctypes.byref(params))
+    log = "".join(pieces)
+    if status:
+        raise SourceError(
+            f"llama.cpp cannot make {wanted} of this model: {' '.join(FAILURE.findall(log))}.",
+            "Choose another quant; if all fail, check the model's config.json.",
+        )
+    return {name: tensor_type.upper() for name, tensor_type in CONVERTED.findall(log)}
