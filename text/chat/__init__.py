@@ -1,0 +1,1 @@
+"""Chat templates: rendering them in a sandbox, and what their behaviour says about tokens."""

@@ -1,0 +1,106 @@
+"""Finding a model's thinking block from what its template does."""
+
+from dataclasses import dataclass, replace
+
+from .conversations import THINKING_OFF, THINKING_ON, assistant, user
+from .dialect import ANSWER, QUESTION, THOUGHT, Dialect, calling
+from .markup import Markup, tag_pair
+from .render import Chat, Renderer
+
+MAX_CANDIDATES = 64
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """A block is `opening`, `padding`, the thought, `padding`, `closing`; then `gap` leads to the answer."""
+
+    opening: str
+    closing: str
+    padding: str = "\n"
+    gap: str = "\n\n"
+
+    def is_open(self, text: str) -> bool:
+        """Whether the text ends inside a block."""
+        _, opening, rest = text.rpartition(self.opening)
+        return bool(opening) and self.closing not in rest
+
+
+def find_reasoning(
+    renderer: Renderer, markup: Markup, dialect: Dialect, named: tuple[str, str] | None
+) -> Reasoning | None:
+    found = (
+        _written_around_thought(renderer, markup, dialect)
+        or _added_to_prompt(renderer, markup)
+        or _cut_from_history(renderer, markup)
+    )
+    if named and (found is None or (found.opening, found.closing) != named):
+        return Reasoning(*named)
+    return found
+
+
+def after_question(renderer: Renderer, chat: Chat) -> str:
+    return renderer.text(chat).partition(QUESTION)[2]
+
+
+def _finished(content: object, **more: str) -> Chat:
+    return Chat([user(QUESTION), assistant(content, **more)], None, False, THINKING_ON)
+
+
+def _written_around_thought(renderer: Renderer, markup: Markup, dialect: Dialect) -> Reasoning | None:
+    """The template is given a thought, in each way that templates take one, and writes it out."""
+    as_parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]
+    chats = [
+        _finished(ANSWER, reasoning_content=THOUGHT),
+        replace(dialect.adapt(calling(reasoning_content=THOUGHT)), variables=THINKING_ON),
+        _finished(as_parts),
+    ]
+    for chat in chats:
+        before, thought, after = after_question(renderer, chat).partition(THOUGHT)
+        before_tags, after_tags = markup.tags(before), markup.tags(after.partition(ANSWER)[0])
+        if not (thought and before_tags and after_tags) or before.endswith(("'", '"')):
+            continue
+        closing = after_tags[0]
+        prompt = after_question(renderer, Chat([user(QUESTION)], variables=THINKING_ON))
+        lead = before.removeprefix(markup.shared_start(before, prompt)).strip()
+        opening = tag_pair(closing)[0] if closing[1] == "/" else ""
+        if opening not in before_tags:
+            opening = lead or before[before.rindex(before_tags[-1]) :].strip()
+        gap = _gap(renderer, markup, after.partition(closing)[2], prompt)
+        return Reasoning(opening, closing, before.rpartition(opening)[2], gap)
+    return None
+
+
+def _gap(renderer: Renderer, markup: Markup, after_block: str, prompt: str) -> str:
+    """What a block adds before the answer: whitespace, or the header of a new message."""
+    plain = after_question(renderer, _finished(ANSWER)).partition(ANSWER)[0]
+    lead = plain.removeprefix(markup.shared_start(plain, prompt))
+    gap, answer, _ = after_block.partition(ANSWER)
+    if answer and lead.strip() and gap.endswith(lead):
+        return gap.removesuffix(lead)
+    return after_block[: len(after_block) - len(after_block.lstrip())]
+
+
+def _added_to_prompt(renderer: Renderer, markup: Markup) -> Reasoning | None:
+    """The generation prompt opens or closes a block that a finished turn does not have."""
+    finished = Chat([user(QUESTION), assistant(ANSWER), user("?")])
+    usual = markup.tags(after_question(renderer, finished))
+    spelled = "".join(renderer.templates.values())
+    for switch in (THINKING_ON, THINKING_OFF):
+        prompt = after_question(renderer, Chat([user(QUESTION)], variables=switch))
+        for tag in markup.tags(prompt) if usual or renderer.text(finished) else ():
+            pair = tag_pair(tag)
+            paired = tag[1:-1].isalpha() or all(each in markup.added or each in spelled for each in pair)
+            if tag not in usual and paired:
+                return Reasoning(*pair)
+    return None
+
+
+def _cut_from_history(renderer: Renderer, markup: Markup) -> Reasoning | None:
+    """The template drops what comes before a closing tag in an earlier answer."""
+    spelled = dict.fromkeys(markup.tags("".join(renderer.templates.values())))
+    for opening, closing in [tag_pair(tag) for tag in spelled if tag[1:2] == "/"][:MAX_CANDIDATES]:
+        earlier = assistant(f"{opening}{THOUGHT}{closing}{ANSWER}")
+        text = renderer.text(Chat([user(QUESTION), earlier, user("?")]))
+        if ANSWER in text and THOUGHT not in text:
+            return Reasoning(opening, closing)
+    return None

@@ -1,0 +1,166 @@
+"""What a model's tokens mean to chats, stopping and infill."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from ...core.source import SourceFiles
+from ...core.tokenizer import Tokenizer
+from ...formats.header import string
+from ...formats.vocab import TokenRoles
+from ...recipes.chat_tables import ChatTable, InfillTable
+from ..infill import EXTRAS, ORDER_KEY, Infill, find_infill
+from .conversations import CONVERSATIONS
+from .dialect import Dialect, find_dialect
+from .embedded import template_keys, unsupplied_tokens, with_variables
+from .markup import Markup
+from .reasoning import Reasoning, find_reasoning
+from .render import Renderer, Rendering
+from .stops import END_SLOTS, Stops, assign_slots, describe, listed_eos, named_token
+from .turns import Turn, find_turn
+
+EXTENSIONS = re.compile(r"\{%[-+]?\s*(generation|break|continue)\s*[-+]?%\}")
+MAX_LISTED_TOKENS = 20
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What the templates were seen to do.
+
+    `renderings` has the result for each of `CONVERSATIONS`. `unsupplied` has, for each template, the special
+    tokens that it reads and llama.cpp would not give it.
+    """
+
+    renderings: tuple[Rendering, ...] = ()
+    unsupplied: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    dialect: Dialect = field(default_factory=Dialect)
+    turn: Turn = field(default_factory=Turn)
+    reasoning: Reasoning | None = None
+
+
+@dataclass(frozen=True)
+class Roles:
+    """`tags` are the reasoning and tool tags, which must reach a client. `tokens` is what a file needs."""
+
+    behaviour: Behaviour
+    stops: Stops
+    infill: Infill | None
+    tags: tuple[str, ...]
+    tokens: TokenRoles
+    notes: tuple[str, ...] = ()
+
+
+def find_roles(files: SourceFiles, tokenizer: Tokenizer, chat: ChatTable, infill: InfillTable) -> Roles:
+    """A template that does not parse, or that passes a limit of the sandbox, is a `SourceError`."""
+    eos, notes = listed_eos(files, tokenizer)
+    roles = roles_of(tokenizer, eos, chat, find_infill(tokenizer, infill))
+    return replace(roles, notes=(*notes, *_notes(tokenizer, roles)))
+
+
+def roles_of(tokenizer: Tokenizer, eos: Mapping[int, str], chat: ChatTable, infill: Infill | None) -> Roles:
+    """`eos` has the ids that are known to stop generation, each with the reason."""
+    if (text := tokenizer.special_tokens.get("eos_token")) and (own := tokenizer.token_id(text)) is not None:
+        eos = {**eos, own: "the tokenizer's eos_token"}
+    behaviour = _observe(tokenizer, eos, chat)
+    wanted = [
+        (behaviour.turn.answer_end, "the template ends an answer with it"),
+        (infill and infill.end, "it ends an infill"),
+        *(
+            (named_token(tokenizer, text, "chat.stop_tokens"), "the recipe names it")
+            for text in chat.stop_tokens
+        ),
+        *eos.items(),
+        (behaviour.turn.call_end, "the template ends a tool call with it"),
+    ]
+    reasons: dict[int, str] = {}
+    for token, reason in wanted:
+        if isinstance(token, int):
+            reasons.setdefault(token, reason)
+    # /infill writes the other two into its prompts, so they are spare only where there is no infill.
+    spare = [slot for slot in EXTRAS if not infill or (slot == "fim_pad" and slot not in infill.slots)]
+    stops = assign_slots(tokenizer, reasons, spare)
+    block = (behaviour.reasoning.opening, behaviour.reasoning.closing) if behaviour.reasoning else ()
+    named = dict.fromkeys([*block, *behaviour.turn.call_tags, *chat.tool_tags])
+    tags = tuple(tag for tag in named if tokenizer.token_id(tag) not in reasons)
+    return Roles(behaviour, stops, infill, tags, _token_roles(tokenizer, behaviour, stops, infill, tags))
+
+
+def rendered_chats(tokenizer: Tokenizer, roles: Roles) -> tuple[str, ...]:
+    """The source's text for each conversation that it accepts, once each."""
+    texts = [*roles.behaviour.renderings, *overridden_chats(tokenizer)]
+    return tuple(dict.fromkeys(text for text in texts if isinstance(text, str) and text))
+
+
+def overridden_chats(tokenizer: Tokenizer) -> list[str | None]:
+    """What the class's own `apply_chat_template` makes of `CONVERSATIONS`; nothing if it has none."""
+    if not tokenizer.overrides_chat:
+        return []
+    return tokenizer.render_override([chat.arguments() for chat in CONVERSATIONS.values()])
+
+
+def _observe(tokenizer: Tokenizer, eos: Mapping[int, str], chat: ChatTable) -> Behaviour:
+    templates, special = tokenizer.templates, tokenizer.special_tokens
+    if not templates:
+        return Behaviour(reasoning=Reasoning(*chat.reasoning_tags) if chat.reasoning_tags else None)
+    with Renderer(templates, special) as renderer:
+        unsupplied = {name: unsupplied_tokens(renderer.inputs(name), special) for name in templates}
+        renderings = tuple(renderer.render(list(CONVERSATIONS.values())))
+        markup = Markup(tokenizer.added_tokens, _written(tokenizer, renderings))
+        dialect = find_dialect(renderer)
+        reasoning = find_reasoning(renderer, markup, dialect, chat.reasoning_tags)
+        turn = find_turn(renderer, markup, dialect, reasoning, eos)
+    return Behaviour(renderings, unsupplied, dialect, turn, reasoning)
+
+
+def _written(tokenizer: Tokenizer, renderings: tuple[Rendering, ...]) -> str:
+    """Text that holds every token which the templates can write."""
+    return "\n".join([*tokenizer.templates.values(), *{text for text in renderings if isinstance(text, str)}])
+
+
+def _token_roles(
+    tokenizer: Tokenizer, behaviour: Behaviour, stops: Stops, infill: Infill | None, tags: tuple[str, ...]
+) -> TokenRoles:
+    templates = {
+        name: with_variables(text, behaviour.unsupplied[name]) for name, text in tokenizer.templates.items()
+    }
+    slots = {**(infill.slots if infill else {}), **stops.slots}
+    written, shown = _written(tokenizer, behaviour.renderings), "\n".join(tags)
+    added = [token for token in tokenizer.added_tokens if token.text.strip()]
+    visible = frozenset(t.id for t in added if t.special and t.text in shown and t.id not in stops.reasons)
+    return TokenRoles(
+        slots,
+        visible,
+        frozenset({*slots.values(), *stops.reasons, *visible, *(t.id for t in added if t.text in written)}),
+        {**template_keys(templates), **({ORDER_KEY: string(infill.order)} if infill else {})},
+    )
+
+
+def _notes(tokenizer: Tokenizer, roles: Roles) -> Iterator[str]:
+    behaviour, special = roles.behaviour, tokenizer.special_tokens
+    if behaviour.reasoning and behaviour.turn.opens_reasoning:
+        yield f"The template opens the reasoning block, so replies lack {behaviour.reasoning.opening}."
+    if names := sorted({name for variables in behaviour.unsupplied.values() for name in variables}):
+        yield f"The embedded template starts by setting {', '.join(names)}, as llama.cpp would not."
+    if used := sorted({tag for text in tokenizer.templates.values() for tag in EXTENSIONS.findall(text)}):
+        yield f"The template uses the tag {' and '.join(used)}, which runtimes with plain Jinja reject."
+    if borrowed := [token for slot, token in roles.stops.slots.items() if slot not in ("eos", *END_SLOTS)]:
+        yield f"Spare infill slots make {describe(tokenizer, borrowed)} stop generation."
+    if roles.stops.left_over:
+        yield f"GGUF has no slot left to make {describe(tokenizer, roles.stops.left_over)} stop generation."
+    if not tokenizer.templates:
+        return
+    if special.get("pad_token") and special["pad_token"] == special.get("eos_token"):
+        yield "The pad token is also EOS. That is harmless unless training masked it (see chat_stops)."
+    # Numbered tokens are placeholders.
+    hidden = [
+        token.text
+        for token in tokenizer.added_tokens
+        if token.special and token.id not in roles.tokens.in_use and token.text not in special.values()
+        if not re.search(r"\d\W*$", token.text)
+    ]
+    if hidden:
+        more = f" and {len(hidden) - MAX_LISTED_TOKENS} more" if len(hidden) > MAX_LISTED_TOKENS else ""
+        yield (
+            f"The template never uses these special tokens, and llama.cpp does not print them: "
+            f"{', '.join(hidden[:MAX_LISTED_TOKENS])}{more}. A recipe shows one with tokenizer.visible."
+        )

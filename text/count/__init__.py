@@ -1,0 +1,1 @@
+"""Token counts for prompts, chats and completions."""

@@ -1,0 +1,1 @@
+"""The checks of chats, stopping, reasoning tags and infill."""
