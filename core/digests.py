@@ -31,7 +31,7 @@ def file_digest(path: Path) -> str:
     status = path.stat()
     with suppress(OSError):
         stamp, _, digest = _memo(path).read_text().rpartition(" ")
-        if stamp == _stamp(status):
+        if stamp == file_stamp(status):
             return digest
     settled = time.time_ns() - status.st_ctime_ns > SETTLED_NS
     digest = hash_file(path)
@@ -51,13 +51,13 @@ def remember_digests(digests: Mapping[Path, str]) -> None:
 def _remember(path: Path, status: os.stat_result, digest: str) -> None:
     if status.st_size >= REMEMBER_FROM_BYTES:
         with suppress(OSError):  # A read-only cache costs time, nothing more.
-            write_atomically(_memo(path), f"{_stamp(status)} {digest}".encode())
+            write_atomically(_memo(path), f"{file_stamp(status)} {digest}".encode())
 
 
 def _memo(path: Path) -> Path:
     return cache_folder() / "digests" / digest_of(str(path.resolve()))
 
 
-def _stamp(status: os.stat_result) -> str:
+def file_stamp(status: os.stat_result) -> str:
     # Unlike the modification time, the change time cannot be set back.
     return f"{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

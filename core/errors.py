@@ -1,6 +1,8 @@
 """The failures that ggufpress expects. Each has a cause, a next step and an exit code."""
 
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -42,6 +44,24 @@ class AccessError(GgufpressError):
     """The network, the disk or permissions stood in the way."""
 
     exit_code = 4
+
+
+@contextmanager
+def system_errors_explained() -> Iterator[None]:
+    """Raise the operating system's refusals as `AccessError`. Also a decorator."""
+    try:
+        yield
+    except OSError as error:
+        where = f": {error.filename}" if error.filename else ""
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        raise AccessError(
+            f"{error.strerror or error}{where}.",
+            "Free some disk space, or choose another --out. `ggufpress check` prints what a build needs."
+            if full
+            else "Check the path and its permissions, then run the command again.",
+        ) from error
+    except MemoryError as error:
+        raise AccessError("Memory ran out.", "Lower --memory or --threads, or use a larger machine.") from error
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

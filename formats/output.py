@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from .header import Header
+from .header_reader import read_header
+
 
 @dataclass(frozen=True)
 class Output:
@@ -19,3 +22,10 @@ class Output:
     @property
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.paths)
+
+    def headers(self) -> list[Header]:
+        return [read_header(path) for path in self.paths]
+
+
+def has_imatrix(header: Header) -> bool:
+    return any(key.startswith("quantize.imatrix.") for key in header.metadata)

@@ -61,11 +61,12 @@ class Check(Record):
 
 
 class Report(Record):
-    """`notes` are the choices made and the things disclosed, as sentences."""
+    """`files` were judged. `notes` are the choices made and the things disclosed, as sentences."""
 
     format: Literal[1] = 1
     source: str
     runtime: str
+    files: tuple[str, ...] = ()
     checks: tuple[Check, ...]
     notes: tuple[str, ...] = ()
 

@@ -38,6 +38,8 @@ class FolderDestination:
         self.scratch.mkdir(exist_ok=True)
 
     def stage(self, name: str, path: Path, sha256: str, *, spent: bool = False) -> None:
+        if path.resolve() == (self.folder / name).resolve():
+            return
         staged = self._place(name)
         if spent:
             shutil.move(path, staged)

@@ -14,11 +14,15 @@ OWN = Path("recipes")
 
 @dataclass(frozen=True)
 class Found:
-    """`name` is None for a Hub id or a folder without a recipe. `folder` is set if the source is one."""
+    """`name` is None for a Hub id or a folder without a recipe. `folder` is set if the source is one.
+
+    A `matched` source is not the recipe's own, but one that its watch patterns found.
+    """
 
     name: str | None
     recipe: Recipe
     folder: Path | None = None
+    matched: bool = False
 
 
 def recipe_paths(own: Path | None = None) -> dict[str, Path]:

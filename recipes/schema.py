@@ -7,6 +7,7 @@ from pydantic import Field, StringConstraints, field_validator, model_validator
 
 from ..core.errors import UsageError
 from ..formats.quants import ALIASES, DEFAULT_QUANTS, FILE_TYPES, quant_name
+from .chat_tables import ChatTable, InfillTable
 from .quant_tables import ImatrixTable, MixTable, QualityTable
 from .table import RecipePath, Size, Table
 from .tokenizer_table import TokenizerTable
@@ -62,6 +63,8 @@ class Recipe(Table):
     card: CardTable = CardTable()
     metadata: dict[str, str] = {}
     tokenizer: TokenizerTable = TokenizerTable()
+    chat: ChatTable = ChatTable()
+    infill: InfillTable = InfillTable()
     trusted_code: dict[str, Sha256] = {}
     imatrix: ImatrixTable = ImatrixTable()
     quality: QualityTable = QualityTable()

@@ -1,0 +1,6 @@
+"""`python -m ggufpress.cli`."""
+
+from .main import main
+
+if __name__ == "__main__":
+    main(prog_name="ggufpress")

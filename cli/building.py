@@ -1,0 +1,71 @@
+"""`build`, `convert` and `check`."""
+
+from typing import TYPE_CHECKING, Any
+
+from ..core.sizes import human_size
+from .command import Result, command
+from .options import BUILD_OPTIONS, MAX_DISK, taking
+
+if TYPE_CHECKING:
+    from ..formats.outcomes import Forecast
+
+
+@command("build", "smollm2-135m-instruct", "openai-community/gpt2 --quant Q8_0 --quant Q4_K_M --out gpt2-gguf")
+@taking(*BUILD_OPTIONS)
+def build(source: str, **options: Any) -> Result:
+    """Download, convert, prove in llama.cpp, and write the card."""
+    from .. import pipeline
+    from .report_view import show_report
+
+    report = pipeline.build(source, **options)
+    return Result(report, lambda: show_report(report))
+
+
+@command("convert", "./my-finetune --quant Q4_K_M")
+@taking(*BUILD_OPTIONS)
+def convert(source: str, **options: Any) -> Result:
+    """Build without the gate.
+
+    The files cannot be published until `build` has passed them. `--json` prints the manifest.
+    """
+    from ..pipeline import building
+    from .tables import show_table
+
+    manifest = building.convert(source, **options)
+    rows = [(entry.name, human_size(entry.size)) for entry in manifest.files if entry.role != "document"]
+    return Result(manifest, lambda: show_table(["File", "Size>"], rows))
+
+
+@command("check", "Qwen/Qwen3-4B --quant Q4_K_M --max-disk 40G")
+@taking(*BUILD_OPTIONS, MAX_DISK)
+def check(source: str, **options: Any) -> Result:
+    """Judge a source without its weights, and print what a build takes."""
+    from ..pipeline import checking
+
+    forecast = checking.check(source, **options)
+    return Result(forecast, lambda: _show_forecast(forecast), int(not forecast.report.passed))
+
+
+def _show_forecast(forecast: "Forecast") -> None:
+    from .report_view import show_report
+    from .tables import say, show_table
+
+    report = forecast.report
+    done = tuple(check for check in report.checks if check.name not in forecast.planned_checks)
+    show_report(report.model_copy(update={"checks": done}))
+    say()
+    show_table(["Check in a build", ""], forecast.planned_checks.items())
+    for limit in forecast.limits:
+        say(f"Limit {limit.name}: {limit.description}")
+    say()
+    show_table(["File", "Size>"], [(name, human_size(size)) for name, size in forecast.files.items()])
+    say()
+    say(f"Disk: {human_size(forecast.disk)}, of which {human_size(forecast.download)} is to download.")
+    say(f"Smallest disk that works, with `publish --max-disk`: {human_size(forecast.smallest_disk, up=True)}.")
+    say(f"Batches: {'; '.join(', '.join(batch) for batch in forecast.batches)}.")
+    say(f"Memory: about {human_size(forecast.memory)}.")
+    kind = f" as {forecast.architecture}" if forecast.architecture else ""
+    say(f"{forecast.source.id} {f'will convert{kind}' if report.passed else 'would fail the gate'}.", "bold")
+
+
+COMMANDS = (build, convert, check)

@@ -1,0 +1,5 @@
+"""`count`."""
+
+import click
+
+COMMANDS: tuple[click.Command, ...] = ()

@@ -1,0 +1,24 @@
+"""The `ggufpress` command. Stages are imported inside each command, so that `--help` is instant."""
+
+import click
+
+from . import browsing, building, counting, judging, releasing
+
+
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="\b\nExample:\n  ggufpress build smollm2-135m-instruct\n\n"
+    "Exit codes: 0 done; 1 the gate failed; 2 wrong usage or recipe; "
+    "3 the source is damaged, unsupported or untrusted; 4 network, disk or permissions.",
+)
+@click.version_option(package_name="ggufpress", message="%(package)s %(version)s")
+def main() -> None:
+    """Turn Hugging Face checkpoints into GGUF files, prove them in llama.cpp, then publish.
+
+    SOURCE is a recipe's name, a recipe file, a Hub id or a folder.
+    """
+
+
+for module in (building, judging, releasing, counting, browsing):
+    for command in module.COMMANDS:
+        main.add_command(command)

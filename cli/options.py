@@ -1,0 +1,104 @@
+"""The options that several commands take."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+from click.shell_completion import CompletionItem
+
+from ..formats.quants import FILE_TYPES
+
+F = TypeVar("F", bound=Callable[..., Any])
+Decorator = Callable[[Any], Any]
+
+FILE = click.Path(dir_okay=False)
+FOLDER = click.Path(file_okay=False)
+
+
+def taking(*decorators: Decorator) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def complete_source(context: click.Context, _: click.Parameter, start: str) -> list[CompletionItem]:
+    from ..recipes.catalogue import recipe_paths
+
+    names = [CompletionItem(name) for name in recipe_paths() if name.startswith(start.lower())]
+    return names or [CompletionItem(start, type="file")]
+
+
+def _complete_quant(context: click.Context, _: click.Parameter, start: str) -> list[str]:
+    return [name for name in FILE_TYPES if name.startswith(start.upper())]
+
+
+def _parse_waivers(context: click.Context, _: click.Parameter, values: Sequence[str]) -> dict[str, str]:
+    waivers = {check.strip(): reason.strip() for check, _, reason in (value.partition(":") for value in values)}
+    if not all(waivers.values()):
+        raise click.BadParameter('a waiver needs a reason, as in --waive "round_trip:the source is lossy too".')
+    return waivers
+
+
+def flag(name: str, text: str) -> Decorator:
+    return click.option(name, is_flag=True, help=text)
+
+
+def source_option(text: str, *, required: bool = False) -> Decorator:
+    return click.option("--source", metavar="SOURCE", required=required, shell_complete=complete_source, help=text)
+
+
+SOURCE = click.argument("source", shell_complete=complete_source)
+RECIPES = click.option("--recipes", type=FOLDER, help="The folder of your recipes.  [default: ./recipes]")
+THREADS = click.option("--threads", type=click.IntRange(min=1), metavar="N", help="[default: all cores]")
+QUANT = click.option(
+    "--quant",
+    "quants",
+    metavar="Q",
+    multiple=True,
+    shell_complete=_complete_quant,
+    help="A quant to make; repeat for more.  [default: the recipe's, else Q8_0 and Q4_K_M]",
+)
+ADOPT = flag("--adopt", "Replace files of the same name that no manifest of ggufpress lists.")
+PRUNE = flag("--prune", "Remove quants that are no longer asked for.")
+PULL_REQUEST = flag("--pr", "Open a pull request instead of committing.")
+MAX_DISK = click.option("--max-disk", metavar="SIZE", help="Work in batches that fit this much disk, such as 80G.")
+
+SOURCE_OPTIONS = (
+    click.option("--revision", metavar="REV", help="The source's branch, tag or commit."),
+    flag("--trust-remote-code", "Run the source's own tokenizer code. This is no sandbox."),
+    RECIPES,
+)
+GATE_OPTIONS = (
+    *SOURCE_OPTIONS,
+    THREADS,
+    click.option(
+        "--waive",
+        "waivers",
+        metavar="CHECK:REASON",
+        multiple=True,
+        callback=_parse_waivers,
+        help="Let a check fail or not run. The card shows the reason.",
+    ),
+    click.option("--seed", type=int, metavar="N", help="The seed of the probes.  [default: 0]"),
+    click.option("--corpus", type=FILE, help="Probe with each line and paragraph of this text too."),
+    flag("--deep", "Probe every code point and every token, and random mixes of them."),
+    click.option("--memory", metavar="SIZE", help="The gate's cap on memory.  [default: 75% of this machine's]"),
+)
+BUILD_OPTIONS = (
+    SOURCE,
+    QUANT,
+    click.option("--out", type=FOLDER, help="The build folder.  [default: dist/<name>]"),
+    flag("--vocab-only", "Write one GGUF with no tensors."),
+    click.option("--imatrix", type=FILE, help="An importance matrix in one of llama.cpp's formats."),
+    click.option("--calibration", type=FILE, help="A text to compute an importance matrix from."),
+    click.option("--split-size", metavar="SIZE", help="The largest shard, such as 40G.  [default: 200G]"),
+    click.option("--kernels", type=click.Choice(["numba", "ggml"]), help="Whose quantizers.  [default: numba]"),
+    click.option("--llama-cpp", type=FOLDER, help="A llama.cpp tree, whose script converts other architectures."),
+    click.option("--llama-cpp-python", type=FILE, metavar="PYTHON", help="An interpreter that can run that script."),
+    ADOPT,
+    PRUNE,
+    *GATE_OPTIONS,
+)

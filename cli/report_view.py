@@ -1,0 +1,59 @@
+"""A report in the terminal."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from ..core.sizes import human_size
+from ..formats import findings
+from ..formats.report import Check, Example, Report
+from .tables import say, show_table
+
+
+def show_report(report: Report, *, stderr: bool = False) -> None:
+    write = partial(say, stderr=stderr)
+    rows = [(check.status.replace("_", " "), check.name, _detail(check)) for check in findings.rows(report)]
+    show_table(["", "", ""], rows, stderr=stderr)
+    if qualities := findings.qualities(report):
+        write()
+        _show_qualities(qualities, stderr)
+    for check in report.failures:
+        for example in check.examples:
+            write()
+            _show_example(check, example, stderr)
+    write()
+    for note in report.notes:
+        write(f"Note: {note}")
+    if limits := findings.limits(report.checks):
+        write(f"Limits of llama.cpp that apply: {', '.join(limit.name for limit in limits)}.")
+    if any(check.repairable for check in report.failures):
+        write("Another header would mend this: see `ggufpress repair --help`.")
+    write(f"{'Passed' if report.passed else 'Failed'} in {report.runtime}.", "bold")
+
+
+def _detail(check: Check) -> str:
+    where = f"{check.files[0]}: " if check.files else ""
+    return where + check.summary + (f" Waived because: {check.waiver}" if check.waiver else "")
+
+
+def _show_qualities(qualities: Sequence[findings.Quality], stderr: bool) -> None:
+    layouts = {"kl": ("KL>", ".2g"), "top1": ("Same top token>", ".1%"), "cosine": ("Cosine>", ".5f")}
+    shown = {name: layout for name, layout in layouts.items() if any(getattr(q, name) is not None for q in qualities)}
+    rows = [
+        [q.quant, human_size(q.size)]
+        + ["-" if getattr(q, name) is None else format(getattr(q, name), form) for name, (_, form) in shown.items()]
+        for q in qualities
+    ]
+    show_table(["Quant", "Size>", *(title for title, _ in shown.values())], rows, stderr=stderr)
+
+
+def _show_example(check: Check, example: Example, stderr: bool) -> None:
+    rows = [("text", repr(example.text))]
+    if example.source_ids or example.runtime_ids:
+        rows += [
+            ("source", f"{list(example.source_ids)} {list(example.source_pieces) or ''}"),
+            ("llama.cpp", f"{list(example.runtime_ids)} {list(example.runtime_pieces) or ''}"),
+        ]
+    if example.cause:
+        rows.append(("likely cause", example.cause))
+    say(f"{check.name}:", "bold", stderr=stderr)
+    show_table(["", ""], [(f"  {label}", text) for label, text in rows], stderr=stderr)

@@ -1,0 +1,109 @@
+"""What the commands other than `build` and `validate` return, and print with `--json`."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import computed_field
+
+from .manifest import Origin
+from .report import Check, Limit, Record, Report
+
+Advice = Literal["reconvert", "repair", "unknown", "leave"]
+
+
+class Forecast(Record):
+    """What a build would do. Sizes are bytes; `disk` includes the weights that are still to download."""
+
+    source: Origin
+    architecture: str | None
+    files: Mapping[str, int]
+    download: int
+    disk: int
+    smallest_disk: int
+    batches: tuple[tuple[str, ...], ...]
+    memory: int
+    planned_checks: Mapping[str, str]
+    limits: tuple[Limit, ...]
+    report: Report
+
+
+class Publication(Record):
+    """`url` is the commit, pull request or folder. It is None, with no `reasons`, if nothing was stale."""
+
+    source: Origin
+    destination: str
+    url: str | None = None
+    reasons: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    report: Report | None = None
+
+
+class Task(Record):
+    """One model of a recipe, and what `watch` or `republish` found or did.
+
+    A `matched` model is not the recipe's own source, but one that its watch patterns found.
+    """
+
+    recipe: str
+    source: str
+    destination: str = ""
+    runner: str = ""
+    matched: bool = False
+    status: Literal["current", "stale", "published", "failed"]
+    reasons: tuple[str, ...] = ()
+    files: Mapping[str, int] = {}
+    url: str | None = None
+    error: str | None = None
+    exit_code: int = 0
+
+
+class Survey(Record):
+    """Tasks by outcome. `stale` can be given to a CI matrix as it is."""
+
+    stale: tuple[Task, ...] = ()
+    published: tuple[Task, ...] = ()
+    failed: tuple[Task, ...] = ()
+    current: tuple[Task, ...] = ()
+
+
+class AuditedFile(Record):
+    """`findings` are the failed checks, worst first. `reason` says why the advice is what it is."""
+
+    path: str
+    advice: Advice
+    reason: str
+    source: str | None = None
+    shards: int = 1
+    findings: tuple[Check, ...] = ()
+
+
+class Audit(Record):
+    files: tuple[AuditedFile, ...]
+
+
+class KeyChange(Record):
+    """Short renderings of a header key's values. None means that the key is absent."""
+
+    key: str
+    old: str | None
+    new: str | None
+
+
+class RepairedFile(Record):
+    """`report` is absent for a dry run and for a file that was left as it is, and `reason` then says why."""
+
+    path: str
+    status: Literal["repaired", "would_repair", "unchanged", "unrepairable"]
+    reason: str = ""
+    changes: tuple[KeyChange, ...] = ()
+    report: Report | None = None
+
+
+class Repair(Record):
+    files: tuple[RepairedFile, ...]
+    url: str | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return all(file.status != "unrepairable" for file in self.files)

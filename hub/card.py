@@ -1,0 +1,55 @@
+"""The model card of a release."""
+
+from dataclasses import dataclass
+
+from huggingface_hub import ModelCardData
+
+from ..formats import findings
+from ..formats.manifest import Manifest
+from .pages import Markdown, render
+from .plot import PLOT, plot_quality
+from .source_card import SourceCard
+
+SUGGESTED = ("Q4_K_M", "Q8_0")
+
+
+@dataclass(frozen=True)
+class Card:
+    front_matter: str
+    body: str
+
+
+def render_card(manifest: Manifest, source: SourceCard, text: str, repo: str | None) -> Card:
+    """`text` is the publisher's own Markdown. `repo` is where the card will stand, if on the Hub."""
+    report = manifest.report
+    quants = {q: manifest.of_quant(q) for q in manifest.quants}
+    quants = dict(sorted(quants.items(), key=lambda item: -sum(entry.size for entry in item[1])))
+    runnable = [quant for quant, entries in quants.items() if entries[0].role == "model"]
+    body = render(
+        "card.md.jinja",
+        manifest=manifest,
+        source=source,
+        text=Markdown(text.strip()),
+        repo=repo,
+        quants=quants,
+        suggested=next((quant for quant in (*SUGGESTED, *runnable) if quant in runnable), None),
+        qualities={quality.quant: quality for quality in findings.qualities(report)} if report else {},
+        plot=PLOT if report and plot_quality(report) else None,
+        rows=findings.rows(report) if report else [],
+        limits=findings.limits(report.checks) if report else [],
+    )
+    return Card(_front_matter(source), body)
+
+
+def _front_matter(source: SourceCard) -> str:
+    data = ModelCardData(
+        base_model=source.base_model[0] if source.base_model else None,
+        base_model_relation="quantized" if source.base_model else None,
+        license=source.license,
+        license_name=source.license_name,
+        license_link=source.license_link,
+        language=list(source.language) or None,
+        pipeline_tag=source.pipeline_tag,
+        tags=["gguf", "ggufpress"],
+    )
+    return f"---\n{data.to_yaml()}\n---\n\n"

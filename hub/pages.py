@@ -1,0 +1,54 @@
+"""The templates of the card, the report page and the plot. Every value put into them is escaped."""
+
+import re
+import shlex
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from ..core.sizes import human_size
+from ..core.visible import visible
+
+# An underscore inside a word is no markup, and quant names are full of them.
+MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]|#~$]|(?<![^\W_])_|_(?![^\W_])")
+ENTITIES = str.maketrans({"<": "&lt;", ">": "&gt;", "&": "&amp;"})
+
+
+class Markdown(str):
+    """Text that is meant as Markdown, and so is not escaped."""
+
+
+def markdown_text(value: object) -> str:
+    if isinstance(value, Markdown):
+        return value
+    return MARKDOWN_SIGNS.sub(r"\\\g<0>", visible(str(value))).translate(ENTITIES)
+
+
+def shell_word(text: str) -> Markdown:
+    """One argument of a command in a code block."""
+    return Markdown(shlex.quote(visible(text)))
+
+
+def figure(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else "–" if value is None else str(value)
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment(template.endswith(".md.jinja")).get_template(template).render(values)
+
+
+@cache
+def _environment(is_markdown: bool) -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=not is_markdown,
+        finalize=markdown_text if is_markdown else None,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"size": human_size, "visible": visible, "shell": shell_word, "figure": figure, "markdown": Markdown}
+    return environment

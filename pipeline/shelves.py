@@ -1,0 +1,91 @@
+"""Published GGUF files, wherever they stand: a file, a folder, a repository or all of an owner's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from ..core.addresses import hub_address, is_hub_id, is_hub_name
+from ..core.digests import digest_of, file_stamp
+from ..core.errors import SourceError, UsageError
+from ..core.source import FolderFiles, SourceFiles
+from ..formats.file_names import all_shards, group_shards
+from ..formats.header import Header
+from ..formats.header_reader import parse_header
+from ..hub.files import HubFiles
+from ..hub.folder_destination import SEARCH_DEPTH
+from ..hub.listing import gguf_repositories
+from ..hub.source_card import read_source_card
+
+SOURCE_KEYS = ("general.source.huggingface.repository", "general.source.repo_url", "general.base_model.0.repo_url")
+
+
+@dataclass(frozen=True)
+class Shelved:
+    """One GGUF file, or one split set, in the folder or repository at `address`."""
+
+    files: SourceFiles
+    address: str
+    names: tuple[str, ...]
+
+    @property
+    def path(self) -> str:
+        return f"{self.address}/{self.names[0]}"
+
+    @cached_property
+    def headers(self) -> list[Header]:
+        return [parse_header(partial(self.files.read, name), name) for name in self.names]
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever the files do, and needs none of their bytes."""
+        if isinstance(self.files, HubFiles):
+            return digest_of({name: self.files.lfs_digests.get(name, self.files.commit) for name in self.names})
+        return digest_of({name: file_stamp(self.files.fetch(name).stat()) for name in self.names})
+
+    @property
+    def is_model(self) -> bool:
+        """By the header, since many a quant has `imatrix` in its name."""
+        header = self.headers[0]
+        return header.get("general.type", "model") == "model" and header.get("general.architecture") != "clip"
+
+    def require_whole(self) -> None:
+        advice = "Convert the model again."
+        if lost := [name for name in all_shards(self.names[0]) if name not in self.names]:
+            raise SourceError(f"The shard {lost[0]} is missing.", advice)
+        for name, header in zip(self.names, self.headers, strict=True):
+            end = header.data_start + max((t.offset + t.size for t in header.tensors), default=-header.data_start)
+            if self.files.sizes[name] < end:
+                raise SourceError(f"{name} ends {end - self.files.sizes[name]:,} bytes early.", advice)
+
+    def named_source(self) -> str | None:
+        """The Hub id that the card gives, or else the header. Never a path: both are a stranger's words."""
+        card = read_source_card(self.files).base_model
+        named = card if len(card) == 1 else (str(self.headers[0].get(key, "")) for key in SOURCE_KEYS)
+        return next(filter(is_hub_id, ((hub_address(name) or (name,))[0] for name in named)), None)
+
+
+def repositories(target: str) -> list[str] | None:
+    """The repositories that a target names; None if it is a path."""
+    address = hub_address(target)
+    if not address:
+        return None
+    if is_hub_name(address[0]):
+        return gguf_repositories(address[0])
+    if not is_hub_id(address[0]):
+        raise UsageError(f"{target} is not a target.", "Write hf://owner/repo or hf://owner.")
+    return [address[0]]
+
+
+def on_shelf(files: SourceFiles, address: str) -> Iterator[Shelved]:
+    for names in group_shards(name for name in files.sizes if name.lower().endswith(".gguf")):
+        yield Shelved(files, address, names)
+
+
+def at_path(path: Path) -> list[Shelved]:
+    if path.is_dir():
+        return list(on_shelf(FolderFiles(path, SEARCH_DEPTH), str(path)))
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file or a folder.", "For a repository, write hf://owner/repo.")
+    files = FolderFiles(path.parent, depth=0)
+    return [Shelved(files, str(path.parent), tuple(n for n in all_shards(path.name) if n in files.sizes))]

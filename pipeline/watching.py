@@ -1,0 +1,107 @@
+"""`watch`: which publications are stale, and which new upstream models match a recipe."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..core import events
+from ..core.errors import GgufpressError, UsageError, system_errors_explained
+from ..core.source import FolderFiles
+from ..formats.outcomes import Survey, Task
+from ..hub.hub_destination import HubDestination
+from ..hub.listing import matching_models
+from ..recipes.catalogue import Found, load_found, recipe_paths
+from .inputs import Inputs
+from .job import Job, find, open_job
+from .options import PathLike
+from .publishing import assess_publication, destination_address, hub_repo
+from .release import Release
+from .staleness import Staleness
+
+Options = Mapping[str, Any]
+
+
+@system_errors_explained()
+def watch(names: Sequence[str] = (), *, recipes: PathLike | None = None, prune: bool = False) -> Survey:
+    """Look at the named recipes, or at all that have a destination. No weights are downloaded."""
+    options = {"recipes": recipes, "prune": prune}
+    return sort_tasks([t if isinstance(t, Task) else look_at(t, options) for t in find_models(names, options)])
+
+
+def sort_tasks(tasks: Sequence[Task]) -> Survey:
+    return Survey(**{status: tuple(t for t in tasks if t.status == status) for status in Survey.model_fields})
+
+
+def find_models(names: Sequence[str], options: Options) -> list[Found | Task]:
+    """Each recipe's own source, then its matches. A recipe that cannot be read is a failed task."""
+    own = Path(options["recipes"]) if options.get("recipes") else None
+    paths = {} if names else recipe_paths(own)
+    results: list[Found | Task] = []
+    for name in names or paths:
+        try:
+            found = load_found(paths[name]) if paths else find(name, options)
+            if found.recipe.destination.to:
+                results += [found] if found.recipe.source else []
+                results += _matches(found)
+            elif names:
+                raise UsageError(f"{name} has no destination.", "Set destination.to in its recipe.")
+        except GgufpressError as error:
+            results.append(failed(Task(recipe=name, source="", status="failed"), error))
+    if not results:
+        events.note("No recipe has a destination, so there is nothing to keep current.")
+    return list(_without_repeats(results))
+
+
+def _matches(found: Found) -> Iterator[Found]:
+    """A match is another model: it gets no trust in code, and nothing that names the recipe's own source."""
+    recipe = found.recipe
+    card = recipe.card.model_copy(update={"base_model": None, "license": None})
+    inherited = {"revision": None, "name": None, "trusted_code": {}, "card": card}
+    for pattern in recipe.watch:
+        for repo in matching_models(pattern.author, pattern.pattern):
+            yield replace(found, recipe=recipe.model_copy(update=inherited | {"source": repo}), folder=None, matched=True)
+
+
+def _without_repeats(results: Sequence[Found | Task]) -> Iterator[Found | Task]:
+    """A model's own recipe comes before any that only matches it."""
+    taken = {r.recipe.source.lower() for r in results if isinstance(r, Found) and not r.matched}
+    for result in results:
+        if isinstance(result, Task) or not result.matched:
+            yield result
+        elif (source := result.recipe.source.lower()) not in taken:
+            taken.add(source)
+            yield result
+
+
+def look_at(found: Found, options: Options) -> Task:
+    return run_task(found, options, lambda job, task: judged(job, task)[0])
+
+
+def judged(job: Job, task: Task) -> tuple[Task, Staleness]:
+    repo = hub_repo(task.destination)
+    old = Release.found_in(HubDestination(repo).files if repo else FolderFiles(Path(task.destination)))
+    stale = assess_publication(old, Inputs(job), repo)
+    status = "stale" if stale.reasons else "current"
+    return task.model_copy(update={"status": status, "reasons": stale.reasons}), stale
+
+
+def run_task(found: Found, options: Options, action: Callable[[Job, Task], Task]) -> Task:
+    """One model's failure is its own result, and stops no other."""
+    task = blank_task(found)
+    try:
+        with system_errors_explained():
+            job = open_job(found, options)
+            task = task.model_copy(update={"destination": destination_address(job)})
+            return action(job, task)
+    except GgufpressError as error:
+        return failed(task, error)
+
+
+def blank_task(found: Found) -> Task:
+    recipe = found.recipe
+    return Task(recipe=found.name or "", source=recipe.source, runner=recipe.runner, matched=found.matched, status="stale")
+
+
+def failed(task: Task, error: GgufpressError) -> Task:
+    return task.model_copy(update={"status": "failed", "error": str(error), "exit_code": error.exit_code})
