@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from .conversations import THINKING_OFF, THINKING_ON, assistant, user
+from .conversations import THINKING_OFF, THINKING_ON, TIDES, assistant, user
 from .dialect import ANSWER, QUESTION, THOUGHT, Dialect, calling
 from .markup import Markup, tag_pair
 from .render import Chat, Renderer
@@ -31,7 +31,7 @@ def find_reasoning(
     found = (
         _written_around_thought(renderer, markup, dialect)
         or _added_to_prompt(renderer, markup)
-        or _cut_from_history(renderer, markup)
+        or _shown_by_history(renderer, markup)
     )
     if named and (found is None or (found.opening, found.closing) != named):
         return Reasoning(*named)
@@ -39,7 +39,13 @@ def find_reasoning(
 
 
 def after_question(renderer: Renderer, chat: Chat) -> str:
-    return renderer.text(chat).partition(QUESTION)[2]
+    """Some templates render nothing without tools."""
+    text = renderer.text(chat) or renderer.text(replace(chat, tools=[TIDES]))
+    return text.partition(QUESTION)[2]
+
+
+def thoughtful_turn() -> Chat:
+    return _finished(ANSWER, reasoning_content=THOUGHT, reasoning=THOUGHT)
 
 
 def _finished(content: object, **more: str) -> Chat:
@@ -50,30 +56,31 @@ def _written_around_thought(renderer: Renderer, markup: Markup, dialect: Dialect
     """The template is given a thought, in each way that templates take one, and writes it out."""
     as_parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}]
     chats = [
-        _finished(ANSWER, reasoning_content=THOUGHT),
+        thoughtful_turn(),
         replace(dialect.adapt(calling(reasoning_content=THOUGHT)), variables=THINKING_ON),
         _finished(as_parts),
     ]
+    prompt = after_question(renderer, Chat([user(QUESTION)], variables=THINKING_ON))
+    plain = after_question(renderer, _finished(ANSWER)).partition(ANSWER)[0]
     for chat in chats:
         before, thought, after = after_question(renderer, chat).partition(THOUGHT)
         before_tags, after_tags = markup.tags(before), markup.tags(after.partition(ANSWER)[0])
         if not (thought and before_tags and after_tags) or before.endswith(("'", '"')):
             continue
         closing = after_tags[0]
-        prompt = after_question(renderer, Chat([user(QUESTION)], variables=THINKING_ON))
         lead = before.removeprefix(markup.shared_start(before, prompt)).strip()
         opening = tag_pair(closing)[0] if closing[1] == "/" else ""
         if opening not in before_tags:
             opening = lead or before[before.rindex(before_tags[-1]) :].strip()
-        gap = _gap(renderer, markup, after.partition(closing)[2], prompt)
+            if opening in plain:
+                continue
+        gap = _gap(after.partition(closing)[2], plain.removeprefix(markup.shared_start(plain, prompt)))
         return Reasoning(opening, closing, before.rpartition(opening)[2], gap)
     return None
 
 
-def _gap(renderer: Renderer, markup: Markup, after_block: str, prompt: str) -> str:
-    """What a block adds before the answer: whitespace, or the header of a new message."""
-    plain = after_question(renderer, _finished(ANSWER)).partition(ANSWER)[0]
-    lead = plain.removeprefix(markup.shared_start(plain, prompt))
+def _gap(after_block: str, lead: str) -> str:
+    """What a block adds before the `lead` of every answer: whitespace, or the header of a new message."""
     gap, answer, _ = after_block.partition(ANSWER)
     if answer and lead.strip() and gap.endswith(lead):
         return gap.removesuffix(lead)
@@ -83,11 +90,13 @@ def _gap(renderer: Renderer, markup: Markup, after_block: str, prompt: str) -> s
 def _added_to_prompt(renderer: Renderer, markup: Markup) -> Reasoning | None:
     """The generation prompt opens or closes a block that a finished turn does not have."""
     finished = Chat([user(QUESTION), assistant(ANSWER), user("?")])
-    usual = markup.tags(after_question(renderer, finished))
+    if not (history := after_question(renderer, finished)):
+        return None
+    usual = markup.tags(history)
     spelled = "".join(renderer.templates.values())
     for switch in (THINKING_ON, THINKING_OFF):
         prompt = after_question(renderer, Chat([user(QUESTION)], variables=switch))
-        for tag in markup.tags(prompt) if usual or renderer.text(finished) else ():
+        for tag in markup.tags(prompt):
             pair = tag_pair(tag)
             paired = tag[1:-1].isalpha() or all(each in markup.added or each in spelled for each in pair)
             if tag not in usual and paired:
@@ -95,12 +104,12 @@ def _added_to_prompt(renderer: Renderer, markup: Markup) -> Reasoning | None:
     return None
 
 
-def _cut_from_history(renderer: Renderer, markup: Markup) -> Reasoning | None:
-    """The template drops what comes before a closing tag in an earlier answer."""
+def _shown_by_history(renderer: Renderer, markup: Markup) -> Reasoning | None:
+    """In an earlier answer, the template drops what a pair of tags encloses, or writes the pair empty."""
     spelled = dict.fromkeys(markup.tags("".join(renderer.templates.values())))
     for opening, closing in [tag_pair(tag) for tag in spelled if tag[1:2] == "/"][:MAX_CANDIDATES]:
         earlier = assistant(f"{opening}{THOUGHT}{closing}{ANSWER}")
-        text = renderer.text(Chat([user(QUESTION), earlier, user("?")]))
-        if ANSWER in text and THOUGHT not in text:
+        text = after_question(renderer, Chat([user(QUESTION), earlier, user("?")]))
+        if ANSWER in text and (THOUGHT not in text or opening + closing in text.partition(THOUGHT)[0]):
             return Reasoning(opening, closing)
     return None

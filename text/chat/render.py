@@ -78,7 +78,7 @@ class Renderer:
             for name, chat in zip(names, chats, strict=True)
             if name in self.templates
         ]
-        replies = self._call(sandbox.render, jobs, strict)
+        replies = self._call(sandbox.render, jobs, strict) if jobs else []
         results = [reply if isinstance(reply, str) else Rejection(**reply) for reply in replies]
         if strict and results and isinstance(last := results[-1], Rejection) and last.overreach:
             raise SourceError(f"The chat template was stopped: {last.reason}.", ADVICE)

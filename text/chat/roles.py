@@ -70,7 +70,7 @@ def roles_of(tokenizer: Tokenizer, eos: Mapping[int, str], chat: ChatTable, infi
             for text in chat.stop_tokens
         ),
         *eos.items(),
-        (behaviour.turn.call_end, "the template ends a tool call with it"),
+        *((token, "the template ends a tool call with it") for token in behaviour.turn.call_ends),
     ]
     reasons: dict[int, str] = {}
     for token, reason in wanted:

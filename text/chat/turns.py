@@ -3,25 +3,27 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ...core.tokenizer import AddedToken
-from .conversations import THINKING_ON, assistant, user
+from .conversations import THINKING_ON, TIDES, assistant, user
 from .dialect import ANSWER, ARGUMENT, QUESTION, Dialect, calling
 from .markup import Markup, shared_length
-from .reasoning import Reasoning, after_question
+from .reasoning import Reasoning, after_question, thoughtful_turn
 from .render import Chat, Renderer
+from .stops import STOP_SPELLINGS
+
+ASKING = Chat([user(QUESTION)])
 
 
 @dataclass(frozen=True)
 class Turn:
     """`header` lies between a question and what the model generates, and `footer` follows an answer.
 
-    `answer_end` and `call_end` are the tokens with which the model hands the turn back.
+    With `answer_end` and `call_ends` the model hands the turn back. `call_tags` mark up its tool calls.
     """
 
     header: str = ""
     footer: str = ""
     answer_end: int | None = None
-    call_end: int | None = None
+    call_ends: tuple[int, ...] = ()
     call_tags: tuple[str, ...] = ()
     opens_reasoning: bool = False
 
@@ -29,53 +31,61 @@ class Turn:
 def find_turn(
     renderer: Renderer, markup: Markup, dialect: Dialect, reasoning: Reasoning | None, eos: Collection[int]
 ) -> Turn:
-    question = [user(QUESTION)]
-    prompts = [after_question(renderer, Chat(question, variables=switch)) for switch in ({}, THINKING_ON)]
-    finished = after_question(renderer, Chat([*question, assistant(ANSWER)], add_generation_prompt=False))
-    header = markup.shared_start(prompts[0], finished)
-    for tag in (reasoning.opening, reasoning.closing) if reasoning else ():
-        # A closing tag may be the one that ends every message, the question included.
-        if reasoning and (tag == reasoning.opening or header.rstrip().endswith(tag)):
-            header = header.partition(tag)[0]
+    prompt = after_question(renderer, ASKING)
+    thinking_prompt = after_question(renderer, Chat(ASKING.messages, variables=THINKING_ON))
+    finished = after_question(renderer, Chat([user(QUESTION), assistant(ANSWER)], None, False))
+    header = _before_block(markup.shared_start(prompt, finished), reasoning)
     footer = finished.partition(ANSWER)[2]
-    continued = after_question(renderer, Chat([*question, assistant(ANSWER), user(QUESTION)]))
-    answer_end = _answer_end(markup.tokens(footer), markup.tokens(continued.partition(ANSWER)[2]), eos)
+    answer_end = _answer_end(renderer, markup, header, footer, eos)
 
     calls = _calls(renderer, dialect)
-    ends = {*eos, answer_end}
-    call_end = _call_end(markup, calls, ends)
-    usual = markup.tags(renderer.text(Chat(question)) + finished)
-    tags = markup.tokens(calls.removeprefix(markup.shared_start(header, calls)))
+    with_tools = after_question(renderer, Chat(ASKING.messages, [TIDES]))
+    usual = markup.tags(renderer.text(ASKING) + finished + markup.shared_start(with_tools, calls))
+    written = [t for t in markup.tokens(calls) if t.id != answer_end and t.id not in eos]
+    # A token that closes each call may look like the turn's end, so only a known spelling is believed.
+    closing = markup.tags(calls.rpartition(ARGUMENT)[2])
+    ends = [t for t in written if t.text in STOP_SPELLINGS and t.text in closing and t.text not in usual]
+    tags = [t.text for t in written if t.text not in usual and t.text not in STOP_SPELLINGS]
     return Turn(
         header,
         footer,
         answer_end,
-        call_end,
-        tuple(dict.fromkeys(t.text for t in tags if t.text not in usual and t.id not in {*ends, call_end})),
-        reasoning is not None and any(map(reasoning.is_open, prompts)),
+        tuple(dict.fromkeys(token.id for token in ends)),
+        tuple(dict.fromkeys(tags)),
+        reasoning is not None and (reasoning.is_open(prompt) or reasoning.is_open(thinking_prompt)),
     )
 
 
-def _answer_end(last: list[AddedToken], earlier: list[AddedToken], eos: Collection[int]) -> int | None:
-    """Markup may lie between an answer and its EOS. But one that only ends the whole chat comes too late."""
-    candidates = [token.id for token in last[: shared_length(last, earlier)] if token.id in eos]
-    candidates += [token.id for token in sorted(last, key=lambda token: not token.special)]
-    return candidates[0] if candidates else None
+def _before_block(header: str, reasoning: Reasoning | None) -> str:
+    if reasoning is None:
+        return header
+    header = header.partition(reasoning.opening)[0]
+    return (
+        header.rstrip().removesuffix(reasoning.closing)
+        if header.rstrip().endswith(reasoning.closing)
+        else header
+    )
+
+
+def _answer_end(
+    renderer: Renderer, markup: Markup, header: str, footer: str, eos: Collection[int]
+) -> int | None:
+    """The first token after an answer, unless that is mere markup on the way to an EOS.
+
+    An EOS that follows only the chat's last answer comes too late: the model ends earlier ones without it.
+    """
+    continued = after_question(renderer, Chat([user(QUESTION), assistant(ANSWER), user(QUESTION)]))
+    last = markup.tokens(footer)
+    earlier = markup.tokens(continued.partition(ANSWER)[2].partition(QUESTION)[0])
+    if declared := [token.id for token in last[: shared_length(last, earlier)] if token.id in eos]:
+        return declared[0]
+    # What also stands before the answer, such as the end of a thought, must not stop the model.
+    inside = after_question(renderer, thoughtful_turn()).partition(ANSWER)[0].removeprefix(header)
+    candidates = [token for token in last or earlier[:1] if token.id in eos or token.text not in inside]
+    return min(candidates, key=lambda token: not token.special).id if candidates else None
 
 
 def _calls(renderer: Renderer, dialect: Dialect) -> str:
     """A turn of two calls if the template allows it, since some close the turn only after a second one."""
-    if not dialect.shows_calls:
-        return ""
     texts = (after_question(renderer, dialect.adapt(calling(count))) for count in (2, 1))
-    return next(filter(None, texts), "")
-
-
-def _call_end(markup: Markup, calls: str, ends: Collection[int | None]) -> int | None:
-    """A token that ends the turn in place of the usual one, and does not merely close each call."""
-    tokens = markup.tokens(calls.rpartition(ARGUMENT)[2])
-    if len(tokens) != 1 or tokens[0].id in ends or not tokens[0].special:
-        return None
-    [token] = tokens
-    # Where answers have no end token either, the model ends its turn by opening the next one.
-    return token.id if None not in ends and calls.count(token.text) == 1 else None
+    return next(filter(None, texts), "") if dialect.shows_calls else ""

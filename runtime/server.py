@@ -1,0 +1,106 @@
+"""Running `llama-server` on a loopback port, for llama.cpp's own template engine."""
+
+import http.client
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..core.child import Child, ChildFailed
+
+PROGRAM = "llama-server"
+HOST = "127.0.0.1"
+START_SECONDS = 120
+REQUEST_SECONDS = 60
+OPTIONS = ("--jinja", "--no-prefill-assistant", "--no-warmup", "--no-webui", "--parallel", "1", "-ngl", "0")
+
+
+class ServerFailed(ChildFailed):
+    """The server did not start, or stopped answering."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The server's answer to a request that it could not serve."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+
+    def request(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        """The JSON reply, or a `Refusal`. http.client is used because it never goes through a proxy."""
+        connection = http.client.HTTPConnection(HOST, self.port, timeout=REQUEST_SECONDS)
+        try:
+            data = None if body is None else json.dumps(body)
+            connection.request("POST" if data else "GET", path, data, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            reply = json.loads(response.read().decode(errors="replace"))
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise ServerFailed(f"{PROGRAM} gave no answer to {path}: {error}") from None
+        finally:
+            connection.close()
+        return reply if response.status == HTTPStatus.OK else Refusal(str(reply["error"]["message"]))
+
+    @property
+    def version(self) -> str:
+        return str(self.request("/props")["build_info"])
+
+
+def find_server() -> str | None:
+    return shutil.which(PROGRAM)
+
+
+@contextmanager
+def running_server(program: str, model: Path, *options: str) -> Iterator[Server]:
+    """The server runs under a `Child`, whose process group ends with this block or this process."""
+    command = [
+        str(Path(program).absolute()),
+        "--model",
+        model.name,
+        "--host",
+        HOST,
+        "--port",
+        "0",
+        *OPTIONS,
+        *options,
+    ]
+    with Child(PROGRAM) as child:
+        try:
+            port = child.call_within(START_SECONDS, _start, command, model.parent)
+        except ChildFailed as failure:
+            raise ServerFailed(_reason(failure), output=failure.output) from None
+        yield Server(port)
+
+
+def _reason(failure: ChildFailed) -> str:
+    """The first error in the log, without its time stamp. Later ones only say that the server gave up."""
+    errors = re.findall(r"^(?:[\d.]+ E )?(.*(?:error|failed|unknown).*)$", failure.output, re.MULTILINE)
+    return re.sub(r"(?<!\S)/\S*/", "", errors[0].strip()) if errors else failure.cause
+
+
+def _start(command: Sequence[str], folder: Path) -> int:
+    """Runs in the child, and gives the port that the server chose once it is ready."""
+    # The user's own settings could swap the template, or ask for a key.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    process = psutil.Popen(command, cwd=folder, env=env)
+    while process.poll() is None:
+        with suppress(psutil.Error, ServerFailed):
+            # The program may be a script that starts the real one.
+            sockets = [s for p in (process, *process.children(True)) for s in p.net_connections("tcp4")]
+            for port in (s.laddr.port for s in sockets if s.status == psutil.CONN_LISTEN):
+                if not isinstance(Server(port).request("/health"), Refusal):
+                    return int(port)
+        time.sleep(0.02)
+    raise ChildFailed(f"{PROGRAM} exited with status {process.returncode}.")
