@@ -8,13 +8,14 @@ RUNTIME := $(shell grep '^llama.cpp.python==' constraints.txt)
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: help test lint bench conformance watch republish $(RECIPES) $(RECIPES:%=publish-%)
+.PHONY: help install install-reference test lint bench conformance watch republish $(RECIPES) $(RECIPES:%=publish-%)
 .DELETE_ON_ERROR:
 
 help:
 	@echo 'make RECIPE                      build a recipe and prove it in llama.cpp'
 	@echo 'make publish-RECIPE TO=DEST      build it, then publish to hf://owner/repo or a folder'
 	@echo 'make watch, make republish       list what is stale; publish it'
+	@echo 'make install, install-reference  only set up $(VENV), without torch or with it'
 	@echo 'make test, make lint             run the tests; run ruff, mypy and the layer check'
 	@echo 'make bench                       measure against the tools of llama.cpp'
 	@echo 'make conformance TOKENIZERS=DIR  gate each tokenizer in a folder'
@@ -22,6 +23,10 @@ help:
 	@echo
 	@echo 'Recipes:'
 	@printf '  %s\n' $(RECIPES)
+
+install: $(VENV)/.base
+
+install-reference: $(VENV)/.reference
 
 $(RECIPES): $(VENV)/.base
 	$(BIN)/ggufpress build $@ $(ARGS)
@@ -45,6 +50,7 @@ lint: $(VENV)/.lint
 	@mkdir -p .cache/namespace/ggufpress
 	@for folder in $(PACKAGES); do ln -sfn ../../../$$folder .cache/namespace/ggufpress/$$folder; done
 	MYPYPATH=.cache/namespace $(BIN)/mypy $(PACKAGES:%=-p ggufpress.%)
+	PYTHONPATH=.cache/namespace $(BIN)/lint-imports --no-cache
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	@command -v $(firstword $(CXX)) >/dev/null || { \

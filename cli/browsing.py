@@ -28,7 +28,9 @@ def init(source: str, **options: Any) -> Result:
     from .tables import say
 
     path = draft_recipe(source, **options)
-    return Result({"name": path.stem, "path": str(path)}, lambda: say(f"Wrote {path}. Next: ggufpress build {path}"))
+    return Result(
+        {"name": path.stem, "path": str(path)}, lambda: say(f"Wrote {path}. Next: ggufpress build {path}")
+    )
 
 
 @command("list", "")
@@ -41,7 +43,9 @@ def list_recipes(recipes: str | None = None) -> Result:
     found = [_describe(name, path) for name, path in recipe_paths(Path(recipes) if recipes else None).items()]
     rows = [(r["name"], r["source"], " ".join(r["quants"]), r["error"] or r["proved"] or "") for r in found]
     exit_code = UsageError.exit_code if any(recipe["error"] for recipe in found) else 0
-    return Result({"recipes": found}, lambda: show_table(["Recipe", "Source", "Quants", "Proved on"], rows), exit_code)
+    return Result(
+        {"recipes": found}, lambda: show_table(["Recipe", "Source", "Quants", "Proved on"], rows), exit_code
+    )
 
 
 def _describe(name: str, path: Path) -> dict[str, Any]:
@@ -51,7 +55,13 @@ def _describe(name: str, path: Path) -> dict[str, Any]:
         recipe = read_recipe(path)
     except UsageError as error:
         return {"name": name, "source": "", "quants": [], "proved": None, "error": error.cause}
-    return {"name": name, "source": recipe.source, "quants": recipe.quant_names(), "proved": recipe.proved, "error": None}
+    return {
+        "name": name,
+        "source": recipe.source,
+        "quants": recipe.quant_names(),
+        "proved": recipe.proved,
+        "error": None,
+    }
 
 
 @command("inspect", "dist/gpt2/gpt2-Q8_0.gguf --tensors")
@@ -72,11 +82,16 @@ def _show_inspection(inspection: "Inspection", every_tensor: bool) -> None:
     groups: dict[tuple[str, ...], list[int]] = {}
     for tensor in inspection.tensors:
         shape = " x ".join(map(str, tensor.shape))
-        groups.setdefault((tensor.name, shape, tensor.type) if every_tensor else (tensor.type,), []).append(tensor.size)
+        groups.setdefault((tensor.name, shape, tensor.type) if every_tensor else (tensor.type,), []).append(
+            tensor.size
+        )
     if groups:
         say()
         titles = ["Tensor", "Shape", "Type"] if every_tensor else ["Type", "Tensors>"]
-        rows = [(*key, *([] if every_tensor else [len(sizes)]), human_size(sum(sizes))) for key, sizes in groups.items()]
+        rows = [
+            (*key, *([] if every_tensor else [len(sizes)]), human_size(sum(sizes)))
+            for key, sizes in groups.items()
+        ]
         show_table([*titles, "Size>"], rows)
 
 
@@ -84,7 +99,11 @@ def _brief(key: str, value: Any) -> str:
     if isinstance(value, dict):
         return f"{value['length']:,} items: {json.dumps(value['first'], ensure_ascii=False)[1:-1]}, …"
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= SHOWN_CHARACTERS or key.startswith("ggufpress.") else f"{text[:SHOWN_CHARACTERS]}…"
+    return (
+        text
+        if len(text) <= SHOWN_CHARACTERS or key.startswith("ggufpress.")
+        else f"{text[:SHOWN_CHARACTERS]}…"
+    )
 
 
 COMMANDS = (init, list_recipes, inspect)

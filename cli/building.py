@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from ..formats.outcomes import Forecast
 
 
-@command("build", "smollm2-135m-instruct", "openai-community/gpt2 --quant Q8_0 --quant Q4_K_M --out gpt2-gguf")
+@command(
+    "build", "smollm2-135m-instruct", "openai-community/gpt2 --quant Q8_0 --quant Q4_K_M --out gpt2-gguf"
+)
 @taking(*BUILD_OPTIONS)
 def build(source: str, **options: Any) -> Result:
     """Download, convert, prove in llama.cpp, and write the card."""
@@ -61,7 +63,9 @@ def _show_forecast(forecast: "Forecast") -> None:
     show_table(["File", "Size>"], [(name, human_size(size)) for name, size in forecast.files.items()])
     say()
     say(f"Disk: {human_size(forecast.disk)}, of which {human_size(forecast.download)} is to download.")
-    say(f"Smallest disk that works, with `publish --max-disk`: {human_size(forecast.smallest_disk, up=True)}.")
+    say(
+        f"Smallest disk that works, with `publish --max-disk`: {human_size(forecast.smallest_disk, up=True)}."
+    )
     say(f"Batches: {'; '.join(', '.join(batch) for batch in forecast.batches)}.")
     say(f"Memory: about {human_size(forecast.memory)}.")
     kind = f" as {forecast.architecture}" if forecast.architecture else ""

@@ -32,7 +32,11 @@ def command(name: str, *examples: str) -> Callable[[Callable[..., Result]], clic
     def decorate(function: Callable[..., Result]) -> click.Command:
         @wraps(function)
         def run(as_json: bool, **values: Any) -> None:
-            given = {key: value for key, value in values.items() if value not in (None, (), {}) and value is not False}
+            given = {
+                key: value
+                for key, value in values.items()
+                if value not in (None, (), {}) and value is not False
+            }
             sys.exit(_run(lambda: function(**given), as_json))
 
         lines = "".join(f"\n  ggufpress {name} {example}".rstrip() for example in examples)
@@ -76,7 +80,9 @@ def _show_error(error: GgufpressError, as_json: bool) -> None:
     text = visible(str(error), keep="\n")
     click.echo(f"{click.style('Error:', fg='red', bold=True)} {text}", err=True)
     if as_json:
-        _print_json(report or {"error": {"cause": error.cause, "advice": error.advice, "exit_code": error.exit_code}})
+        _print_json(
+            report or {"error": {"cause": error.cause, "advice": error.advice, "exit_code": error.exit_code}}
+        )
 
 
 def _print_json(document: Any) -> None:

@@ -41,7 +41,9 @@ def audit(targets: tuple[str, ...], **options: Any) -> Result:
     return Result(result, lambda: show_table(["Advice", "File", "Why"], rows), int(faulty))
 
 
-@command("repair", "old.gguf --source openai-community/gpt2 --out mended", "hf://your-name/gpt2-GGUF --publish")
+@command(
+    "repair", "old.gguf --source openai-community/gpt2 --out mended", "hf://your-name/gpt2-GGUF --publish"
+)
 @taking(
     click.argument("target"),
     FOUND_SOURCE,
@@ -68,7 +70,10 @@ def _show_repair(result: "Repair") -> None:
     for file in result.files:
         show_table(["", "", ""], [(file.status.replace("_", " "), file.path, file.reason)])
         if file.changes:
-            rows = [(f"  {c.key}", *("(absent)" if v is None else v for v in (c.old, c.new))) for c in file.changes]
+            rows = [
+                (f"  {c.key}", *("(absent)" if v is None else v for v in (c.old, c.new)))
+                for c in file.changes
+            ]
             show_table(["  Key", "Old", "New"], rows)
     say(f"The result is in {result.url}." if result.url else "Nothing was written.")
 

@@ -36,9 +36,13 @@ def _complete_quant(context: click.Context, _: click.Parameter, start: str) -> l
 
 
 def _parse_waivers(context: click.Context, _: click.Parameter, values: Sequence[str]) -> dict[str, str]:
-    waivers = {check.strip(): reason.strip() for check, _, reason in (value.partition(":") for value in values)}
+    waivers = {
+        check.strip(): reason.strip() for check, _, reason in (value.partition(":") for value in values)
+    }
     if not all(waivers.values()):
-        raise click.BadParameter('a waiver needs a reason, as in --waive "round_trip:the source is lossy too".')
+        raise click.BadParameter(
+            'a waiver needs a reason, as in --waive "round_trip:the source is lossy too".'
+        )
     return waivers
 
 
@@ -47,7 +51,9 @@ def flag(name: str, text: str) -> Decorator:
 
 
 def source_option(text: str, *, required: bool = False) -> Decorator:
-    return click.option("--source", metavar="SOURCE", required=required, shell_complete=complete_source, help=text)
+    return click.option(
+        "--source", metavar="SOURCE", required=required, shell_complete=complete_source, help=text
+    )
 
 
 SOURCE = click.argument("source", shell_complete=complete_source)
@@ -64,7 +70,9 @@ QUANT = click.option(
 ADOPT = flag("--adopt", "Replace files of the same name that no manifest of ggufpress lists.")
 PRUNE = flag("--prune", "Remove quants that are no longer asked for.")
 PULL_REQUEST = flag("--pr", "Open a pull request instead of committing.")
-MAX_DISK = click.option("--max-disk", metavar="SIZE", help="Work in batches that fit this much disk, such as 80G.")
+MAX_DISK = click.option(
+    "--max-disk", metavar="SIZE", help="Work in batches that fit this much disk, such as 80G."
+)
 
 SOURCE_OPTIONS = (
     click.option("--revision", metavar="REV", help="The source's branch, tag or commit."),
@@ -85,7 +93,9 @@ GATE_OPTIONS = (
     click.option("--seed", type=int, metavar="N", help="The seed of the probes.  [default: 0]"),
     click.option("--corpus", type=FILE, help="Probe with each line and paragraph of this text too."),
     flag("--deep", "Probe every code point and every token, and random mixes of them."),
-    click.option("--memory", metavar="SIZE", help="The gate's cap on memory.  [default: 75% of this machine's]"),
+    click.option(
+        "--memory", metavar="SIZE", help="The gate's cap on memory.  [default: 75% of this machine's]"
+    ),
 )
 BUILD_OPTIONS = (
     SOURCE,
@@ -95,9 +105,15 @@ BUILD_OPTIONS = (
     click.option("--imatrix", type=FILE, help="An importance matrix in one of llama.cpp's formats."),
     click.option("--calibration", type=FILE, help="A text to compute an importance matrix from."),
     click.option("--split-size", metavar="SIZE", help="The largest shard, such as 40G.  [default: 200G]"),
-    click.option("--kernels", type=click.Choice(["numba", "ggml"]), help="Whose quantizers.  [default: numba]"),
-    click.option("--llama-cpp", type=FOLDER, help="A llama.cpp tree, whose script converts other architectures."),
-    click.option("--llama-cpp-python", type=FILE, metavar="PYTHON", help="An interpreter that can run that script."),
+    click.option(
+        "--kernels", type=click.Choice(["numba", "ggml"]), help="Whose quantizers.  [default: numba]"
+    ),
+    click.option(
+        "--llama-cpp", type=FOLDER, help="A llama.cpp tree, whose script converts other architectures."
+    ),
+    click.option(
+        "--llama-cpp-python", type=FILE, metavar="PYTHON", help="An interpreter that can run that script."
+    ),
     ADOPT,
     PRUNE,
     *GATE_OPTIONS,

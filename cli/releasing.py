@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 NAMES = click.argument("names", metavar="[RECIPE]...", nargs=-1, shell_complete=complete_source)
 
 
-@command("publish", "smollm2-135m-instruct --to hf://your-name/SmolLM2-135M-Instruct-GGUF", "gpt2 --to /srv/gpt2")
+@command(
+    "publish", "smollm2-135m-instruct --to hf://your-name/SmolLM2-135M-Instruct-GGUF", "gpt2 --to /srv/gpt2"
+)
 @taking(
     click.option("--to", metavar="DEST", help="hf://owner/repo or a folder.  [default: the recipe's]"),
     PULL_REQUEST,
@@ -78,7 +80,9 @@ def republish(names: tuple[str, ...] = (), **options: Any) -> Result:
 
 
 def _result(survey: "Survey") -> Result:
-    return Result(survey, lambda: _show_survey(survey), max((task.exit_code for task in survey.failed), default=0))
+    return Result(
+        survey, lambda: _show_survey(survey), max((task.exit_code for task in survey.failed), default=0)
+    )
 
 
 def _show_survey(survey: "Survey") -> None:

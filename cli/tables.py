@@ -27,7 +27,9 @@ def show_table(titles: Sequence[str], rows: Iterable[Sequence[object]], *, stder
     """The last column takes what room is left. A title that ends with `>` aligns its column to the right."""
     table = Table(box=None, pad_edge=False, show_header=any(titles), header_style="bold")
     for title in titles:
-        table.add_column(title.removesuffix(">"), justify="right" if title.endswith(">") else "left", overflow="fold")
+        table.add_column(
+            title.removesuffix(">"), justify="right" if title.endswith(">") else "left", overflow="fold"
+        )
     for row in rows:
         table.add_row(*(Text(visible(str(cell)), COLOURS.get(str(cell), "")) for cell in row))
     console = _console(stderr)

@@ -61,7 +61,9 @@ def system_errors_explained() -> Iterator[None]:
             else "Check the path and its permissions, then run the command again.",
         ) from error
     except MemoryError as error:
-        raise AccessError("Memory ran out.", "Lower --memory or --threads, or use a larger machine.") from error
+        raise AccessError(
+            "Memory ran out.", "Lower --memory or --threads, or use a larger machine."
+        ) from error
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -32,7 +32,11 @@ def _folded(checks: list[Check]) -> list[Check]:
     if len(passed) < 2:
         return checks
     summaries = {check.summary for check in passed}
-    summary = f"Each of {len(passed)} quants: {passed[0].summary}" if len(summaries) == 1 else f"On {len(passed)} quants."
+    summary = (
+        f"Each of {len(passed)} quants: {passed[0].summary}"
+        if len(summaries) == 1
+        else f"On {len(passed)} quants."
+    )
     together = Check(name=passed[0].name, status="passed", summary=summary)
     return [*(check for check in checks if check.status != "passed"), together]
 

@@ -14,7 +14,9 @@ SHOWN_ITEMS = 3
 
 def key_changes(old: Metadata, new: Metadata) -> tuple[KeyChange, ...]:
     return tuple(
-        KeyChange(key=encodable(key), old=_show(old.get(key), new.get(key)), new=_show(new.get(key), old.get(key)))
+        KeyChange(
+            key=encodable(key), old=_show(old.get(key), new.get(key)), new=_show(new.get(key), old.get(key))
+        )
         for key in {**old, **new}
         if old.get(key) != new.get(key)
     )
@@ -32,7 +34,11 @@ def _show(value: Value | None, other: Value | None) -> str | None:
         items = "".join(f", [{place}] = {data[place]!r:.40}" for place in places[:SHOWN_ITEMS])
         more = f" and {len(places) - SHOWN_ITEMS:,} more" if len(places) > SHOWN_ITEMS else ""
         return f"{len(data):,} items{items}{more}"
-    start = max(0, (places[0] if places else len(data)) - CONTEXT_CHARACTERS) if len(data) > SHOWN_CHARACTERS else 0
+    start = (
+        max(0, (places[0] if places else len(data)) - CONTEXT_CHARACTERS)
+        if len(data) > SHOWN_CHARACTERS
+        else 0
+    )
     end = start + SHOWN_CHARACTERS
     return encodable(f"{'…' if start else ''}{data[start:end]}{'…' if end < len(data) else ''}")
 

@@ -36,7 +36,9 @@ def inspect_file(path: Path) -> Inspection:
         name=encodable(path.name),
         size=path.stat().st_size,
         metadata={encodable(key): _outline(key, value) for key, value in header.metadata.items()},
-        tensors=tuple(TensorRow(name=encodable(t.name), shape=t.shape, type=t.type, size=t.size) for t in header.tensors),
+        tensors=tuple(
+            TensorRow(name=encodable(t.name), shape=t.shape, type=t.type, size=t.size) for t in header.tensors
+        ),
     )
 
 

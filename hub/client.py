@@ -8,7 +8,7 @@ from functools import cache
 from typing import TypeVar
 
 import httpx2
-from huggingface_hub import HfApi, errors, set_client_factory
+from huggingface_hub import HfApi, errors, get_session, set_client_factory
 from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers
 from huggingface_hub.utils._http import default_client_factory
 
@@ -31,6 +31,11 @@ class MissingRepositoryError(AccessError):
 def hub_api() -> HfApi:
     _install_timeout()
     return HfApi()
+
+
+def hub_session() -> httpx2.Client:
+    _install_timeout()
+    return get_session()
 
 
 @cache

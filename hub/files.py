@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import RepoFile, get_session, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import RepoFile, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from tqdm import tqdm
 
@@ -13,7 +13,7 @@ from ..core import events
 from ..core.digests import file_digest
 from ..core.errors import AccessError
 from ..core.source import read_range, require_file
-from .client import ask, explained, hub_api
+from .client import ask, explained, hub_api, hub_session
 
 ANNOUNCE_FROM_BYTES = 1 << 24
 
@@ -69,9 +69,9 @@ class HubFiles:
         self._fetched[name] = path
 
     def _get_range(self, name: str, offset: int, length: int) -> bytes:
-        url = hf_hub_url(self.label, name, revision=self.commit, endpoint=hub_api().endpoint)
+        url = hf_hub_url(self.label, name, revision=self.commit)
         wanted = {"Range": f"bytes={offset}-{offset + length - 1}", "Accept-Encoding": "identity"}
-        with get_session().stream("GET", url, headers=build_hf_headers() | wanted) as response:
+        with hub_session().stream("GET", url, headers=build_hf_headers() | wanted) as response:
             hf_raise_for_status(response)
             if response.status_code != 206 and length < self.sizes[name]:
                 raise AccessError(

@@ -50,5 +50,11 @@ def _environment(is_markdown: bool) -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"size": human_size, "visible": visible, "shell": shell_word, "figure": figure, "markdown": Markdown}
+    environment.filters |= {
+        "size": human_size,
+        "visible": visible,
+        "shell": shell_word,
+        "figure": figure,
+        "markdown": Markdown,
+    }
     return environment

@@ -3,7 +3,17 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+)
 
 from ..core.errors import UsageError
 
@@ -17,7 +27,9 @@ def _beside_recipe(path: Path, info: ValidationInfo) -> Path:
 
 
 def _with_unit(size: object) -> object:
-    return size.strip() + "B" if isinstance(size, str) and size.strip().upper().endswith(tuple("KMGT")) else size
+    return (
+        size.strip() + "B" if isinstance(size, str) and size.strip().upper().endswith(tuple("KMGT")) else size
+    )
 
 
 # A relative path in a recipe starts at the recipe's own folder.
@@ -31,4 +43,6 @@ def parse_size(size: int | str, option: str) -> int:
     try:
         return int(TypeAdapter(Size).validate_python(size))
     except ValidationError:
-        raise UsageError(f"{option} is {size!r}, which is not a size.", "Write one such as 500M or 40G.") from None
+        raise UsageError(
+            f"{option} is {size!r}, which is not a size.", "Write one such as 500M or 40G."
+        ) from None

@@ -96,7 +96,9 @@ class LoopbackHub(ThreadingHTTPServer):
 
     def oid(self, path, blob):
         data = self.blobs[blob]
-        return blob if path.endswith(LFS_SUFFIXES) else hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+        return (
+            blob if path.endswith(LFS_SUFFIXES) else hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+        )
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -137,7 +139,11 @@ class Handler(BaseHTTPRequestHandler):
         self.hub.log.append((line, 0 if self.command == "HEAD" else len(data)))
         with suppress(ConnectionError):
             self.send_response(status)
-            for key, value in {"Content-Type": "application/json", "Content-Length": len(data), **headers}.items():
+            for key, value in {
+                "Content-Type": "application/json",
+                "Content-Length": len(data),
+                **headers,
+            }.items():
                 self.send_header(key, str(value))
             self.end_headers()
             if self.command != "HEAD":
@@ -183,8 +189,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def paged(self, items):
         start = int(self.query.get("cursor", 0))
-        following = f"{self.hub.url}{urlsplit(self.path).path}?{urlencode(self.query | {'cursor': start + PAGE})}"
-        return 200, items[start : start + PAGE], {"Link": f'<{following}>; rel="next"'} if items[start + PAGE :] else {}
+        following = (
+            f"{self.hub.url}{urlsplit(self.path).path}?{urlencode(self.query | {'cursor': start + PAGE})}"
+        )
+        return (
+            200,
+            items[start : start + PAGE],
+            {"Link": f'<{following}>; rel="next"'} if items[start + PAGE :] else {},
+        )
 
     def create(self):
         request = json.loads(self.body)
@@ -193,7 +205,9 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(401)
         exists = name in self.hub.repos
         if not exists:
-            self.hub.put(name, {".gitattributes": "*.gguf lfs\n"}, private=request.get("visibility") == "private")
+            self.hub.put(
+                name, {".gitattributes": "*.gguf lfs\n"}, private=request.get("visibility") == "private"
+            )
         return 409 if exists else 200, {"url": f"{self.hub.url}/{name}"}, {}
 
     def validate_yaml(self):
@@ -201,7 +215,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def list_models(self):
         names = [name for name in sorted(self.hub.repos) if name.startswith(f"{self.query['author']}/")]
-        has_gguf = {name: any(path.endswith(".gguf") for path in self.hub.repos[name].files) for name in names}
+        has_gguf = {
+            name: any(path.endswith(".gguf") for path in self.hub.repos[name].files) for name in names
+        }
         return self.paged([{"id": name, "tags": ["gguf"] * has_gguf[name]} for name in names])
 
     def info(self, name, revision):
@@ -213,8 +229,14 @@ class Handler(BaseHTTPRequestHandler):
         entries = []
         for path, blob in repo.commits[commit].items():
             size = len(self.hub.blobs[blob])
-            lfs = {"lfs": {"oid": blob, "size": size, "pointerSize": 134}} if path.endswith(LFS_SUFFIXES) else {}
-            entries.append({"type": "file", "path": path, "size": size, "oid": self.hub.oid(path, blob), **lfs})
+            lfs = (
+                {"lfs": {"oid": blob, "size": size, "pointerSize": 134}}
+                if path.endswith(LFS_SUFFIXES)
+                else {}
+            )
+            entries.append(
+                {"type": "file", "path": path, "size": size, "oid": self.hub.oid(path, blob), **lfs}
+            )
         return entries
 
     def refs(self, name):

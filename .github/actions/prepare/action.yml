@@ -1,0 +1,18 @@
+name: Prepare
+description: Python, and the caches that spare a run from compiling llama.cpp and the kernels.
+runs:
+  using: composite
+  steps:
+    - uses: actions/setup-python@v5
+      with:
+        python-version: "3.11"
+    - uses: actions/cache@v4
+      with:
+        path: |
+          ~/.cache/pip
+          ~/.cache/ggufpress
+        key: tools-${{ runner.os }}-${{ runner.arch }}-${{ github.job }}-${{ hashFiles('constraints.txt') }}
+        restore-keys: tools-${{ runner.os }}-${{ runner.arch }}-
+    # A cached wheel that was tuned to one runner's processor would crash on the next.
+    - run: echo 'CMAKE_ARGS=-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF' >> "$GITHUB_ENV"
+      shell: bash

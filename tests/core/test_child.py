@@ -1,0 +1,74 @@
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from huggingface_hub import get_token
+
+from ggufpress.core.child import Child, ChildFailed
+from ggufpress.core.documents import parse_json
+from ggufpress.core.errors import SourceError
+
+
+def test_a_crash_is_an_error_and_the_next_call_gets_a_new_process():
+    with Child("the probe") as child:
+        first = child.call(os.getpid)
+        with pytest.raises(ChildFailed, match=r"the probe crashed \(SIGSEGV\)"):
+            child.call(ctypes.string_at, 0)
+        assert child.call(os.getpid) not in (first, os.getpid())
+
+
+def test_a_call_past_its_time_is_ended():
+    with Child("the sleeper") as child:
+        pid = child.call(os.getpid)
+        with pytest.raises(ChildFailed, match=r"did not finish in 0\.2 s"):
+            child.call_within(0.2, time.sleep, 60)
+    assert not psutil.pid_exists(pid)
+
+
+@pytest.mark.parametrize("stranger", [False, True])
+def test_our_errors_keep_their_kind(stranger):
+    with (
+        Child("reader", stranger=stranger) as child,
+        pytest.raises(SourceError, match=r"x\.json is not valid JSON"),
+    ):
+        child.call(parse_json, "{", "x.json")
+
+
+def test_a_child_finds_no_hub_token(tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("hf_stored")
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("HF_TOKEN", "hf_given")
+    monkeypatch.setenv("HUGGING_FACE_HUB_TOKEN", "hf_older")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    with Child("class", stranger=True) as child:
+        assert child.call(get_token) is None
+        assert child.call(os.getenv, "TOKENIZERS_PARALLELISM") == "true"
+
+
+def test_a_child_does_not_import_from_the_working_folder(tmp_path, monkeypatch):
+    (tmp_path / "difflib.py").write_text("open('ran', 'w')")
+    monkeypatch.chdir(tmp_path)
+    with Child("any") as child:
+        assert child.call(Path.cwd) == tmp_path
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_busy_child_and_its_own_children_end_with_a_killed_parent():
+    script = (
+        "import os; from ggufpress.core.child import Child; child = Child('x');"
+        "print(child.call(os.getpid), flush=True); child.call(os.system, 'sleep 60')"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
+        child = psutil.Process(int(parent.stdout.readline()))
+        while not child.children():
+            time.sleep(0.01)
+        family = [child, *child.children(recursive=True)]
+        parent.send_signal(signal.SIGKILL)
+    _, alive = psutil.wait_procs(family, timeout=5)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
