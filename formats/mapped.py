@@ -1,8 +1,8 @@
 """A checkpoint as llama.cpp wants to see it: hyperparameters, and tensors that are read on demand."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from .header import Metadata
 from .report import Limit
 
 CHUNK_WEIGHTS = 1 << 20
+# The name of the one ignored setting that lies in the input, and not in the config.
+TOKEN_TYPES = "token_types"
 
 ModelKind = Literal["causal", "embedding", "reranker", "seq2seq"]
 RowReader = Callable[[int, int], NDArray[Any]]
@@ -29,6 +31,8 @@ class MappedTensor:
     `fixed_type` is the type in every output, where llama.cpp needs one (F32 for a convolution) or the source
     is stored in one (MXFP4). In the second case `read_packed` gives the rows' bytes in that type, and only
     an F32 output gets the decoded values.
+
+    A tensor that `depends_on_depth` offsets something that llama.cpp infers from the number of layers.
     """
 
     name: str
@@ -38,6 +42,7 @@ class MappedTensor:
     row_group: int = 1
     fixed_type: str | None = None
     read_packed: RowReader | None = None
+    depends_on_depth: bool = False
 
     @property
     def rows(self) -> int:
@@ -57,11 +62,30 @@ class MappedTensor:
 
 
 @dataclass(frozen=True)
+class IgnoredSetting:
+    """A setting of the source that llama.cpp does not honour, and that no tensor can make up for.
+
+    With `runtime_values` in its config, transformers computes what llama.cpp does. The two agree anyway on
+    inputs of at most `agrees_up_to` tokens, and whenever llama.cpp's context is at most `above_context`.
+    """
+
+    name: str
+    description: str
+    runtime_values: Mapping[str, Any] = field(default_factory=dict)
+    agrees_up_to: int = 0
+    above_context: int = 0
+
+
+@dataclass(frozen=True)
 class MappedModel:
     """`metadata` has `general.architecture` and all that the architecture adds, without the vocabulary.
 
     `weight_files` are the source files that `read` needs. `notes` tell the user what was chosen or left out.
-    `limits` are the settings that llama.cpp will not honour.
+    `packing` names the quantization that the source came in, if any.
+
+    Another converter's file may be right without equal keys: `implied` is what llama.cpp assumes for this
+    architecture where a key is absent, and the source leaves the value of `free_keys` open.
+    `layer_kinds` tells apart layers that compute differently with tensors of the same names and shapes.
     """
 
     kind: ModelKind
@@ -70,8 +94,22 @@ class MappedModel:
     embedding_rows: int
     weight_files: tuple[str, ...]
     notes: tuple[str, ...] = ()
-    limits: tuple[Limit, ...] = ()
+    ignored: tuple[IgnoredSetting, ...] = ()
+    packing: str | None = None
+    implied: Metadata = field(default_factory=dict)
+    free_keys: frozenset[str] = frozenset()
+    layer_kinds: tuple[str, ...] = ()
 
     @property
     def architecture(self) -> str:
         return str(self.metadata["general.architecture"].data)
+
+    @property
+    def limits(self) -> tuple[Limit, ...]:
+        """The settings that llama.cpp will not honour, before anything is measured."""
+        return tuple(Limit(name=setting.name, description=setting.description) for setting in self.ignored)
+
+    def setting(self, key: str, default: Any = None) -> Any:
+        """A hyperparameter, by its key without the architecture's name."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        return default if value is None else value.data

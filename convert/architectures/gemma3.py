@@ -1,0 +1,37 @@
+"""Gemma 3: Gemma 2 with norms on Q and K, and another RoPE base in the sliding layers."""
+
+from ...formats.header import f32
+from ..mapping.attention import FULL, SLIDING, map_attention, map_window
+from ..mapping.ends import map_decoder_ends
+from ..mapping.feed_forward import map_gated
+from ..mapping.mapper import Mapper
+from ..mapping.rope import map_rope, read_rope
+from . import gemma2
+
+CONFIG_TYPE = "gemma3_text"
+LAYERS_OF_27B = 62
+
+
+def map_weights(m: Mapper) -> None:
+    config = m.config
+    heads = gemma2.begin(m, "gemma3")
+    map_rope(m, read_rope(m, heads.size, ("default", "linear"), FULL))
+    m.key(
+        "rope.freq_base_swa", f32(read_rope(m, heads.size, ("default",), SLIDING).base), implied=f32(10000.0)
+    )
+    # The pattern is in layer_types, and transformers applies no softcap to Gemma 3's attention.
+    config.accept("sliding_window_pattern", "attn_logit_softcapping")
+    map_window(m, config.size("sliding_window"), period=6)
+    cap = f32(config.number("final_logit_softcapping")) if config.get("final_logit_softcapping") else None
+    m.key("final_logit_softcapping", cap, implied=f32(0.0))
+    map_decoder_ends(m, plus=1)
+
+    scale, is_27b = gemma2.query_scale(m, heads, LAYERS_OF_27B), len(m.layer_kinds) == LAYERS_OF_27B
+    for block in m.blocks():
+        gemma2.map_norms(block, heads.width, plus=1)
+        map_attention(block, heads)
+        # The norm would undo a scale on Q itself.
+        query_norm = block.take("self_attn.q_norm.weight", (heads.size,)).plus(1)
+        block.put("attn_q_norm.weight", query_norm.times(scale), depends_on_depth=is_27b)
+        block.copy("attn_k_norm", "self_attn.k_norm", (heads.size,), plus=1)
+        map_gated(block, heads.width, config.size("intermediate_size"))

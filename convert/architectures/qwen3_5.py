@@ -1,0 +1,114 @@
+"""Qwen3.5: gated delta nets, with gated full attention in some layers. Norms are stored less one."""
+
+import numpy as np
+
+from ...formats.header import flag, i32, u32
+from ..checkpoint.config import refuse_setting, whole_number
+from ..mapping.attention import FULL, Heads, map_head_norms
+from ..mapping.ends import begin_decoder, map_decoder_ends
+from ..mapping.feed_forward import map_gated
+from ..mapping.mapper import Block, Mapper
+from ..mapping.rope import map_rope, read_rope
+
+CONFIG_TYPE = "qwen3_5_text"
+LINEAR = "linear_attention"
+USUAL_INTERVAL = 4
+USUAL_SECTIONS = [11, 11, 10]
+
+
+def map_weights(m: Mapper) -> None:
+    width, inner = m.config.size("hidden_size"), m.config.size("intermediate_size")
+    for block in blocks_with_attention(m, "qwen35"):
+        map_gated(block, width, inner)
+    m.key("feed_forward_length", u32(inner))
+
+
+def blocks_with_attention(m: Mapper, architecture: str) -> list[Block]:
+    """Map everything but the feed-forward layers."""
+    config = m.config
+    heads = begin_decoder(m, architecture)
+    config.require("hidden_act", "silu", "swish")
+    config.require("attention_bias", False)
+    config.require("attn_output_gate", True)
+    _map_positions(m, heads)
+    _map_delta_net_sizes(m)
+    map_decoder_ends(m, plus=1)
+    m.skip(r"mtp\..*", "the layers that predict further tokens")
+
+    m.layer_kinds = config.per_layer("layer_types", LINEAR, FULL)
+    linear = [kind == LINEAR for kind in m.layer_kinds]
+    usual = [(n + 1) % USUAL_INTERVAL != 0 for n in range(len(linear))]
+    m.key("full_attention_interval", u32(USUAL_INTERVAL) if linear == usual else None)
+    m.key("attention.recurrent_layers", flag(linear), implied=flag(usual))
+    blocks = m.blocks()
+    for block in blocks:
+        block.copy("attn_norm", "input_layernorm", (heads.width,), plus=1)
+        block.copy("post_attention_norm", "post_attention_layernorm", (heads.width,), plus=1)
+        if linear[block.index]:
+            _map_delta_net(block, heads.width)
+        else:
+            _map_gated_attention(block, heads)
+    return blocks
+
+
+def _map_positions(m: Mapper, heads: Heads) -> None:
+    rope = read_rope(m, heads.size, partial=True, also=("mrope_section", "mrope_interleaved"))
+    map_rope(m, rope)
+    sections = rope.parameters.get("mrope_section", USUAL_SECTIONS)
+    if not isinstance(sections, list) or len(sections) != len(USUAL_SECTIONS):
+        refuse_setting("mrope_section", sections, "it must list three numbers")
+    m.key("rope.dimension_sections", i32([*(whole_number("mrope_section", n, 0) for n in sections), 0]))
+
+
+def _map_delta_net_sizes(m: Mapper) -> None:
+    config = m.config
+    size, value_heads = config.size("linear_key_head_dim"), config.size("linear_num_value_heads")
+    config.require("linear_value_head_dim", size)
+    if value_heads % config.size("linear_num_key_heads"):
+        config.refuse("linear_num_key_heads", f"it must divide linear_num_value_heads ({value_heads})")
+    m.key("ssm.conv_kernel", u32(config.size("linear_conv_kernel_dim")))
+    m.key("ssm.state_size", u32(size))
+    m.key("ssm.group_count", u32(config.size("linear_num_key_heads")))
+    m.key("ssm.time_step_rank", u32(value_heads))
+    m.key("ssm.inner_size", u32(value_heads * size))
+
+
+def _map_gated_attention(block: Block, heads: Heads) -> None:
+    # Each head of Q is followed by its gate.
+    block.copy("attn_q", "self_attn.q_proj", (2 * heads.count * heads.size, heads.width))
+    block.copy("attn_k", "self_attn.k_proj", (heads.kv_count * heads.size, heads.width))
+    block.copy("attn_v", "self_attn.v_proj", (heads.kv_count * heads.size, heads.width))
+    block.copy("attn_output", "self_attn.o_proj", (heads.width, heads.count * heads.size))
+    map_head_norms(block, heads, plus=1)
+
+
+def _map_delta_net(block: Block, width: int) -> None:
+    config = block.model.config
+    size, kernel = config.size("linear_key_head_dim"), config.size("linear_conv_kernel_dim")
+    key_heads, value_heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
+    keys, values = 2 * key_heads * size, value_heads * size
+    mixed = block.take("linear_attn.in_proj_qkv.weight", (keys + values, width))
+
+    # The source keeps the value heads of one key head together. ggml broadcasts by repeating the whole row.
+    label = "value heads tiled"
+    by_head = np.arange(value_heads).reshape(key_heads, -1).T.reshape(-1)
+    by_element = (by_head[:, None] * size + np.arange(size)).reshape(-1)
+    after_keys = np.concatenate([np.arange(keys), keys + by_element])
+
+    block.put("attn_qkv.weight", mixed.outputs(after_keys, label))
+    for target, source, shape, order in (
+        ("attn_gate.weight", "in_proj_z.weight", (values, width), by_element),
+        ("ssm_alpha.weight", "in_proj_a.weight", (value_heads, width), by_head),
+        ("ssm_beta.weight", "in_proj_b.weight", (value_heads, width), by_head),
+        ("ssm_dt.bias", "dt_bias", (value_heads,), by_head),
+    ):
+        block.put(target, block.take(f"linear_attn.{source}", shape).outputs(order, label))
+    decay = block.take("linear_attn.A_log", (value_heads,)).apply("negated exponential", lambda a: -np.exp(a))
+    block.put("ssm_a", decay.outputs(by_head, label))
+    taps = block.take("linear_attn.conv1d.weight", (keys + values, 1, kernel)).reshaped(keys + values, kernel)
+    block.put("ssm_conv1d.weight", taps.outputs(after_keys, label), fixed_type="F32")
+    block.copy("ssm_norm", "linear_attn.norm", (size,))
+    block.put(
+        "ssm_out.weight",
+        block.take("linear_attn.out_proj.weight", (width, values)).columns(by_element, label),
+    )

@@ -1,0 +1,83 @@
+"""A config as transformers understands it: with its defaults, and old spellings turned into new ones."""
+
+import copy
+import json
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+from ...core.child import Child
+from ...core.digests import digest_of
+from ...core.errors import SourceError
+from ...core.files import cache_folder, write_atomically
+
+# Keys with which a config chooses code or files to load. None of them changes what the model computes.
+LOADING_KEYS = re.compile(
+    r"_.*|auto_map|custom_pipelines|(attn|experts)_implementation|transformers_weights|(torch_)?dtype"
+    r"|(quantization|compression)_config|model_type"
+)
+# transformers makes a list of this length, so these are bounded before it sees them.
+LIST_LENGTHS = {"num_hidden_layers": 512, "n_layer": 512, "num_layers": 512, "num_labels": 100_000}
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """`defaults` are the `values` of an empty config. `aliases` lead to the keys that both use."""
+
+    values: dict[str, Any]
+    defaults: dict[str, Any]
+    aliases: dict[str, str]
+
+
+def resolve_config(config_type: str, written: dict[str, Any]) -> Resolved:
+    """Importing transformers takes seconds, so the answer is kept in the cache folder."""
+    settings = without_loading_keys(written)
+    for key, limit in LIST_LENGTHS.items():
+        if isinstance(count := settings.get(key), int) and count > limit:
+            raise SourceError(
+                f"{key} in config.json is {count:,}; the limit is {limit:,}.", "Check the config."
+            )
+    memo = cache_folder() / "configs" / digest_of(config_type, settings, version("transformers"))
+    with suppress(OSError, ValueError, TypeError):
+        return Resolved(*json.loads(memo.read_bytes()))
+    if "transformers" in sys.modules:
+        answer = _resolve(config_type, settings)
+    else:
+        with Child("transformers") as child:
+            answer = child.call(_resolve_without_torch, config_type, settings)
+    with suppress(OSError):  # A read-only cache costs time, nothing more.
+        write_atomically(memo, answer.encode())
+    return Resolved(*json.loads(answer))
+
+
+def without_loading_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not LOADING_KEYS.fullmatch(key)}
+
+
+def transformers_config(config_type: str, settings: dict[str, Any]) -> Any:
+    """An instance of transformers' own class. A repository's code is never looked at."""
+    from transformers import CONFIG_MAPPING
+
+    try:
+        return CONFIG_MAPPING[config_type](**copy.deepcopy(without_loading_keys(settings)))
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise SourceError(
+            f"transformers does not accept config.json as {config_type}: {type(error).__name__}: {reason:.400}",
+            "Mend that setting, or restore the file from its origin.",
+        ) from None
+
+
+def _resolve_without_torch(config_type: str, settings: dict[str, Any]) -> str:
+    # transformers imports torch if it finds it, which doubles the time and the memory.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    return _resolve(config_type, settings)
+
+
+def _resolve(config_type: str, settings: dict[str, Any]) -> str:
+    config, empty = transformers_config(config_type, settings), transformers_config(config_type, {})
+    values, defaults = (without_loading_keys(each.to_dict()) for each in (config, empty))
+    return json.dumps([values, defaults, config.attribute_map], default=str)

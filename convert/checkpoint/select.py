@@ -1,0 +1,137 @@
+"""Which files of a source hold its weights and its settings. Nothing here reads a weight file."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import PurePosixPath
+
+from ...core.documents import read_json
+from ...core.errors import SourceError
+from ...core.source import SourceFiles
+from .packing import SIDE_FILES, read_packing
+
+# In the order in which transformers looks for them.
+WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
+SETTINGS = re.compile(
+    r"config\.json|modules\.json|[^/]*Pooling/config\.json|.*\.(safetensors|bin)\.index\.json"
+)
+SHARD = re.compile(
+    r"(?P<stem>(?:pytorch_)?model[^/]*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.safetensors|\.bin)"
+)
+OTHER_WEIGHTS = (".safetensors", ".gguf", ".onnx", ".h5", ".msgpack", ".pth", ".pt", ".ckpt", ".distcp")
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+MERGE_ADAPTER = "Merge the adapter into its 16-bit base model (PEFT's merge_and_unload), save the result, and convert that."
+COMPLETE_COPY = "Get a complete copy of the checkpoint."
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`warnings` name the choices that were made where the files contradict each other."""
+
+    names: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+
+
+def config_files(names: Iterable[str]) -> tuple[str, ...]:
+    """The files besides the weights on which the mapping depends."""
+    return tuple(sorted(name for name in names if SETTINGS.fullmatch(name) or name in SIDE_FILES))
+
+
+def weight_files(files: SourceFiles) -> tuple[str, ...]:
+    """The files whose tensors will be converted."""
+    return select_weights(files).names
+
+
+def embedding_rows(files: SourceFiles) -> int | None:
+    """The rows of the token embedding, if config.json gives them."""
+    config = read_json(files, "config.json")
+    text = config.get("text_config")
+    rows = (text.get("vocab_size") if isinstance(text, dict) else None) or config.get("vocab_size")
+    return rows if type(rows) is int and rows > 0 else None
+
+
+def select_weights(files: SourceFiles) -> Selection:
+    read_packing(files, read_json(files, "config.json"))
+    names = _find(files, WEIGHT_NAMES[0]) or _find(files, WEIGHT_NAMES[1])
+    if not names:
+        raise _no_weights(files)
+    if names[0].endswith(".bin") and find_spec("torch") is None:
+        raise SourceError(
+            f"{names[0]} is a torch pickle, and reading one needs torch.",
+            "Install the `reference` extra (pip install 'ggufpress[reference]'), or save the model as safetensors.",
+        )
+    warnings = []
+    if names[0] in WEIGHT_NAMES and (f"{names[0]}.index.json" in files.sizes or _shards(files, names[0])):
+        warnings.append(
+            f"{names[0]} lies beside shards of another save. As in transformers, the shards are not used."
+        )
+    if any(name in files.sizes for name in ADAPTER_FILES):
+        warnings.append("An adapter's files lie beside the full weights. The adapter is not applied.")
+    return Selection(names, tuple(warnings))
+
+
+def refuse_lone_adapter(files: SourceFiles) -> None:
+    """An adapter often has no config.json, and should not be refused for that."""
+    if any(name in files.sizes for name in ADAPTER_FILES):
+        select_weights(files)
+
+
+def _find(files: SourceFiles, single: str) -> tuple[str, ...]:
+    if single in files.sizes:
+        return (single,)
+    if (index := f"{single}.index.json") in files.sizes:
+        return _indexed(files, index)
+    shards = _shards(files, single)
+    if not shards:
+        return ()
+    stem, count, suffix = shards[0].group("stem", "count", "suffix")
+    names = tuple(f"{stem}-{n:05}-of-{count}{suffix}" for n in range(1, int(count) + 1))
+    _require(files, names, f"and so is the index, {index}")
+    if len(shards) > len(names):
+        raise SourceError(f"There are shards of several saves, and no {index}.", "Remove the stale shards.")
+    return names
+
+
+def _shards(files: SourceFiles, single: str) -> list[re.Match[str]]:
+    suffix = PurePosixPath(single).suffix
+    return [match for name in files.sizes if (match := SHARD.fullmatch(name)) and match["suffix"] == suffix]
+
+
+def _indexed(files: SourceFiles, index: str) -> tuple[str, ...]:
+    places = read_json(files, index).get("weight_map")
+    if not (isinstance(places, dict) and places and all(isinstance(name, str) for name in places.values())):
+        raise SourceError(f"{index} has no weight_map from tensors to files.", COMPLETE_COPY)
+    names = tuple(sorted({name.removeprefix("./") for name in places.values()}))
+    for name in names:
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts or "\\" in name:
+            raise SourceError(f"{index} points outside the checkpoint, to {name!r:.200}.", COMPLETE_COPY)
+        if not index.endswith(f"{path.suffix}.index.json") or not path.suffix:
+            raise SourceError(
+                f"{index} points to {name!r:.200}, which is another kind of file.", COMPLETE_COPY
+            )
+    _require(files, names, f"though {index} lists it")
+    return names
+
+
+def _require(files: SourceFiles, names: tuple[str, ...], remark: str) -> None:
+    if absent := [name for name in names if name not in files.sizes]:
+        more = f" So are {len(absent) - 1} more of the {len(names)} shards." if len(absent) > 1 else ""
+        raise SourceError(f"The shard {absent[0]} is missing, {remark}.{more}", COMPLETE_COPY)
+
+
+def _no_weights(files: SourceFiles) -> SourceError:
+    if any(name in files.sizes for name in ADAPTER_FILES):
+        base = read_json(files, ADAPTER_FILES[0]).get("base_model_name_or_path")
+        owner = f" for {base:.200}" if isinstance(base, str) and base else ""
+        return SourceError(
+            f"{files.label} is a LoRA or other PEFT adapter{owner}, not a whole model.", MERGE_ADAPTER
+        )
+    others = [name for name in files.sizes if name.endswith(OTHER_WEIGHTS)]
+    return SourceError(
+        f"{files.label} has no weights: no model.safetensors, no shards of it and no pytorch_model.bin.",
+        f"It has {', '.join(others[:3])}. Use the folder or repository that transformers' save_pretrained wrote."
+        if others
+        else COMPLETE_COPY,
+    )

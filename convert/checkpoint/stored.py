@@ -1,0 +1,56 @@
+"""A tensor as it lies in a weight file."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.errors import SourceError
+from ...core.source import SourceFiles
+from .lazy import Lazy
+
+# By safetensors' names.
+DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(kind)
+    for name, kind in {
+        "F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16,
+        "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+        "I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8,
+        "U64": np.uint64, "U32": np.uint32, "U16": np.uint16, "U8": np.uint8, "BOOL": np.bool_,
+    }.items()
+}  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """`offset` counts from the start of `file`. A pickle may keep a matrix `by_columns`."""
+
+    name: str
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    by_columns: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    def lazy(self, files: SourceFiles) -> Lazy:
+        """The values in their own type. A scalar counts as a vector of one."""
+        shape = self.shape[::-1] if self.by_columns else self.shape or (1,)
+        dtype = DTYPES[self.dtype]
+        row_bytes = shape[-1] * dtype.itemsize
+
+        def read(start: int, stop: int) -> NDArray[Any]:
+            length = (stop - start) * row_bytes
+            data = files.read(self.file, self.offset + start * row_bytes, length)
+            if len(data) != length:
+                raise SourceError(f"{self.file} ends inside the tensor {self.name}.", "Download it again.")
+            return np.frombuffer(data, dtype).reshape(stop - start, shape[-1])
+
+        tensor = Lazy(shape, self.name, read)
+        return tensor.transposed() if self.by_columns else tensor

@@ -1,0 +1,110 @@
+"""From a source to its mapped model: find the family's file, judge the config, then account for the tensors."""
+
+import pkgutil
+import re
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ...core.documents import read_json
+from ...core.errors import SourceError, UnknownArchitectureError
+from ...core.events import warn
+from ...core.source import SourceFiles, require_file
+from ...formats.mapped import MappedModel
+from ..checkpoint.config import Config
+from ..checkpoint.packing import read_packing
+from ..checkpoint.pooling import read_pooling
+from ..checkpoint.select import refuse_lone_adapter, select_weights
+from ..checkpoint.weights import Weights
+from .mapper import Mapper
+
+# FSDP training puts its own name before the class's.
+CLASS_NAME = re.compile(r"(?:FSDP)?(\w+?)(?:Text)?(For[A-Z]\w+|(?:(?:With)?LMHead|Encoder)?Model)")
+OTHER_SENSES = (
+    r"(vision_tower|visual|vision_model|vision_embedder|multi_modal_projector|mm_projector|embed_vision"
+    r"|audio_tower|embed_audio)\..*"
+)
+
+
+def supported_architectures() -> tuple[str, ...]:
+    folder = Path(__file__).parents[1] / "architectures"
+    return tuple(sorted(module.name for module in pkgutil.iter_modules([str(folder)])))
+
+
+def map_model(files: SourceFiles) -> MappedModel:
+    """From the config and the headers of the weight files. Tensors are read when they are asked for."""
+    refuse_lone_adapter(files)
+    require_file(files, "config.json")
+    written = read_json(files, "config.json")
+    packing = read_packing(files, written)
+    family, head = _family_and_head(written)
+    config, pooling = Config(*text_config(written)), read_pooling(files)
+    family.map_weights(Mapper(config, None, head, pooling))
+    config.refuse_unread()
+
+    selection = select_weights(files)
+    weights = Weights(files, selection.names, packing)
+    m = Mapper(config, weights, head, pooling)
+    family.map_weights(m)
+    m.skip(OTHER_SENSES, "the vision and audio parts, as only the text model is converted")
+    if packing and weights.decoded:
+        m.notes.append(
+            f"The source was already quantized, as {packing.name}. No file can be more exact than that."
+        )
+    if "AutoModel" in str(written.get("auto_map")):
+        m.notes.append(
+            f"The source's own model code was not run. It was read as transformers' {config.type}."
+        )
+    m.notes += selection.warnings
+    for warning in selection.warnings:
+        warn(warning)
+    return m.finish(selection.names, packing.name if packing and weights.decoded else None)
+
+
+def text_config(written: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """transformers' name for the text model's config, and its settings, also for a family without a file."""
+    nested = written.get("text_config")
+    if not isinstance(nested, dict):
+        return _config_type(written.get("model_type")), written
+    shared = {key: written[key] for key in ("architectures", "tie_word_embeddings") if key in written}
+    return _config_type(nested.get("model_type") or written.get("model_type")), nested | shared
+
+
+def _family(model_type: object) -> ModuleType | None:
+    name = str(model_type).replace("-", "_").removesuffix("_text")
+    return (
+        import_module(f"..architectures.{name}", __package__) if name in supported_architectures() else None
+    )
+
+
+def _config_type(model_type: object) -> str:
+    return str(getattr(_family(model_type), "CONFIG_TYPE", model_type))
+
+
+def _family_and_head(written: dict[str, Any]) -> tuple[ModuleType, str]:
+    model_type, classes = written.get("model_type"), written.get("architectures")
+    name = str(classes[0]) if isinstance(classes, list) and classes else ""
+    if not model_type and not name:
+        raise SourceError("config.json names no model_type.", "Use a checkpoint that transformers saved.")
+    family, text_type = _family(model_type), text_config(written)[0]
+    if family is None:
+        raise _unknown(f"{model_type} ({name})" if name else str(model_type))
+    if text_type != _config_type(model_type):
+        raise _unknown(f"{text_type} inside {model_type}")
+    if not name:
+        return family, "Model"
+    # A class of the repository's own may compute anything, whatever model_type it borrows.
+    parts = CLASS_NAME.fullmatch(name[:200])
+    stems = {known.replace("_", "") for known in supported_architectures()}
+    if not parts or parts[1].lower().replace("_", "") not in stems:
+        raise _unknown(name)
+    return family, parts[2]
+
+
+def _unknown(name: str) -> UnknownArchitectureError:
+    return UnknownArchitectureError(
+        f"ggufpress has no mapping for the architecture {name:.200}.",
+        f"The supported model types are {', '.join(supported_architectures())}. "
+        "If llama.cpp knows this one, name its source tree with --llama-cpp DIR.",
+    )

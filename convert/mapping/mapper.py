@@ -1,0 +1,153 @@
+"""What an architecture's file writes to: it takes the source's tensors, and puts GGUF's keys and tensors."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...core.errors import SourceError
+from ...formats.header import Value, string
+from ...formats.mapped import IgnoredSetting, MappedModel, MappedTensor, ModelKind
+from ..checkpoint.config import Config
+from ..checkpoint.lazy import Lazy
+from ..checkpoint.weights import Weights
+
+Shape = tuple[int, ...]
+
+NAMES_SHOWN = 3
+SAME_SAVE = "Check that config.json and the weights come from the same save."
+
+
+class Block:
+    """The tensors under one prefix of the source and one of the GGUF file."""
+
+    def __init__(self, model: "Mapper", source: str, target: str, index: int = 0) -> None:
+        self.model, self.source, self.target, self.index = model, source, target, index
+
+    def has(self, name: str) -> bool:
+        return self.model.weights is not None and self.model.weights.has(self.source + name)
+
+    def take(self, name: str, shape: Shape) -> Lazy:
+        """A source tensor, which must be there with the shape that the config implies."""
+        weights, name = self.model.weights, self.source + name
+        if weights is None:
+            return Lazy(shape, name, lambda start, stop: np.empty(0))
+        if not weights.has(name):
+            raise SourceError(f"The weights lack the tensor {name}.", f"Get a complete copy. {SAME_SAVE}")
+        tensor = weights.take(name)
+        if tensor.shape != shape:
+            raise _wrong_shape(tensor, shape, self.model.config)
+        return tensor
+
+    def put(
+        self, name: str, tensor: Lazy, fixed_type: str | None = None, depends_on_depth: bool = False
+    ) -> None:
+        self.model.tensors.append(
+            MappedTensor(
+                self.target + name,
+                tensor.shape,
+                tensor.derivation,
+                tensor.read,
+                fixed_type="MXFP4" if tensor.packed else fixed_type,
+                read_packed=tensor.packed.read if tensor.packed else None,
+                depends_on_depth=depends_on_depth,
+            )
+        )
+
+    def module(self, name: str, shape: Shape, bias: bool = False) -> Iterator[tuple[str, Lazy]]:
+        """A module's weight and perhaps its bias, each with that word."""
+        yield "weight", self.take(f"{name}.weight", shape)
+        if bias:
+            yield "bias", self.take(f"{name}.bias", shape[:1])
+
+    def copy(self, target: str, source: str, shape: Shape, bias: bool = False, plus: float = 0) -> None:
+        for part, tensor in self.module(source, shape, bias):
+            self.put(f"{target}.{part}", tensor.plus(plus))
+
+
+class Mapper(Block):
+    """Without `weights`, it rehearses: the config is judged, and every tensor is taken to be there.
+
+    `head` is the end of the source's class name, such as ForCausalLM. `pooling` is sentence-transformers'.
+    """
+
+    def __init__(self, config: Config, weights: Weights | None, head: str, pooling: str | None) -> None:
+        super().__init__(self, "", "")
+        self.config, self.weights, self.head, self.pooling = config, weights, head, pooling
+        self.architecture = ""
+        self.kind: ModelKind = "causal"
+        self.metadata: dict[str, Value] = {}
+        self.implied: dict[str, Value] = {}
+        self.free_keys: set[str] = set()
+        self.tensors: list[MappedTensor] = []
+        self.notes: list[str] = []
+        self.ignored: list[IgnoredSetting] = []
+        self.layer_kinds: list[str] = []
+
+    def begin(self, architecture: str, kind: ModelKind) -> None:
+        self.architecture, self.kind = architecture, kind
+        self.metadata["general.architecture"] = string(architecture)
+
+    def key(self, name: str, value: Value | None, implied: Value | None = None) -> None:
+        """Write a hyperparameter, unless it is None. `implied` is what llama.cpp assumes without it."""
+        if value is not None:
+            self.metadata[f"{self.architecture}.{name}"] = value
+        if implied is not None:
+            self.implied[f"{self.architecture}.{name}"] = implied
+
+    def skip(self, pattern: str, what: str = "") -> None:
+        """Leave out the source tensors that match. `what` names them in a note, if there are any."""
+        count = self.weights.skip(pattern) if self.weights else 0
+        if count and what:
+            self.notes.append(f"Left out {what} ({count} tensor{'s' * (count > 1)}).")
+
+    def blocks(
+        self, source: str = "layers", target: str = "blk", key: str = "num_hidden_layers", spare: int = 0
+    ) -> list[Block]:
+        """One block for each layer. The weights may have up to `spare` layers more."""
+        count = self.config.size(key)
+        if self.weights:
+            numbers = map(re.compile(rf"{re.escape(source)}\.(\d{{1,9}})\.").match, self.weights.stored)
+            found = max((int(match[1]) + 1 for match in numbers if match), default=0)
+            if not count <= found <= count + spare:
+                raise SourceError(
+                    f"{self.config.spelling(key)} in config.json is {count}, "
+                    f"but the weights have {found} under `{source}`.",
+                    f"Get a complete copy. {SAME_SAVE}",
+                )
+        return [Block(self, f"{source}.{n}.", f"{target}.{n}.", n) for n in range(count)]
+
+    def finish(self, weight_files: tuple[str, ...], packing: str | None) -> MappedModel:
+        if self.weights and (left := [tensor.name for tensor in self.weights.unused.values()]):
+            more = f" and {len(left) - NAMES_SHOWN} more" if len(left) > NAMES_SHOWN else ""
+            raise SourceError(
+                f"The weights hold {', '.join(left[:NAMES_SHOWN]):.600}{more}, "
+                f"for which this config of {self.config.type} has no place.",
+                f"If that is left over from training, load the model and save it again without it. {SAME_SAVE}",
+            )
+        return MappedModel(
+            self.kind,
+            self.metadata,
+            tuple(self.tensors),
+            self.config.size("vocab_size"),
+            weight_files,
+            notes=tuple(self.notes),
+            ignored=tuple(self.ignored),
+            packing=packing,
+            implied=self.implied,
+            free_keys=frozenset(self.free_keys),
+            layer_kinds=tuple(self.layer_kinds),
+        )
+
+
+def _wrong_shape(tensor: Lazy, shape: Shape, config: Config) -> SourceError:
+    wrong = [wanted for wanted, found in zip(shape, tensor.shape, strict=False) if wanted != found]
+    sizes = {key: size for key, size in config.sizes.items() if size > 1 and "layer" not in key}
+    factors = [f"{key} = {size}" for key, size in sizes.items() if any(n % size == 0 for n in wrong)]
+    return SourceError(
+        f"The tensor {tensor.derivation.partition(',')[0]} has the shape {tensor.shape}, but config.json "
+        f"implies {shape}" + (f" (see {', '.join(factors)})." if factors else "."),
+        "This is one process's share of a sharded training run. Gather the full weights and save them again."
+        if len(tensor.shape) < len(shape) or 0 in tensor.shape
+        else SAME_SAVE,
+    )
