@@ -2,9 +2,9 @@
 
 import http.client
 import json
-import os
 import re
 import shutil
+import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from ..core.child import Child, ChildFailed
+from ..core.child import Child, ChildFailed, environment_without_secrets
 
 PROGRAM = "llama-server"
 HOST = "127.0.0.1"
@@ -53,29 +53,27 @@ class Server:
             connection.close()
         return reply if response.status == HTTPStatus.OK else Refusal(str(reply["error"]["message"]))
 
-    @property
-    def version(self) -> str:
-        return str(self.request("/props")["build_info"])
-
 
 def find_server() -> str | None:
     return shutil.which(PROGRAM)
 
 
+def server_version(program: str) -> str:
+    try:
+        said = subprocess.run(
+            [program, "--version"], capture_output=True, timeout=START_SECONDS, env=_environment()
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return "unknown"
+    found = re.search(r"version: (.+)", (said.stdout + said.stderr).decode(errors="replace"))
+    return found[1].strip() if found else "unknown"
+
+
 @contextmanager
 def running_server(program: str, model: Path, *options: str) -> Iterator[Server]:
     """The server runs under a `Child`, whose process group ends with this block or this process."""
-    command = [
-        str(Path(program).absolute()),
-        "--model",
-        model.name,
-        "--host",
-        HOST,
-        "--port",
-        "0",
-        *OPTIONS,
-        *options,
-    ]
+    address = ["--host", HOST, "--port", "0"]
+    command = [str(Path(program).absolute()), "--model", model.name, *address, *OPTIONS, *options]
     with Child(PROGRAM) as child:
         try:
             port = child.call_within(START_SECONDS, _start, command, model.parent)
@@ -90,11 +88,16 @@ def _reason(failure: ChildFailed) -> str:
     return re.sub(r"(?<!\S)/\S*/", "", errors[0].strip()) if errors else failure.cause
 
 
+def _environment() -> dict[str, str]:
+    """The user's own settings for the server could swap the template, or ask for a key."""
+    return {
+        name: value for name, value in environment_without_secrets().items() if not name.startswith("LLAMA_")
+    }
+
+
 def _start(command: Sequence[str], folder: Path) -> int:
     """Runs in the child, and gives the port that the server chose once it is ready."""
-    # The user's own settings could swap the template, or ask for a key.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-    process = psutil.Popen(command, cwd=folder, env=env)
+    process = psutil.Popen(command, cwd=folder, env=_environment())
     while process.poll() is None:
         with suppress(psutil.Error, ServerFailed):
             # The program may be a script that starts the real one.

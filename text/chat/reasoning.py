@@ -89,7 +89,7 @@ def _gap(after_block: str, lead: str) -> str:
 
 def _added_to_prompt(renderer: Renderer, markup: Markup) -> Reasoning | None:
     """The generation prompt opens or closes a block that a finished turn does not have."""
-    finished = Chat([user(QUESTION), assistant(ANSWER), user("?")])
+    finished = Chat([user(QUESTION), assistant(ANSWER), user("?")], add_generation_prompt=False)
     if not (history := after_question(renderer, finished)):
         return None
     usual = markup.tags(history)

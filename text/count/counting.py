@@ -30,7 +30,7 @@ def count_rows(
     threads: int = 1,
     encode_chats: Encode | None = None,
 ) -> Counts:
-    """`text` is JSON Lines or a JSON array. By default a rendered chat gets no framing, as in transformers."""
+    """`text` is JSON Lines or a JSON array. By default a chat gets no framing, as in transformers."""
     lines = split_rows(text, name)
     batches = list(_batches(lines))
     counter = Counter(tokenizer, roles, encode_chats or tokenizer.encode, ids)

@@ -13,7 +13,7 @@ from .lines import RowError
 
 
 class Replies:
-    """The template writes the answer and the calls. The thought is added here, since many templates drop it."""
+    """The template writes the answer and the calls. Many drop the thought, so that is added here."""
 
     def __init__(self, tokenizer: Tokenizer, roles: Roles) -> None:
         self._behaviour = roles.behaviour
