@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Protocol
 
 Ids = list[int]
@@ -49,12 +50,20 @@ class Definition:
     subword_prefix: str = ""
     longest_word: int | None = None
 
+    @cached_property
+    def ids(self) -> Mapping[str, int]:
+        """Of two tokens with one spelling, the later one is the one that text reaches."""
+        return {token: token_id for token_id, token in enumerate(self.tokens) if token}
+
     def normalizer(self, kind: str) -> Mapping[str, Any] | None:
         return next((step for step in self.normalizers if step["type"] == kind), None)
 
 
 class Tokenizer(Protocol):
     """The reference: the ids that the model was trained on."""
+
+    def __hash__(self) -> int:
+        """By identity: the gate remembers its work for each open tokenizer."""
 
     @property
     def reference(self) -> str:

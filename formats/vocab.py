@@ -5,6 +5,22 @@ from dataclasses import dataclass, field
 
 from .header import Metadata
 
+PREFIX = "tokenizer.ggml."
+MODEL, PRE, TOKENS, TYPES, SCORES, MERGES, CHARSMAP = (
+    PREFIX + name
+    for name in ("model", "pre", "tokens", "token_type", "scores", "merges", "precompiled_charsmap")
+)
+TEMPLATE = "tokenizer.chat_template"
+NAME = "general.name"
+
+# What GGUF has no keys for is written under this prefix, for other runtimes. llama.cpp does not read it.
+OWN_PREFIX = "ggufpress.tokenizer."
+
+
+def id_key(role: str) -> str:
+    """The key of a special token's id. `seperator` is GGUF's spelling."""
+    return f"{PREFIX}{ {'unk': 'unknown', 'sep': 'seperator', 'pad': 'padding'}.get(role, role) }_token_id"
+
 
 @dataclass(frozen=True)
 class TokenRoles:

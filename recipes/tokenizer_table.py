@@ -33,7 +33,7 @@ class TokenizerTable(Table):
     nfc: bool | None = None
     remove_extra_whitespaces: bool | None = None
     clean_spaces: bool | None = None
-    token_types: dict[str, Literal["normal", "control", "user_defined", "unused"]] = {}  # noqa: RUF012
+    token_types: dict[str, Literal["normal", "control", "user_defined", "unused"]] = {}
     visible: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()
     pad_to: int | None = None

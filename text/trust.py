@@ -24,7 +24,9 @@ class Trust:
         untrusted = [name for name, digest in digests.items() if self.pinned.get(name, "").lower() != digest]
         if not untrusted:
             return
-        states = [f"{n} {'has changed since it was' if n in self.pinned else 'is not'} trusted" for n in untrusted]
+        states = [
+            f"{n} {'has changed since it was' if n in self.pinned else 'is not'} trusted" for n in untrusted
+        ]
         lines = tomlkit.dumps({"trusted_code": digests}).strip()
         raise UntrustedCodeError(
             f"{files.label} needs its own code for {purpose}, and {', '.join(states)}. None of it has run.",

@@ -1,0 +1,141 @@
+"""The header keys of a vocabulary in one encoding."""
+
+import base64
+import json
+import re
+from collections.abc import Mapping
+
+from ...core.tokenizer import Definition, Tokenizer
+from ...formats import vocab as keys
+from ...formats.header import Value, blob, f32, flag, i32, string, u32
+from ...formats.vocab import TokenRoles, id_key
+from ...text.engines.ranks import merges_of
+from .encoding import LSTRIP_IN_PRE, Encoding, name_for
+from .entries import Entries
+from .pre_tokenizers import BY_NAME, GPT2_PATTERN
+
+MODELS = {"byte_bpe": "gpt2", "spm_bpe": "llama", "unigram": "t5", "wordpiece": "bert"}
+
+# The flags that each of llama.cpp's tokenizers reads, beyond those that all of them do.
+FLAGS = {
+    "bert": {"normalizer.lowercase": "lowercase", "normalizer.strip_accents": "strip_accents"},
+    "t5": {"normalizer.nfc": "nfc", "remove_extra_whitespaces": "remove_extra_whitespaces"},
+}
+
+
+def vocab_metadata(
+    tokenizer: Tokenizer, entries: Entries, encoding: Encoding, roles: TokenRoles, name: str
+) -> dict[str, Value]:
+    definition = tokenizer.definition
+    ids = special_ids(tokenizer, roles)
+    return {
+        keys.NAME: string(name_for(name, encoding.strip)),
+        **_model_keys(definition, entries, encoding),
+        **{id_key(role): u32(token) for role, token in ids.items() if token < len(entries.tokens)},
+        keys.PREFIX + "add_bos_token": flag(bool(tokenizer.framing[0])),
+        keys.PREFIX + "add_eos_token": flag(bool(tokenizer.framing[1]) and definition.kind != "wordpiece"),
+        keys.PREFIX + "add_sep_token": flag(encoding.add_sep),
+        **template_keys(tokenizer.templates),
+        # Some readers of GGUF fail on an empty array.
+        **{key: value for key, value in own_keys(definition).items() if value.data != ()},
+        **roles.metadata,
+    }
+
+
+def special_ids(tokenizer: Tokenizer, roles: TokenRoles) -> dict[str, int]:
+    """By role. llama.cpp frames a text with the ids of these roles, so the framing has the last word."""
+    ids = {role: token for role, token in tokenizer.special_ids.items() if role != "cls"}
+    before, after = tokenizer.framing
+    if before and after:
+        ids["sep"] = after[-1]
+    # Left out, BPE takes token 11 for both, which is a comma in most vocabularies.
+    ends = [*after, *(ids[role] for role in ("eos", "bos") if role in ids)]
+    if ends and tokenizer.definition.kind == "byte_bpe":
+        ids = {"bos": ends[0], "eos": ends[0]} | ids
+    ids |= roles.special_ids
+    if before:
+        ids["bos"] = before[0]
+    if after:
+        ids["sep" if tokenizer.definition.kind == "wordpiece" else "eos"] = after[-1]
+    return dict(sorted(ids.items()))
+
+
+def template_keys(templates: Mapping[str, str]) -> dict[str, Value]:
+    named = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in templates.items() if name != "default"}
+    written = {keys.TEMPLATE: string(templates["default"])} if "default" in templates else {}
+    written |= {f"{keys.TEMPLATE}.{name}": string(text) for name, text in named.items()}
+    return written | ({"tokenizer.chat_templates": string(list(named))} if named else {})
+
+
+def own_keys(definition: Definition) -> dict[str, Value]:
+    """What the source does and GGUF has no keys for."""
+    # The character map has a key of llama.cpp's, and is too large to repeat.
+    normalizers = [
+        {"type": "Precompiled"} if s["type"] == "Precompiled" else s for s in definition.normalizers
+    ]
+    values = {
+        "kind": string(definition.kind),
+        "normalizers": string(json.dumps(normalizers, ensure_ascii=False)),
+        "pre_tokenizers": string(json.dumps(definition.splitters, ensure_ascii=False)),
+        "regexes": string(source_patterns(definition)),
+        "space_prefix": string(definition.space_prefix),
+        "ignore_merges": flag(definition.ignore_merges),
+        **{
+            f"{rule}_token_ids": u32([token.id for token in definition.added if getattr(token, rule)])
+            for rule in ("lstrip", "rstrip", "single_word")
+        },
+    }
+    return {keys.OWN_PREFIX + key: value for key, value in values.items()}
+
+
+def source_patterns(definition: Definition) -> list[str]:
+    """The regexes among the source's splitting steps, in order."""
+    found = (
+        GPT2_PATTERN if step.get("use_regex") else step.get("pattern", {}).get("Regex")
+        for step in definition.splitters
+    )
+    return [pattern for pattern in found if pattern]
+
+
+def file_merges(definition: Definition) -> tuple[str, ...]:
+    """SentencePiece has scores in place of merges."""
+    if definition.merges or not definition.scores:
+        return definition.merges
+    by_score = sorted(range(len(definition.scores)), key=lambda token: -definition.scores[token])
+    return merges_of({definition.tokens[token]: rank for rank, token in enumerate(by_score)})
+
+
+def charsmap(definition: Definition) -> bytes:
+    return base64.b64decode((definition.normalizer("Precompiled") or {}).get("precompiled_charsmap") or "")
+
+
+def _model_keys(definition: Definition, entries: Entries, encoding: Encoding) -> dict[str, Value]:
+    # With a `pre`, a SentencePiece vocabulary is run by llama.cpp's BPE tokenizer.
+    spm_as_bpe = definition.kind == "spm_bpe" and encoding.pre not in (None, "default")
+    model = "gpt2" if spm_as_bpe else MODELS[definition.kind]
+    written = {
+        keys.MODEL: string(model),
+        keys.PRE: string(_pre_name(encoding, model)),
+        keys.TOKENS: string(entries.tokens),
+        keys.TYPES: i32(entries.types),
+    }
+    if model == "gpt2":
+        written[keys.MERGES] = string(file_merges(definition))
+    elif entries.scores:
+        written[keys.SCORES] = f32(entries.scores)
+    if model == "t5" and (data := charsmap(definition)):
+        written[keys.CHARSMAP] = blob(data)
+    if spm_as_bpe and encoding.add_space_prefix:
+        written[keys.PREFIX + "metaspace.prepend_scheme"] = string("first")
+    flags = {key: getattr(encoding, field) for key, field in FLAGS.get(model, {}).items()}
+    flags |= {
+        "add_space_prefix": encoding.add_space_prefix and not spm_as_bpe,
+        "clean_spaces": encoding.clean_spaces,
+    }
+    return written | {keys.PREFIX + key: flag(value) for key, value in flags.items()}
+
+
+def _pre_name(encoding: Encoding, model: str) -> str:
+    # Only BPE splits by `pre`, so the others can carry the word whatever it means there.
+    carries_word = model != "gpt2" or encoding.pre == BY_NAME[LSTRIP_IN_PRE].names[0]
+    return LSTRIP_IN_PRE if encoding.strip == LSTRIP_IN_PRE and carries_word else encoding.pre or "default"

@@ -1,0 +1,83 @@
+"""How many tokens a file lists: llama.cpp needs exactly one for each row of the embedding."""
+
+import re
+
+from ...core.errors import SourceError, UsageError
+from ...core.events import warn
+from ...core.tokenizer import Tokenizer
+from ...formats.vocab import TokenRoles
+from ...recipes.tokenizer_table import TokenizerTable
+from ...text.engines.engine import MAX_TOKENS
+from ...text.naming import recipe_token
+
+PLACEHOLDER = re.compile(
+    r"[<\[].*(reserved|unused|placeholder|dummy|extra|special|pad)\D*\d+\W+", re.IGNORECASE
+)
+NAMES_SHOWN = 8
+
+
+def tokens_in_use(tokenizer: Tokenizer, roles: TokenRoles) -> frozenset[int]:
+    """Those that frame a text, have a role, or stand in a chat template."""
+    templates = "\n".join(tokenizer.templates.values())
+    spelled = (token.id for token in tokenizer.added_tokens if token.text in templates)
+    ends = (tokenizer.special_ids[role] for role in ("bos", "eos") if role in tokenizer.special_ids)
+    before, after = tokenizer.framing
+    return frozenset((*before, *after, *ends, *roles.special_ids.values(), *roles.in_use, *spelled))
+
+
+def undroppable(tokenizer: Tokenizer, table: TokenizerTable, roles: TokenRoles, size: int) -> list[int]:
+    """The tokens from `size` on that are neither unused placeholders nor given up by the recipe."""
+    tokens, in_use = tokenizer.definition.tokens, tokens_in_use(tokenizer, roles)
+    named = set(tokenizer.special_tokens.values())
+
+    def spare(text: str) -> bool:
+        return not text or text in table.drop or (text not in named and bool(PLACEHOLDER.fullmatch(text)))
+
+    return [n for n in range(size, len(tokens)) if n in in_use or not spare(tokens[n])]
+
+
+def list_tokens(tokenizer: Tokenizer, ids: list[int]) -> str:
+    shown = ", ".join(f"{tokenizer.definition.tokens[n]!r} ({n})" for n in ids[:NAMES_SHOWN])
+    return shown + (f" and {len(ids) - NAMES_SHOWN:,} more" if len(ids) > NAMES_SHOWN else "")
+
+
+def fit_size(
+    tokenizer: Tokenizer, table: TokenizerTable, roles: TokenRoles, rows: int | None, vocab_only: bool
+) -> tuple[int, tuple[str, ...]]:
+    """The number of tokens to write, and what was padded or dropped for it."""
+    count, size = len(tokenizer.definition.tokens), _wanted_size(tokenizer, table, rows)
+    if size >= count:
+        padding = f"The embedding has {size:,} rows for {count:,} tokens; the rest are listed as UNUSED."
+        return size, (padding,) * (size > count)
+    needed = undroppable(tokenizer, table, roles, size)
+    if not needed:
+        dropped = list_tokens(tokenizer, list(range(size, count)))
+        return size, (f"These tokens have no embedding row and no use, and were dropped: {dropped}.",)
+    cause = f"The tokenizer has {count:,} tokens, but the embedding has {size:,} rows: none for {list_tokens(tokenizer, needed)}."
+    if vocab_only:
+        warn(cause)
+        return count, (cause,)
+    if tokens_in_use(tokenizer, roles).intersection(needed):
+        raise SourceError(cause, "A template or stop rule uses them, so resize the embedding and train them.")
+    raise SourceError(cause, "Resize the embedding, or list them as drop in the recipe's [tokenizer] table.")
+
+
+def _wanted_size(tokenizer: Tokenizer, table: TokenizerTable, rows: int | None) -> int:
+    definition = tokenizer.definition
+    dropped = {recipe_token(definition, text, "drop") for text in table.drop}
+    if table.pad_to is not None and (
+        table.pad_to != (rows or table.pad_to) or not 0 < table.pad_to <= MAX_TOKENS
+    ):
+        raise UsageError(
+            f"tokenizer.pad_to is {table.pad_to:,}, which is not the embedding's rows.", "Remove it."
+        )
+    size = rows or table.pad_to or len(definition.tokens) - len(dropped)
+    if size > MAX_TOKENS:
+        raise SourceError(f"vocab_size is {size:,}; the limit is {MAX_TOKENS:,}.", "Check config.json.")
+    if kept := sorted(token for token in dropped if token < size):
+        raise UsageError(
+            f"tokenizer.drop names {list_tokens(tokenizer, kept)}, but only tokens after the embedding's last row "
+            "can be dropped.",
+            "Take them out of that list.",
+        )
+    return size

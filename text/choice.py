@@ -1,0 +1,167 @@
+"""Which of a source's files or classes is the truth about its ids, and why."""
+
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+from ..core.documents import read_json, read_text, refuse_lfs_pointer
+from ..core.errors import SourceError, UsageError
+from ..core.source import SourceFiles
+from ..core.tokenizer import AddedToken
+from ..recipes.tokenizer_table import TokenizerTable
+from .engines.classes import ClassEngine, own_class, stock_class
+from .engines.engine import Engine
+from .engines.fast import FastEngine
+from .engines.ranks import RankEngine, read_ranks, tekken_engine
+from .engines.sentence_piece import SentencePieceEngine
+from .rivals import compare, scores_fit_merges
+from .settings import CONFIG, Settings
+from .trust import Trust
+
+FAST_FILE = "tokenizer.json"
+MODEL_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.model", "tiktoken.model")
+RANK_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")
+
+# Files that mean nothing without a class, with the class to use where no config names one.
+BARE_FILES = {
+    ("vocab.json", "merges.txt"): "GPT2Tokenizer",
+    ("vocab.txt",): "BertTokenizer",
+    ("sentencepiece.bpe.model",): "XLMRobertaTokenizer",
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    engine: Engine
+    name: str
+    notes: tuple[str, ...]
+    own_class: ClassEngine | None = None
+
+
+def choose_reference(
+    files: SourceFiles, settings: Settings, table: TokenizerTable, trust: Trust, stack: ExitStack
+) -> Choice:
+    """A class lives until `stack` closes."""
+    if settings.own_class and table.reference in (None, "class"):
+        return _class_or_fast(files, settings, settings.own_class, table, trust, stack)
+    readers = {
+        FAST_FILE: _fast_file,
+        "tokenizer.model": _model_file,
+        "tekken.json": _tekken_file,
+        "class": _bare_files,
+    }
+    if table.reference is None:
+        for read in readers.values():
+            if choice := read(files, settings, table):
+                return choice
+        raise SourceError(
+            f"{files.label} has no tokenizer: no tokenizer.json, tokenizer.model, tekken.json, vocab.txt, "
+            "or vocab.json with merges.txt.",
+            "Copy the tokenizer's files from the model that it was trained from.",
+        )
+    if choice := readers[table.reference](files, settings, table):
+        return replace(
+            choice, notes=(f"The reference is {choice.name}, as the recipe asks.", *choice.notes[1:])
+        )
+    raise UsageError(
+        f"The recipe's reference is {table.reference}, which {files.label} lacks.", "Mend the recipe."
+    )
+
+
+def _class_or_fast(
+    files: SourceFiles, settings: Settings, target: str, table: TokenizerTable, trust: Trust, stack: ExitStack
+) -> Choice:
+    fast = FastEngine(read_text(files, FAST_FILE), FAST_FILE, settings) if FAST_FILE in files.sizes else None
+    engine = stack.enter_context(own_class(files, target, trust, fast))
+    name = target.rpartition(".")[2]
+    if fast is None:
+        reason = f"the source has no {FAST_FILE}"
+    elif table.reference:
+        reason = "the recipe asks for it"
+    elif loss := compare(engine, fast):
+        reason = f"the fast conversion {loss}"
+    elif engine.framing != fast.framing:
+        reason = "the fast conversion frames a text differently"
+    else:
+        note = f"The reference is {FAST_FILE}, which gives the ids of the repository's class {name} on every probe."
+        return Choice(fast, FAST_FILE, (note,), engine)
+    return Choice(engine, name, (f"The reference is the repository's class {name}: {reason}.",), engine)
+
+
+def _fast_file(files: SourceFiles, settings: Settings, _: TokenizerTable) -> Choice | None:
+    if FAST_FILE not in files.sizes:
+        return None
+    engine = FastEngine(read_text(files, FAST_FILE), FAST_FILE, settings)
+    notes = [f"The reference is {FAST_FILE}, the model's own file."]
+    definition = engine.definition
+    if stale := [t.text for t in settings.declared if definition.ids.get(t.text) != t.id]:
+        notes.append(f"The config gives {stale[0]!r} another id than {FAST_FILE} does; {FAST_FILE} wins.")
+    name = _model_name(files)
+    if name and definition.kind in ("spm_bpe", "unigram"):
+        try:
+            rival = SentencePieceEngine(files.read(name), name, definition.added)
+        except SourceError:
+            return Choice(engine, FAST_FILE, (*notes, f"{name} cannot be read, and was not needed."))
+        if loss := compare(engine, rival):
+            notes.append(f"The source disagrees with itself: {name} {loss}.")
+        if scores_fit_merges(rival.definition, definition):
+            engine.definition = replace(definition, scores=rival.definition.scores)
+    return Choice(engine, FAST_FILE, tuple(notes))
+
+
+def _model_name(files: SourceFiles) -> str | None:
+    rank_files = [name for name in files.sizes if name.endswith(".tiktoken") and "/" not in name]
+    return next((name for name in (*MODEL_FILES, *rank_files) if name in files.sizes), None)
+
+
+def _model_file(files: SourceFiles, settings: Settings, table: TokenizerTable) -> Choice | None:
+    name = _model_name(files)
+    if name is None:
+        return None
+    data = files.read(name)
+    refuse_lfs_pointer(name, data)
+    if RANK_LINE.match(data):
+        return _rank_file(files, settings, table, name)
+    engine = SentencePieceEngine(data, name, settings.declared)
+    ids, declared = engine.definition.ids, {token.text for token in settings.declared}
+    if any(text not in ids for text in settings.markup):
+        return _through_class(files, settings, "LlamaTokenizer", f"{CONFIG} names tokens that {name} lacks")
+    markup = [AddedToken(ids[text], text, special=True) for text in settings.markup if text not in declared]
+    engine = SentencePieceEngine(data, name, [*settings.declared, *markup])
+    return Choice(engine, name, (f"The reference is {name}, the model's own file.",))
+
+
+def _rank_file(files: SourceFiles, settings: Settings, table: TokenizerTable, name: str) -> Choice | None:
+    if table.pattern is None:
+        if "tekken.json" in files.sizes and table.reference is None:
+            return None
+        raise SourceError(
+            f"{name} is a tiktoken rank file, which does not hold the regex that splits text.",
+            "Add the model's tokenizer code or tokenizer.json, or give the regex as pattern in the recipe's "
+            "[tokenizer] table.",
+        )
+    engine = RankEngine(read_ranks(read_text(files, name), name), table.pattern, settings.declared, name)
+    return Choice(engine, name, (f"The reference is {name}.", "Its regex comes from the recipe."))
+
+
+def _tekken_file(files: SourceFiles, _: Settings, __: TokenizerTable) -> Choice | None:
+    name = "tekken.json"
+    if name not in files.sizes:
+        return None
+    return Choice(
+        tekken_engine(read_json(files, name), name),
+        name,
+        (f"The reference is {name}, the model's own file.",),
+    )
+
+
+def _bare_files(files: SourceFiles, settings: Settings, _: TokenizerTable) -> Choice | None:
+    for names, fallback in BARE_FILES.items():
+        if all(name in files.sizes for name in names):
+            return _through_class(files, settings, fallback, f"the source has only {' and '.join(names)}")
+    return None
+
+
+def _through_class(files: SourceFiles, settings: Settings, fallback: str, reason: str) -> Choice:
+    name, engine = stock_class(files, settings, fallback)
+    return Choice(engine, name, (f"The reference is {name} of transformers: {reason}.",))

@@ -1,0 +1,89 @@
+"""Choosing the header keys of a vocabulary, and saying what was chosen."""
+
+from collections.abc import Iterator
+
+from ...convert.vocab.encoding import LSTRIP_IN_PRE
+from ...convert.vocab.entries import visible_tokens, vocab_entries
+from ...convert.vocab.metadata import vocab_metadata
+from ...convert.vocab.size import PLACEHOLDER, fit_size, list_tokens, tokens_in_use
+from ...core.events import step
+from ...core.tokenizer import Tokenizer
+from ...formats import vocab as keys
+from ...formats.header import Header
+from ...formats.vocab import TokenRoles, VocabChoice
+from ...recipes.tokenizer_table import TokenizerTable
+from .limits import SPACE_PREFIX
+from .probes import ProbeOptions
+from .trial import Hearing, Trial, best_trial
+
+
+def choose_vocab(
+    tokenizer: Tokenizer,
+    table: TokenizerTable,
+    *,
+    name: str,
+    architecture: str,
+    rows: int | None,
+    vocab_only: bool,
+    roles: TokenRoles,
+    options: ProbeOptions,
+) -> VocabChoice:
+    """The best encoding found, even if it has faults: the gate reports those."""
+    hearing = Hearing(tokenizer, table, roles, options)
+    size, size_notes = fit_size(tokenizer, table, roles, rows, vocab_only)
+    with step("Choosing the vocabulary's encoding"):
+        entries = vocab_entries(tokenizer, table, roles, size)
+        best = best_trial(hearing, entries, architecture)
+        metadata = vocab_metadata(tokenizer, entries, best.encoding, roles, name)
+    notes = (*size_notes, *disclosures(hearing, best, Header(metadata), name), *_hidden_tokens(hearing, size))
+    return VocabChoice(metadata, notes)
+
+
+def disclosures(hearing: Hearing, best: Trial, header: Header, name: str) -> Iterator[str]:
+    pre, definition = header.get(keys.PRE), hearing.tokenizer.definition
+    if hearing.table.pre:
+        caution = (
+            " Older versions of llama.cpp give wrong ids for it." if definition.kind == "spm_bpe" else ""
+        )
+        yield f"The pre-tokenizer is {pre}, as the recipe asks.{caution}"
+    elif definition.kind == "byte_bpe":
+        exact = best.outcome and best.passed and not best.outcome.inexact
+        how = (
+            "it splits text as the source does"
+            if exact
+            else "llama.cpp has no exact one, and this is the nearest"
+        )
+        yield f"The pre-tokenizer is {pre}, a name borrowed for its behaviour: {how}."
+    if pre == LSTRIP_IN_PRE:
+        yield f"pre is {pre} because that word makes llama.cpp strip white space before <mask>, as the source does."
+    if (written := header.get(keys.NAME)) != name:
+        why = (
+            "strip white space beside special tokens only"
+            if best.encoding.strip
+            else "wrongly strip white space"
+        )
+        yield f"general.name is {written!r} and not {name!r}: llama.cpp would {why} if it finds certain words there."
+    limited = best.outcome and any(SPACE_PREFIX in found for found in best.outcome.ids.values())
+    if limited and definition.space_prefix == "first":
+        yield (
+            'pre = "sarvam-moe" in the recipe would match the source\'s leading spaces, '
+            "but older versions of llama.cpp give wrong ids for such a file."
+        )
+
+
+def _hidden_tokens(hearing: Hearing, size: int) -> Iterator[str]:
+    tokenizer = hearing.tokenizer
+    known = tokens_in_use(tokenizer, hearing.roles) | visible_tokens(
+        tokenizer.definition, hearing.table, hearing.roles
+    )
+    hidden = [
+        token.id
+        for token in tokenizer.added_tokens
+        if token.special and token.id < size and not PLACEHOLDER.fullmatch(token.text)
+        and token.id not in known and token.id not in tokenizer.special_ids.values()
+    ]  # fmt: skip
+    if hidden:
+        yield (
+            f"These special tokens are never printed, and no template uses them: {list_tokens(tokenizer, hidden)}. "
+            "To print one, list it as visible in the recipe's [tokenizer] table."
+        )

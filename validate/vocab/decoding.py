@@ -1,0 +1,44 @@
+"""The round trip in libllama: encode, decode, and encode again."""
+
+from collections.abc import Sequence
+
+from ...core.tokenizer import Ids
+from ...runtime.vocab import Case
+from . import limits
+from .judge import Judge, Verdicts
+from .limits import RuntimeLimit
+
+
+def explain_decoding(judge: Judge, cases: Sequence[Case]) -> Verdicts:
+    """A text must come back as it was, or as the source gives it back: a lossy source is not the file's fault."""
+    size = len(judge.scene.definition.tokens)
+    # Ids that the source does not have are a fault of the encoding, and are reported there.
+    ids = {c: row for c, row in zip(cases, judge.ids(cases), strict=True) if row and max(row) < size}
+    decoded = dict(zip(ids, judge.runtime.detokenize(list(ids.values())), strict=True))
+    changed = [case for case in ids if decoded[case] != case.text]
+    wanted = dict(zip(changed, judge.truth.tokenizer.decode([ids[case] for case in changed]), strict=True))
+    again = {case: Case(decoded[case]) for case in changed}
+    # Only where the source gets its own ids back can the runtime be asked to.
+    stable = {
+        c for c, row in zip(changed, judge.truth.ids(list(again.values())), strict=True) if row == ids[c]
+    }
+    second = judge.explain([again[case] for case in changed if case in stable])
+    verdicts = {case: second[again[case]] for case in changed if case in stable and again[case] in second}
+    wrong = [case for case in changed if decoded[case] != wanted[case]]
+    judge.ids([Case(texts[case]) for texts in (decoded, wanted) for case in wrong])  # One batch, not many.
+    return verdicts | {case: _explain(judge, ids[case], decoded[case], wanted[case]) for case in wrong}
+
+
+def _explain(judge: Judge, ids: Ids, decoded: str, wanted: str) -> tuple[RuntimeLimit, ...]:
+    scene = judge.scene
+    if scene.definition.kind in ("wordpiece", "unigram") and decoded.replace(" ", "") == wanted.replace(
+        " ", ""
+    ):
+        ours, theirs = judge.ids([Case(decoded), Case(wanted)])
+        if ours == theirs:
+            return (limits.DECODED_SPACES,)
+    # A plain token that was made special is printed as it is spelled, ▁ and all.
+    rest = [token for token in ids if token not in scene.retyped[True]]
+    if rest != ids and judge.runtime.detokenize([rest]) == judge.truth.tokenizer.decode([rest]):
+        return (limits.SPECIAL_BY_SPELLING,)
+    return ()

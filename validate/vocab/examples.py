@@ -1,0 +1,125 @@
+"""Turning differences into what a report shows: the shortest text, both sides' tokens and the likely cause."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from ...formats import vocab as keys
+from ...formats.report import Example, Limit
+from ...runtime.vocab import Case
+from ...text.engines.fast import normalizer_of
+from .judge import Judge, Verdicts
+from .limits import CATALOGUE, RuntimeLimit
+
+Explain = Callable[[Sequence[Case]], Verdicts]
+Show = Callable[[Judge, Case], Example]
+
+EXAMPLES_SHOWN = 3
+EXAMPLES_TRIED = 8
+CUTS_A_ROUND = 64
+LONGEST_SHOWN = 400
+
+
+def shrink(case: Case, holds: Callable[[Sequence[Case]], Iterable[Case]]) -> Case:
+    """Cut ever smaller pieces out of the text for as long as `holds` returns the result."""
+    size = len(case.text)
+    while size:
+        text = case.text
+        starts = range(0, len(text), size)
+        cuts = [case._replace(text=text[:start] + text[start + size :]) for start in starts[:CUTS_A_ROUND]]
+        case = next(iter(holds(cuts)), case)
+        size = min(size, len(case.text)) if case.text != text else size // 2
+        if len(starts) > CUTS_A_ROUND:
+            break
+    return case
+
+
+def fault_examples(judge: Judge, faults: Iterable[Case], explain: Explain, show: Show) -> tuple[Example, ...]:
+    """The first few different examples that the faults shrink to, taken in their order."""
+    examples: dict[str, Example] = {}
+    for case, _ in zip(faults, range(EXAMPLES_TRIED), strict=False):
+        # A fault that a limit would explain, but for the rules against abuse, shrinks under that limit.
+        example = show(judge, _shrunk(judge, case, explain((case,)).get(case, ()), explain))
+        examples.setdefault(example.text, example)
+        if len(examples) == EXAMPLES_SHOWN:
+            break
+    return tuple(examples.values())
+
+
+def limits_met(judge: Judge, verdicts: Verdicts, explain: Explain, show: Show) -> tuple[Limit, ...]:
+    met = []
+    for limit in CATALOGUE:
+        cases = [case for case, found in verdicts.items() if limit in found]
+        if cases:
+            case = min(
+                cases,
+                key=lambda case: (
+                    len(verdicts[case]),
+                    not case.text.isprintable(),
+                    len(case.text),
+                    case.add_special,
+                ),
+            )
+            example = show(judge, _shrunk(judge, case, verdicts[case], explain)).model_copy(
+                update={"cause": ""}
+            )
+            count = len({case.text for case in cases})
+            met.append(Limit(name=limit.name, description=limit.description, count=count, example=example))
+    return tuple(met)
+
+
+def ids_example(judge: Judge, case: Case) -> Example:
+    expected, actual = judge.truth.ids([case])[0], judge.ids([case])[0]
+    tokens = judge.scene.definition.tokens
+    return Example(
+        text=case.text[:LONGEST_SHOWN],
+        cause=_cause(judge, case)
+        if actual is not None
+        else f"llama.cpp crashes on this text of {len(case.text):,} characters.",
+        source_ids=tuple(expected[:LONGEST_SHOWN]),
+        runtime_ids=tuple((actual or [])[:LONGEST_SHOWN]),
+        source_pieces=tuple(tokens[token] for token in expected[:LONGEST_SHOWN]),
+        runtime_pieces=tuple(map(judge.scene.spelling, (actual or [])[:LONGEST_SHOWN])),
+    )
+
+
+def decoding_example(judge: Judge, case: Case) -> Example:
+    ids = judge.ids([case])[0] or []
+    decoded, wanted = judge.runtime.detokenize([ids])[0], judge.truth.tokenizer.decode([ids])[0]
+    if decoded == wanted:
+        cause = "The decoded text does not encode to the same ids again."
+    else:
+        spaces = decoded.replace(" ", "") == wanted.replace(" ", "")
+        suspect = "clean_spaces and add_space_prefix" if spaces else "the tokens' types"
+        cause = f"llama.cpp decodes it as {decoded[:LONGEST_SHOWN]!r}, the source as {wanted[:LONGEST_SHOWN]!r}: check {suspect}."
+    return ids_example(judge, case).model_copy(update={"cause": cause})
+
+
+def _shrunk(judge: Judge, case: Case, found: tuple[RuntimeLimit, ...], explain: Explain) -> Case:
+    if judge.ids([case])[0] is None:
+        return case  # Each further crash would cost a new process.
+    return shrink(case, lambda cuts: (cut for cut, same in explain(cuts).items() if same == found))
+
+
+def _cause(judge: Judge, case: Case) -> str:
+    definition, actual = judge.scene.definition, judge.ids([case])[0] or []
+    expected = judge.truth.ids([case])[0]
+    if case.add_special and not judge.explain([case._replace(add_special=False)]):
+        return "The tokens around the text differ: check add_bos_token, add_eos_token and their ids."
+    for token in definition.added:
+        if token.id != definition.unknown_id and token.text in case.text:
+            if (token.id in expected) != (token.id in actual):
+                mode = "on" if case.parse_special else "off"
+                return f"Only one side finds the added token {token.text!r} ({token.id}) with parsing {mode}: check its type."
+            if token.id in expected and case.text != token.text:
+                return f"The sides differ on the white space beside {token.text!r}: lstrip, rstrip or the space prefix."
+    if definition.unknown_id in expected and definition.unknown_id not in actual:
+        return "The source gives its unknown token: check unknown_token_id."
+    if definition.kind == "wordpiece":
+        return "Check normalizer.lowercase, normalizer.strip_accents and the spelling of the tokens."
+    if definition.kind != "byte_bpe":
+        return "Check add_space_prefix, the scores and the normalizer."
+    if normalizer_of(definition)(case.text) != case.text:
+        return "The source's normalizer changes this text, and llama.cpp has none for BPE."
+    if definition.space_prefix != "never":
+        return "The source puts a space before the text, which llama.cpp cannot do for byte-level BPE."
+    pre = judge.scene.header.get(keys.PRE, "default")
+    return f"The pre-tokenizer {pre} splits it otherwise than the source does, or a merge differs."

@@ -1,0 +1,94 @@
+"""How one file fares on all the probes, with the rules that keep an inexact regex honest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+
+from ...core.tokenizer import Ids
+from ...runtime.vocab import Case
+from ...text.samples import beside_tokens, natural_texts
+from .decoding import explain_decoding
+from .judge import Judge, Verdicts
+from .limits import INEXACT_REGEX
+from .probes import ProbeOptions, cases_of, probe_texts
+
+# In each kind of natural text, an inexact regex must leave all but this share of the tokens as they are.
+NATURAL_BOUND = 0.005
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`ids` and `decoding` hold the cases that differ. `shares` are the tokens affected, by kind of text."""
+
+    cases: frozenset[Case]
+    ids: Verdicts
+    decoding: Verdicts
+    shares: Mapping[str, float]
+
+    @property
+    def faults(self) -> int:
+        return sum(not found for verdicts in (self.ids, self.decoding) for found in verdicts.values())
+
+    @property
+    def inexact(self) -> bool:
+        return any(INEXACT_REGEX in found for found in self.ids.values())
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Lower is better."""
+        return bool(self.faults), len({case.text for case in self.ids}), len(self.ids), len(self.decoding)
+
+
+def measure(judge: Judge, options: ProbeOptions) -> Outcome:
+    scene = judge.scene
+    by_spelling = sorted({*scene.loaded.stop_ids, *scene.retyped[True], *scene.retyped[False]})
+    spelled = beside_tokens([scene.spelling(token) for token in by_spelling], options.seed)
+    cases = cases_of(dict.fromkeys([*probe_texts(judge.truth, options), *spelled]), judge.truth)
+    verdicts = dict(judge.explain(cases))
+    natural = {kind: Case(text) for kind, text in natural_texts().items()}
+    shares = {
+        kind: share_affected(judge.truth.ids([case])[0], judge.ids([case])[0] or [])
+        if case in verdicts
+        else 0.0
+        for kind, case in natural.items()
+    }
+    too_inexact = any(
+        shares[kind] >= NATURAL_BOUND and INEXACT_REGEX in verdicts[natural[kind]]
+        for kind in natural
+        if shares[kind]
+    )
+    chats = set(options.chats)
+    for case, found in verdicts.items():
+        if (too_inexact and INEXACT_REGEX in found) or (
+            case.text in chats and not all(limit.allowed_in_chats for limit in found)
+        ):
+            verdicts[case] = ()
+    decoding = explain_decoding(judge, [case for case in cases if case == Case(case.text)])
+    return Outcome(frozenset(cases), verdicts, decoding, shares)
+
+
+def share_affected(expected: Ids, actual: Ids) -> float:
+    """The share of the source's tokens that the runtime does not give, or gives others between."""
+    if expected == actual:
+        return 0.0
+    edits = SequenceMatcher(None, expected, actual, autojunk=False).get_opcodes()
+    return sum(max(end - start, 1) for tag, start, end, _, _ in edits if tag != "equal") / max(
+        len(expected), 1
+    )
+
+
+def without_avoidable(outcome: Outcome, best: Outcome | None) -> Outcome:
+    """No limit excuses a difference that the best encoding avoids without adding one of its own."""
+    if best is None:
+        return outcome
+    shared = outcome.cases & best.cases
+
+    def judged(own: Verdicts, rival: Verdicts) -> Verdicts:
+        if (rival.keys() & shared) - own.keys():
+            return own
+        return {case: () if case in shared and case not in rival else found for case, found in own.items()}
+
+    ids = judged(outcome.ids, best.ids)
+    # Decoding starts from the file's own ids, so it compares only where both encode alike.
+    shared -= outcome.ids.keys() | best.ids.keys()
+    return replace(outcome, ids=ids, decoding=judged(outcome.decoding, best.decoding))
