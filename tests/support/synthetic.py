@@ -16,6 +16,7 @@ from ggufpress.formats.mapped import MappedModel, MappedTensor
 from ggufpress.formats.output import Output
 from ggufpress.formats.quants import FILE_TYPES
 from ggufpress.runtime.library import llama
+from ggufpress.validate.quants.stored import open_output
 
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>", "<|turn|>"]
 TOKENS = [*SPECIAL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256))]
@@ -125,3 +126,11 @@ def llama_quantize(source, target, quant, imatrix=None):
         params.imatrix = (llama().llama_model_imatrix_data * (len(rows) + 1))(*rows)
     assert llama().llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params)) == 0
     return target
+
+
+def overwrite(output, name, data, offset=0):
+    """Damage a tensor in place."""
+    tensor = open_output(output).tensors[name]
+    with tensor.path.open("r+b") as file:
+        file.seek(tensor.start + offset)
+        file.write(data)

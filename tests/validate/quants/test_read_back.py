@@ -1,0 +1,100 @@
+"""Reading back passes every right file and names the tensor in every damaged one."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ggufpress.convert.quantize.plan import TENSOR_TYPES
+from ggufpress.runtime import ggml
+from ggufpress.validate.quants.bounds import TYPICAL_ERROR, Truth
+from ggufpress.validate.quants.read_back import read_back
+from ggufpress.validate.quants.stored import open_output
+from support.synthetic import in_memory, overwrite, random_llama, values_of, with_tensor, write_quants
+
+MODEL = random_llama(layers=1)
+TENSORS = {tensor.name: tensor for tensor in MODEL.tensors}
+LOSSY_TYPES = [tensor_type for tensor_type in TENSOR_TYPES if tensor_type != "F32"]
+SHAPE = (32, 512)
+
+
+def round_trip(tensor_type, rows, importance=None):
+    if importance is None and ggml.aborts_without_importance(tensor_type):
+        importance = np.ones_like(rows[0])
+    return ggml.dequantize(tensor_type, ggml.quantize(tensor_type, rows, importance))
+
+
+def hard_weights(random):
+    spiked = random.uniform(0.9, 1, SHAPE)
+    spiked[:, ::32] = np.resize([16, 32, 64, 254, -8], 16)
+    cases = [random.standard_t(2, SHAPE), spiked, np.zeros(SHAPE), np.full(SHAPE, 0.3)]
+    cases += [random.normal(size=SHAPE) * 10.0 ** random.integers(-12, 2, (SHAPE[0], 1))]
+    return [case.astype(np.float32) for case in cases]
+
+
+@pytest.mark.parametrize("tensor_type", LOSSY_TYPES)
+def test_each_types_bound_admits_ggmls_bytes_and_refuses_others(tensor_type):
+    random = np.random.default_rng(0)
+    normal = random.normal(size=SHAPE).astype(np.float32)
+    right = round_trip(tensor_type, normal)
+    found = Truth(normal).compare(tensor_type, right.copy(), with_imatrix=False)
+    assert found.error / found.energy == pytest.approx(TYPICAL_ERROR[tensor_type], rel=0.15)
+
+    for rows in (normal, *hard_weights(random)):
+        importance = random.lognormal(0, 3, SHAPE[1]).astype(np.float32)
+        assert not Truth(rows).compare(tensor_type, round_trip(tensor_type, rows), with_imatrix=False).fault
+        assert not Truth(rows).compare(tensor_type, round_trip(tensor_type, rows, importance), True).fault
+
+    zeroed = right.copy()
+    zeroed[512:768] = 0
+    for with_imatrix in (False, True):
+        assert "zeros" in Truth(normal).compare(tensor_type, zeroed.copy(), with_imatrix).fault
+        assert "too far" in Truth(normal).compare(tensor_type, np.roll(right, SHAPE[1]), with_imatrix).fault
+
+
+@pytest.mark.parametrize(("claimed", "actual"), [("Q8_0", "Q6_K"), ("Q6_K", "Q5_K"), ("Q5_K", "Q4_K")])
+def test_weights_that_passed_through_a_smaller_type_are_refused(claimed, actual):
+    rows = np.random.default_rng(0).normal(size=SHAPE).astype(np.float32)
+    assert "too far" in Truth(rows).compare(claimed, round_trip(actual, rows), with_imatrix=False).fault
+
+
+def faults(source, written, folder, quant="Q4_K_M"):
+    [check] = read_back(source, [open_output(write_quants(written, folder, [quant])[quant])], threads=2)
+    assert (check.status == "failed") == ("faults" in check.figures)
+    return check.figures.get("faults", {})
+
+
+def without(name):
+    return replace(MODEL, tensors=tuple(tensor for tensor in MODEL.tensors if tensor.name != name))
+
+
+def test_missing_surplus_and_misshapen_tensors_are_named(tmp_path):
+    name = "blk.0.attn_k.weight"
+    assert faults(MODEL, without(name), tmp_path) == {name: "it is missing"}
+    assert faults(without(name), MODEL, tmp_path) == {name: "the source has no such tensor"}
+    turned = with_tensor(MODEL, in_memory(name, values_of(TENSORS[name]).T.copy()))
+    assert faults(MODEL, turned, tmp_path) == {name: "its shape is (256, 64), not (64, 256)"}
+
+
+def test_a_head_may_be_absent_or_extra_only_if_it_is_tied(tmp_path):
+    tied = with_tensor(MODEL, replace(TENSORS["token_embd.weight"], name="output.weight"))
+    headless = without("output.weight")
+    assert faults(tied, headless, tmp_path) == faults(headless, tied, tmp_path) == {}
+    assert list(faults(headless, MODEL, tmp_path)) == ["output.weight"]
+    assert list(faults(MODEL, headless, tmp_path)) == [
+        "output.weight (missing, so token_embd.weight stands in)"
+    ]
+
+
+def test_small_damage_fails_only_the_file_that_has_it(tmp_path):
+    outputs = write_quants(MODEL, tmp_path, ["Q4_K_M", "Q4_K_S", "Q4_0", "Q8_0"])
+    overwrite(outputs["Q4_K_S"], "blk.0.ffn_up.weight", b"\xff" * 16, offset=144 * 9 + 40)
+    overwrite(outputs["Q4_0"], "output_norm.weight", np.float32(1.5).tobytes())
+    overwrite(outputs["Q8_0"], "blk.0.attn_q.weight", np.float16("inf").tobytes())
+    checks = read_back(MODEL, [open_output(output) for output in outputs.values()], threads=2)
+    assert [check.figures.get("faults") for check in checks] == [
+        None,
+        {"blk.0.ffn_up.weight": "rows 0 to 255 hold a block that lies too far from the source for Q4_K"},
+        {"output_norm.weight": "rows 0 to 0 hold other values than the source"},
+        {"blk.0.attn_q.weight": "rows 0 to 255 hold NaN or infinite values"},
+    ]

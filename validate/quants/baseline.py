@@ -1,0 +1,93 @@
+"""The answers that quants are compared with: the unquantized model's, or Q8_0's if that is all that fits."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...convert.quantize.scratch import estimated_size, stored_quant, write_scratch_model
+from ...formats.header import Metadata
+from ...formats.mapped import MappedModel
+from ...formats.output import Output
+from ...recipes.quant_tables import QualityTable
+from ...runtime.ggml import Floats
+from ...runtime.model import BATCH
+from .trial import Trial
+
+# A model is trained if its perplexity on ordinary prose is under this share of its vocabulary's size.
+TRAINED_PERPLEXITY = 0.01
+# A batch of logits exists in libllama, in the pipe, here, and once more as the baseline's.
+LOGIT_COPIES = 4
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """`source` is the output that gave the answers, if one did. They wait in `batches`, on disk."""
+
+    quant: str
+    source: Output | None
+    batches: tuple[Path, ...]
+    perplexity: float | None
+    trained: bool | None
+
+    def answers(self) -> Iterator[Floats]:
+        return map(np.load, self.batches)
+
+
+def fits(model: MappedModel | None, size: int, memory: int) -> bool:
+    """Whether a file of this size runs within the cap."""
+    return size + LOGIT_COPIES * _logit_bytes(model, BATCH) <= memory
+
+
+def baseline_quant(model: MappedModel, memory: int) -> str | None:
+    return _first_fitting(model, (stored_quant(model), "BF16", "Q8_0"), memory)
+
+
+def scratch_bytes(
+    model: MappedModel, quants: Sequence[str], memory: int, quality: QualityTable | None = None
+) -> int:
+    """The most disk that the checks of these quants use. No weight is read, so the source may be F32."""
+    quant = _first_fitting(model, ("F32", "BF16", "Q8_0"), memory)
+    if quant is None:
+        return 0
+    answers = _logit_bytes(model, (quality or QualityTable()).tokens)
+    return answers + (0 if quant in quants else estimated_size(model, quant))
+
+
+def run_baseline(
+    model: MappedModel,
+    quant: str,
+    sound: Sequence[Output],
+    trial: Trial,
+    prose: Trial,
+    *,
+    vocab: Metadata,
+    folder: Path,
+    threads: int,
+) -> Baseline:
+    """One of the `sound` outputs serves if it is of the right type; else a scratch file is written."""
+    source = next((output for name in (quant, "F32") for output in sound if output.quant == name), None)
+    scratch_file = folder / "baseline.gguf"
+    if source is None:
+        write_scratch_model(model, vocab, quant, scratch_file, threads)
+    paths = source.paths if source else (scratch_file,)
+    batches = []
+    for index, rows in enumerate(trial.answers(paths, threads)):
+        batches.append(folder / f"answers-{index}.npy")
+        np.save(batches[-1], rows)
+    perplexity = trained = None
+    if trial.predicts_tokens:
+        answers = map(np.load, batches) if prose == trial else prose.answers(paths, threads)
+        perplexity = prose.perplexity(answers)
+        trained = perplexity < TRAINED_PERPLEXITY * model.embedding_rows
+    scratch_file.unlink(missing_ok=True)
+    return Baseline(source.quant if source else quant, source, tuple(batches), perplexity, trained)
+
+
+def _first_fitting(model: MappedModel, quants: Sequence[str], memory: int) -> str | None:
+    return next((quant for quant in quants if fits(model, estimated_size(model, quant), memory)), None)
+
+
+def _logit_bytes(model: MappedModel | None, rows: int) -> int:
+    return 4 * rows * model.embedding_rows if model and model.kind in ("causal", "seq2seq") else 0
