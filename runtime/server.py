@@ -25,7 +25,11 @@ OPTIONS = ("--jinja", "--no-prefill-assistant", "--no-warmup", "--no-webui", "--
 
 
 class ServerFailed(ChildFailed):
-    """The server did not start, or stopped answering."""
+    """The server did not start, or it had `started` and stopped answering."""
+
+    def __init__(self, cause: str, output: str = "", *, started: bool) -> None:
+        super().__init__(cause, output=output)
+        self.started = started
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Server:
             response = connection.getresponse()
             reply = json.loads(response.read().decode(errors="replace"))
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise ServerFailed(f"{PROGRAM} gave no answer to {path}: {error}") from None
+            raise ServerFailed(f"{PROGRAM} gave no answer to {path}: {error}", started=True) from None
         finally:
             connection.close()
         return reply if response.status == HTTPStatus.OK else Refusal(str(reply["error"]["message"]))
@@ -78,7 +82,7 @@ def running_server(program: str, model: Path, *options: str) -> Iterator[Server]
         try:
             port = child.call_within(START_SECONDS, _start, command, model.parent)
         except ChildFailed as failure:
-            raise ServerFailed(_reason(failure), output=failure.output) from None
+            raise ServerFailed(_reason(failure), failure.output, started=False) from None
         yield Server(port)
 
 

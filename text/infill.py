@@ -78,9 +78,9 @@ def find_infill(tokenizer: Tokenizer, table: InfillTable) -> Infill | None:
     if len(set(found.values())) < len(found):
         raise UsageError("infill: prefix, suffix and middle share a token.", "Name three different tokens.")
     found |= {slot: first(key, EXTRAS[slot]) for slot, key in EXTRA_SLOTS.items()}
-    eos = [text] if (text := tokenizer.special_tokens.get("eos_token")) else []
+    end = first("end", ENDS)
     return Infill(
         {slot: token for slot, token in found.items() if token is not None},
-        first("end", [*ENDS, *eos]),
+        tokenizer.special_ids.get("eos") if end is None else end,
         table.order or ("suffix-first" if known and known[0] in SUFFIX_FIRST else "prefix-first"),
     )

@@ -2,17 +2,23 @@
 
 import json
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from ggufpress.core.source import FolderFiles
+from ggufpress.formats.header import Header, encode_header, i32, string
+from ggufpress.formats.vocab import TYPES
 from ggufpress.recipes.chat_tables import ChatTable, InfillTable
 from ggufpress.recipes.tokenizer_table import TokenizerTable
-from ggufpress.text.chat.roles import Roles, find_roles
+from ggufpress.text.chat.roles import Roles, find_roles, rendered_chats
 from ggufpress.text.count.counting import count_rows
 from ggufpress.text.load import open_tokenizer
 from ggufpress.text.trust import Trust
+from ggufpress.validate.chat.checks import chat_checks
+from ggufpress.validate.vocab.choose import choose_vocab
+from ggufpress.validate.vocab.probes import ProbeOptions
 
 from .parts import llama_cpp_tree
 
@@ -20,6 +26,7 @@ from .parts import llama_cpp_tree
 SPECIAL = ("<|begin|>", "<|finis|>", "<|turn|>", "<|over|>")
 BEGIN, FINIS, TURN, OVER = range(256, 260)
 TAGS = ("<muse>", "</muse>", "<use>", "</use>")
+OPTIONS = ProbeOptions(threads=1)
 
 PLAIN = (
     "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|over|>\n{% endfor %}"
@@ -126,6 +133,45 @@ class Source:
     def count(self, *rows, **options):
         """The rows of the JSON document."""
         return self.counts("\n".join(map(json.dumps, rows)), **options).model_dump(mode="json")["rows"]
+
+
+@dataclass(frozen=True)
+class File:
+    """The header that ggufpress writes for a source, to plant faults in."""
+
+    source: Source
+    metadata: dict
+    folder: Path
+
+    @classmethod
+    def of(cls, source, folder):
+        options = replace(OPTIONS, chats=rendered_chats(source.tokenizer, source.roles))
+        choice = choose_vocab(
+            source.tokenizer, TokenizerTable(), name="test", architecture="llama", rows=None, vocab_only=True,
+            roles=source.roles.tokens, options=options,
+        )  # fmt: skip
+        return cls(source, {"general.architecture": string("llama"), **choice.metadata}, folder)
+
+    def changed(self, changes):
+        """None takes a key out."""
+        return replace(self, metadata={k: v for k, v in (self.metadata | changes).items() if v is not None})
+
+    def retyped(self, token, token_type):
+        types = list(self.metadata[TYPES].data)
+        types[self.source.tokenizer.token_id(token)] = token_type
+        return self.changed({TYPES: i32(types)})
+
+    def write(self):
+        path = self.folder / "vocab.gguf"
+        path.write_bytes(encode_header(Header(self.metadata)))
+        return path
+
+    def checks(self):
+        tokenizer, roles = self.source.tokenizer, self.source.roles
+        checks = chat_checks(
+            self.write(), tokenizer, TokenizerTable(), roles, options=OPTIONS, scratch=self.folder
+        )
+        return {check.name: check for check in checks}
 
 
 @contextmanager

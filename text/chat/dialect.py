@@ -45,7 +45,7 @@ class Dialect:
         if not calls:
             adapted.pop("tool_calls", None)
         elif self.arguments_as_text:
-            adapted["tool_calls"] = [_with_text_arguments(each) for each in calls]
+            adapted["tool_calls"] = [with_text_arguments(each) for each in calls]
         return adapted
 
 
@@ -54,9 +54,9 @@ def joined(content: Sequence[Mapping[str, Any]]) -> str:
     return "\n".join(part["text"] for part in content)
 
 
-def _with_text_arguments(tool_call: Mapping[str, Any]) -> dict[str, Any]:
+def with_text_arguments(tool_call: Mapping[str, Any], **layout: Any) -> dict[str, Any]:
     function = tool_call["function"]
-    arguments = json.dumps(function["arguments"], ensure_ascii=False)
+    arguments = json.dumps(function["arguments"], ensure_ascii=False, **layout)
     return {**tool_call, "function": {**function, "arguments": arguments}}
 
 

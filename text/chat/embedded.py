@@ -1,31 +1,37 @@
-"""Chat templates as a GGUF header holds them, and as llama.cpp uses them."""
+"""Chat templates as a GGUF header holds them."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 
 from ...formats.header import Header, Metadata, string
+from ...formats.vocab import TEMPLATE
 from .render import DEFAULT
 
-TEMPLATE_KEY = "tokenizer.chat_template"
 NAMES_KEY = "tokenizer.chat_templates"
 # The only special tokens that llama.cpp gives a template. It gives them even where the source has none.
 GIVEN_TOKENS = ("bos_token", "eos_token")
 
 
+def stored_name(name: str) -> str:
+    """A template's name as it can stand in a key."""
+    return re.sub("[^A-Za-z0-9]", "_", name)
+
+
 def template_keys(templates: Mapping[str, str]) -> Metadata:
     keys = {
-        TEMPLATE_KEY if name == DEFAULT else f"{TEMPLATE_KEY}.{name}": string(text)
+        TEMPLATE if name == DEFAULT else f"{TEMPLATE}.{stored_name(name)}": string(text)
         for name, text in sorted(templates.items())
     }
-    names = sorted(templates.keys() - {DEFAULT})
+    names = sorted(map(stored_name, templates.keys() - {DEFAULT}))
     return keys | ({NAMES_KEY: string(names)} if names else {})
 
 
 def embedded_templates(header: Header) -> dict[str, str]:
     return {
-        key.removeprefix(TEMPLATE_KEY).removeprefix(".") or DEFAULT: value.data
+        key.removeprefix(TEMPLATE).removeprefix(".") or DEFAULT: value.data
         for key, value in header.metadata.items()
-        if (key == TEMPLATE_KEY or key.startswith(f"{TEMPLATE_KEY}.")) and isinstance(value.data, str)
+        if (key == TEMPLATE or key.startswith(f"{TEMPLATE}.")) and isinstance(value.data, str)
     }
 
 
@@ -44,8 +50,3 @@ def with_variables(template: str, variables: Mapping[str, str]) -> str:
         f"{{% set {name} = {json.dumps(text, ensure_ascii=False)} %}}\n" for name, text in variables.items()
     )
     return "".join(lines) + template
-
-
-def without_framing(text: str, bos: str, eos: str) -> str:
-    """llama.cpp takes the tokens that its tokenizer will add off a rendered chat. Each may be empty."""
-    return text.removeprefix(bos).removesuffix(eos)

@@ -20,7 +20,8 @@ from .stops import END_SLOTS, Stops, assign_slots, describe, listed_eos, named_t
 from .turns import Turn, find_turn
 
 EXTENSIONS = re.compile(r"\{%[-+]?\s*(generation|break|continue)\s*[-+]?%\}")
-MAX_LISTED_TOKENS = 20
+# Tags that only a recipe knows are kept in the file, so that it can be counted with alone.
+REASONING_KEY = "ggufpress.chat.reasoning_tags"
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,8 @@ def find_roles(files: SourceFiles, tokenizer: Tokenizer, chat: ChatTable, infill
 
 def roles_of(tokenizer: Tokenizer, eos: Mapping[int, str], chat: ChatTable, infill: Infill | None) -> Roles:
     """`eos` has the ids that are known to stop generation, each with the reason."""
-    if (text := tokenizer.special_tokens.get("eos_token")) and (own := tokenizer.token_id(text)) is not None:
-        eos = {**eos, own: "the tokenizer's eos_token"}
+    if "eos" in tokenizer.special_ids:
+        eos = {tokenizer.special_ids["eos"]: "it is the tokenizer's EOS", **eos}
     behaviour = _observe(tokenizer, eos, chat)
     wanted = [
         (behaviour.turn.answer_end, "the template ends an answer with it"),
@@ -82,7 +83,10 @@ def roles_of(tokenizer: Tokenizer, eos: Mapping[int, str], chat: ChatTable, infi
     block = (behaviour.reasoning.opening, behaviour.reasoning.closing) if behaviour.reasoning else ()
     named = dict.fromkeys([*block, *behaviour.turn.call_tags, *chat.tool_tags])
     tags = tuple(tag for tag in named if tokenizer.token_id(tag) not in reasons)
-    return Roles(behaviour, stops, infill, tags, _token_roles(tokenizer, behaviour, stops, infill, tags))
+    tokens = _token_roles(tokenizer, behaviour, stops, infill, tags)
+    if chat.reasoning_tags:
+        tokens = replace(tokens, metadata={**tokens.metadata, REASONING_KEY: string(chat.reasoning_tags)})
+    return Roles(behaviour, stops, infill, tags, tokens)
 
 
 def rendered_chats(tokenizer: Tokenizer, roles: Roles) -> tuple[str, ...]:
@@ -151,16 +155,3 @@ def _notes(tokenizer: Tokenizer, roles: Roles) -> Iterator[str]:
         return
     if special.get("pad_token") and special["pad_token"] == special.get("eos_token"):
         yield "The pad token is also EOS. That is harmless unless training masked it (see chat_stops)."
-    # Numbered tokens are placeholders.
-    hidden = [
-        token.text
-        for token in tokenizer.added_tokens
-        if token.special and token.id not in roles.tokens.in_use and token.text not in special.values()
-        if not re.search(r"\d\W*$", token.text)
-    ]
-    if hidden:
-        more = f" and {len(hidden) - MAX_LISTED_TOKENS} more" if len(hidden) > MAX_LISTED_TOKENS else ""
-        yield (
-            f"The template never uses these special tokens, and llama.cpp does not print them: "
-            f"{', '.join(hidden[:MAX_LISTED_TOKENS])}{more}. A recipe shows one with tokenizer.visible."
-        )

@@ -58,7 +58,7 @@ def listed_eos(files: SourceFiles, tokenizer: Tokenizer) -> tuple[dict[int, str]
                 shown = describe(tokenizer, [token])
                 notes.append(f"{name} calls the ordinary token {shown} EOS; generation_config.json wins.")
             elif token not in reasons:
-                reasons[token] = f"eos_token_id in {name}"
+                reasons[token] = f"{name} lists it as EOS"
     return reasons, notes
 
 
@@ -81,12 +81,13 @@ def assign_slots(tokenizer: Tokenizer, reasons: Mapping[int, str], spare: Sequen
         return Stops()
     # The EOS slot has other duties: it closes a framed text, and templates read it as `eos_token`.
     closing = tokenizer.framing[1]
-    own = tokenizer.token_id(tokenizer.special_tokens.get("eos_token") or "\0\0")
-    eos = own if own is not None else closing[-1] if closing else next(iter(reasons))
+    eos = closing[-1] if closing else tokenizer.special_ids.get("eos", next(iter(reasons)))
     slots = {} if closing else {"eos": eos}
     others = [token for token in reasons if token != eos]
     needy = [token for token in others if tokenizer.definition.tokens[token] not in STOP_SPELLINGS]
     if len(others) > len(END_SLOTS):
-        others = needy + [token for token in others if token not in needy][: max(0, 2 - len(needy))]
+        others = (
+            needy + [token for token in others if token not in needy][: max(0, len(END_SLOTS) - len(needy))]
+        )
     free = [*END_SLOTS, *spare]
     return Stops(reasons, slots | dict(zip(free, others, strict=False)), tuple(others[len(free) :]))

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from ...core.tokenizer import AddedToken
 from .conversations import THINKING_ON, TIDES, assistant, user
 from .dialect import ANSWER, ARGUMENT, QUESTION, Dialect, calling
 from .markup import Markup, shared_length
@@ -17,11 +18,13 @@ ASKING = Chat([user(QUESTION)])
 class Turn:
     """`header` lies between a question and what the model generates, and `footer` follows an answer.
 
+    `earlier_end` is the first token after an answer in the history, where `footer` may not be.
     With `answer_end` and `call_ends` the model hands the turn back. `call_tags` mark up its tool calls.
     """
 
     header: str = ""
     footer: str = ""
+    earlier_end: str = ""
     answer_end: int | None = None
     call_ends: tuple[int, ...] = ()
     call_tags: tuple[str, ...] = ()
@@ -36,7 +39,10 @@ def find_turn(
     finished = after_question(renderer, Chat([user(QUESTION), assistant(ANSWER)], None, False))
     header = _before_block(markup.shared_start(prompt, finished), reasoning)
     footer = finished.partition(ANSWER)[2]
-    answer_end = _answer_end(renderer, markup, header, footer, eos)
+    continued = after_question(renderer, Chat([user(QUESTION), assistant(ANSWER), user(QUESTION)]))
+    earlier = markup.tokens(continued.partition(ANSWER)[2].partition(QUESTION)[0])
+    inside = after_question(renderer, thoughtful_turn()).partition(ANSWER)[0].removeprefix(header)
+    answer_end = _answer_end(markup.tokens(footer), earlier, inside, eos)
 
     calls = _calls(renderer, dialect)
     with_tools = after_question(renderer, Chat(ASKING.messages, [TIDES]))
@@ -49,6 +55,7 @@ def find_turn(
     return Turn(
         header,
         footer,
+        earlier[0].text if earlier else "",
         answer_end,
         tuple(dict.fromkeys(token.id for token in ends)),
         tuple(dict.fromkeys(tags)),
@@ -68,19 +75,15 @@ def _before_block(header: str, reasoning: Reasoning | None) -> str:
 
 
 def _answer_end(
-    renderer: Renderer, markup: Markup, header: str, footer: str, eos: Collection[int]
+    last: list[AddedToken], earlier: list[AddedToken], inside: str, eos: Collection[int]
 ) -> int | None:
     """The first token after an answer, unless that is mere markup on the way to an EOS.
 
     An EOS that follows only the chat's last answer comes too late: the model ends earlier ones without it.
     """
-    continued = after_question(renderer, Chat([user(QUESTION), assistant(ANSWER), user(QUESTION)]))
-    last = markup.tokens(footer)
-    earlier = markup.tokens(continued.partition(ANSWER)[2].partition(QUESTION)[0])
     if declared := [token.id for token in last[: shared_length(last, earlier)] if token.id in eos]:
         return declared[0]
     # What also stands before the answer, such as the end of a thought, must not stop the model.
-    inside = after_question(renderer, thoughtful_turn()).partition(ANSWER)[0].removeprefix(header)
     candidates = [token for token in last or earlier[:1] if token.id in eos or token.text not in inside]
     return min(candidates, key=lambda token: not token.special).id if candidates else None
 

@@ -30,7 +30,6 @@ def test_smollm2():
     assert roles.tokens.metadata["tokenizer.chat_template"].data == source.tokenizer.templates["default"]
     assert len(rendered_chats(source.tokenizer, roles)) >= 20
     assert any("pad token is also EOS" in note for note in roles.notes)
-    assert any("never uses" in note and "<reponame>" in note for note in roles.notes)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,96 @@
+"""A GGUF file as a `Tokenizer`: ids from libllama, and templates and roles from the header."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from ...core.child import ChildFailed
+from ...core.tokenizer import AddedToken, Definition, Ids, Kind, Tokenizer
+from ...formats import vocab as keys
+from ...formats.header import Header
+from ...recipes.chat_tables import ChatTable
+from ...runtime.vocab import CONTROL, UNKNOWN, USER_DEFINED, Case, LoadedVocab, VocabRuntime
+from ...text.chat.embedded import GIVEN_TOKENS, embedded_templates
+from ...text.chat.roles import REASONING_KEY, Roles, roles_of
+from ...text.engines.engine import framing_of
+from ...text.infill import MARKER_SLOTS, ORDER_KEY, Infill
+from ...text.reference import Reference
+from ...text.spelling import SPACE_MARK
+
+KINDS: dict[str, Kind] = {"t5": "unigram", "bert": "wordpiece"}
+# A private character, which joins no other: text that follows it gets no implicit space.
+SENTINEL = "\U0010fffd"
+
+
+class LoadedFile:
+    """An `Engine` over the vocabulary that `runtime` holds. A text that crashes libllama is `ChildFailed`."""
+
+    def __init__(self, runtime: VocabRuntime, header: Header, loaded: LoadedVocab) -> None:
+        self.runtime, self.header, self.loaded = runtime, header, loaded
+        empty, sample, words = self._tokenize([Case("", True), Case("a", True), Case("a b")])
+        self.framing = framing_of(empty, sample)
+        tokens = tuple(_printable(token) for token in header.get(keys.TOKENS))
+        marks = [SPACE_MARK in tokens[token] for token in words]
+        self.definition = Definition(
+            KINDS.get(header.get(keys.MODEL), "spm_bpe" if any(marks) else "byte_bpe"),
+            tokens,
+            added=tuple(
+                AddedToken(token, tokens[token], special=not bits & USER_DEFINED)
+                for token, bits in loaded.attributes.items()
+                if bits & (CONTROL | UNKNOWN | USER_DEFINED)
+            ),
+            space_prefix="always" if any(marks[:1]) else "never",
+        )
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        ids, tokens = self.loaded.special_ids, self.definition.tokens
+        given = {name: ids.get(name.removesuffix("_token"), len(tokens)) for name in GIVEN_TOKENS}
+        spelled = {name: tokens[token] if token < len(tokens) else "" for name, token in given.items()}
+        return Reference(
+            self, "libllama", (), spelled, ids, self.framing, embedded_templates(self.header), None
+        )
+
+    @cached_property
+    def infill(self) -> Infill | None:
+        ids = self.loaded.special_ids
+        if not MARKER_SLOTS.keys() <= ids.keys():
+            return None
+        order = self.header.get(ORDER_KEY)
+        slots = {slot: token for slot, token in ids.items() if slot.startswith("fim_")}
+        return Infill(slots, None, "suffix-first" if order == "suffix-first" else "prefix-first")
+
+    def roles(self) -> Roles:
+        tags = self.header.get(REASONING_KEY)
+        named = isinstance(tags, tuple) and len(tags) == 2 and all(isinstance(t, str) and t for t in tags)
+        stops = dict.fromkeys(sorted(self.loaded.stop_ids), "libllama stops on it")
+        return roles_of(self.tokenizer, stops, ChatTable(reasoning_tags=tags if named else None), self.infill)
+
+    def without_framing(self, text: str) -> str:
+        """llama.cpp takes the tokens that its tokenizer will add off a rendered chat."""
+        bos, eos = (self.tokenizer.special_tokens[name] for name in GIVEN_TOKENS)
+        before, after = self.framing
+        return text.removeprefix(bos if before else "").removesuffix(eos if after else "")
+
+    def encode_chats(self, texts: Sequence[str]) -> list[Ids]:
+        """Rendered chats, as llama-server tokenizes them."""
+        return self._tokenize([Case(self.without_framing(text), add_special=True) for text in texts])
+
+    def encode(self, texts: Sequence[str], parse_special: bool) -> list[Ids]:
+        return self._tokenize([Case(text, parse_special=parse_special) for text in texts])
+
+    def encode_bare(self, texts: Sequence[str]) -> list[Ids]:
+        start, *rows = self.encode([SENTINEL + text for text in ("", *texts)], parse_special=False)
+        return [ids[len(start) :] for ids in rows]
+
+    def decode(self, batch: Sequence[Sequence[int]]) -> list[str]:
+        return self.runtime.detokenize(batch)
+
+    def _tokenize(self, cases: Sequence[Case]) -> list[Ids]:
+        rows = self.runtime.tokenize(cases)
+        if None in rows:
+            raise ChildFailed("llama.cpp crashes on the text.")
+        return [ids for ids in rows if ids is not None]
+
+
+def _printable(token: str) -> str:
+    return token if token.isascii() else token.encode(errors="surrogateescape").decode(errors="replace")
