@@ -37,9 +37,13 @@ def audit(*targets: PathLike, **options: Unpack[AuditOptions]) -> Audit:
         find(source, options)  # A mistyped source is the user's error, not each file's.
     with scratch_folder() as scratch, closing(Examiners(options, scratch)) as examiners:
         found = _gather([os.fspath(target) for target in targets])
-        rows = [item if isinstance(item, AuditedFile) else _audit_one(item, examiners, options) for item in found]
+        rows = [
+            item if isinstance(item, AuditedFile) else _audit_one(item, examiners, options) for item in found
+        ]
     if not any(rows):
-        raise UsageError("No GGUF model was found.", "Name a GGUF file, or a folder or repository that holds some.")
+        raise UsageError(
+            "No GGUF model was found.", "Name a GGUF file, or a folder or repository that holds some."
+        )
     return Audit(files=tuple(sorted(filter(None, rows), key=_severity)))
 
 
@@ -77,12 +81,18 @@ def _audit_one(shelved: Shelved, examiners: Examiners, options: AuditOptions) ->
         with events.step(f"Auditing {shelved.path}"):
             row = row.model_copy(update=vars(examiner.diagnose(shelved)))
     except GgufpressError as error:
-        return row.model_copy(update={"reason": f"{error.cause} {error.advice.partition(chr(10))[0]}".strip()})
+        return row.model_copy(
+            update={"reason": f"{error.cause} {error.advice.partition(chr(10))[0]}".strip()}
+        )
     with suppress(OSError):
-        write_atomically(memo, encode_record(_Remembered(fingerprint=examiner.fingerprint, source=source, file=row)))
+        write_atomically(
+            memo, encode_record(_Remembered(fingerprint=examiner.fingerprint, source=source, file=row))
+        )
     return row
 
 
 def _severity(row: AuditedFile) -> tuple[bool, int, int, str]:
-    worst = rank(row.findings[0]) if row.findings else -1 if row.advice == "reconvert" else len(get_args(Advice))
+    worst = (
+        rank(row.findings[0]) if row.findings else -1 if row.advice == "reconvert" else len(get_args(Advice))
+    )
     return row.advice == "leave", worst, get_args(Advice).index(row.advice), row.path

@@ -1,6 +1,5 @@
 """`build` and `convert`: bring a build folder up to date."""
 
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -8,15 +7,15 @@ from pathlib import Path
 from typing import Unpack
 
 from ..core import events
-from ..core.errors import GgufpressError, UsageError, system_errors_explained
+from ..core.errors import UsageError, system_errors_explained
 from ..core.files import write_atomically
 from ..formats.manifest import Manifest, encode_record
 from ..formats.report import GateError, Report
 from ..hub.folder_destination import FolderDestination, open_folder
 from ..hub.report_page import render_report
 from .handover import REPORT_HTML, REPORT_JSON, hand_over
-from .inputs import VOCAB, Inputs
-from .job import open_job
+from .inputs import Inputs
+from .job import VOCAB, open_job
 from .options import BuildOptions, PathLike, reject_unknown
 from .production import Order, produce
 from .release import Release, join, select
@@ -26,7 +25,7 @@ FAILED = "failed"
 
 
 def build(source: PathLike, **options: Unpack[BuildOptions]) -> Report:
-    """Check, download, convert and validate. Raises `GateError`, which holds the report, if the gate fails."""
+    """Check, download, convert and validate. A failed gate raises `GateError`, with the report."""
     report = _update(source, options, gated=True).report
     assert report
     return report
@@ -41,9 +40,8 @@ def convert(source: PathLike, **options: Unpack[BuildOptions]) -> Manifest:
 def _update(source: PathLike, options: BuildOptions, *, gated: bool) -> Manifest:
     reject_unknown(options, BuildOptions)
     job = open_job(source, options)
-    quants = (VOCAB,) if job.vocab_only else job.recipe.quant_names()
     with open_folder(job.out) as folder:
-        return update_folder(folder, Inputs(job), Order(quants, gated=gated))
+        return update_folder(folder, Inputs(job), Order(job.quants, gated=gated))
 
 
 def update_folder(folder: FolderDestination, inputs: Inputs, order: Order) -> Manifest:
@@ -68,7 +66,9 @@ def update_folder(folder: FolderDestination, inputs: Inputs, order: Order) -> Ma
             manifest = join(produce(inputs, order, folder, folder.scratch), kept)
     assert manifest
     hand_over(manifest, inputs, folder, old)
-    events.note(f"{', '.join(manifest.quants)} {'is' if len(manifest.quants) == 1 else 'are'} in {folder.address}.")
+    events.note(
+        f"{', '.join(manifest.quants)} {'is' if len(manifest.quants) == 1 else 'are'} in {folder.address}."
+    )
     return manifest
 
 
@@ -82,7 +82,9 @@ def failure_reported(out: Path) -> Iterator[None]:
             raise
         write_atomically(out / FAILED / REPORT_JSON, encode_record(error.report))
         write_atomically(out / FAILED / REPORT_HTML, render_report(error.report).encode())
-        raise GateError(error.cause, f"{error.advice}\nThe report is {out / FAILED / REPORT_HTML}.", error.report) from None
+        raise GateError(
+            error.cause, f"{error.advice}\nThe report is {out / FAILED / REPORT_HTML}.", error.report
+        ) from None
     with suppress(OSError):
         for name in (REPORT_JSON, REPORT_HTML):
             (out / FAILED / name).unlink()
@@ -102,5 +104,7 @@ def _still_current(old: Release, inputs: Inputs, wanted: Sequence[str]) -> list[
 def _kept(old: Release, inputs: Inputs, quants: Sequence[str]) -> Manifest:
     """These quants of the old build, without any verdict that no longer holds."""
     lapsed = {quant for quant in quants if stale_verdict(old, inputs, quant)}
-    files = tuple(e.model_copy(update={"verdict": None}) if e.quant in lapsed else e for e in old.manifest.files)
+    files = tuple(
+        e.model_copy(update={"verdict": None}) if e.quant in lapsed else e for e in old.manifest.files
+    )
     return select(old.manifest.model_copy(update={"files": files}), quants)

@@ -4,7 +4,6 @@ from typing import Unpack
 
 from ..core.errors import system_errors_explained
 from ..core.files import scratch_folder
-from ..formats.header import Header, encode_header
 from ..formats.outcomes import Forecast
 from ..recipes.table import parse_size
 from ..validate.gate import PROOF, WEIGHT_CHECKS, is_installed
@@ -21,11 +20,11 @@ CONVERSION_MEMORY = 600 << 20
 
 @system_errors_explained()
 def check(source: PathLike, **options: Unpack[PublishOptions]) -> Forecast:
-    """A source that cannot be converted raises. One whose vocabulary fails has a report that has not passed."""
+    """A source that cannot be converted raises. If its vocabulary fails, the report says so."""
     reject_unknown(options, PublishOptions)
     job = open_job(source, options)
     with scratch_folder() as scratch, open_blueprint(job, scratch) as blueprint:
-        planned, model = blueprint.plan(job.recipe.quant_names()), blueprint.model
+        planned, model = blueprint.plan(job.quants), blueprint.model
         disk = plan_disk(blueprint, planned, gated=True)
         max_disk = options.get("max_disk")
         batches = disk.batches(parse_size(max_disk, "--max-disk") if max_disk else None)
@@ -40,7 +39,9 @@ def check(source: PathLike, **options: Unpack[PublishOptions]) -> Forecast:
             smallest_disk=disk.smallest,
             batches=tuple(batches),
             memory=max(CONVERSION_MEMORY, *fitting, plan_proof(model, job.memory).memory if model else 0),
-            planned_checks=_planned_checks(blueprint, [q for q, size in disk.outputs.items() if size > job.memory]),
+            planned_checks=_planned_checks(
+                blueprint, [q for q, size in disk.outputs.items() if size > job.memory]
+            ),
             limits=(*(model.limits if model else ()), *(limit for c in checks for limit in c.limits)),
             report=make_report(job.origin.id, (), checks, (*blueprint.gate.notes, *blueprint.notes)),
         )

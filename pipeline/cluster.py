@@ -56,7 +56,8 @@ def connect(address: str) -> Iterator[Any]:
             client = stack.enter_context(Client(address, timeout=CONNECT_SECONDS, set_as_default=False))
         except (OSError, ValueError) as error:
             raise AccessError(
-                f"No Dask scheduler answers at {address}: {error}", "Give its address, such as tcp://HOST:8786, or `local`."
+                f"No Dask scheduler answers at {address}: {error}",
+                "Give its address, such as tcp://HOST:8786, or `local`.",
             ) from error
         yield client
 

@@ -21,8 +21,8 @@ from ..validate.mapping.checks import compare_layout, mend_hyperparameters
 from ..validate.same_vocabulary import vocabulary_digest
 from ..validate.vocab.mend import mend_metadata
 from .blueprint import make_gate, try_mapping
-from .inputs import VOCAB, Inputs
-from .job import Job, open_job
+from .inputs import Inputs
+from .job import VOCAB, Job, open_job
 from .shelves import Shelved
 
 EFFECTS: dict[Effect, str] = {
@@ -79,7 +79,9 @@ class Examiner:
         key = vocabulary_digest(headers[0].metadata)
         if key not in self._judged:
             self._judged[key] = self.gate.judge_header(headers[0].metadata)
-        model, reason = self._mapping if any(h.tensors for h in headers) else (None, "The file has no tensors.")
+        model, reason = (
+            self._mapping if any(h.tensors for h in headers) else (None, "The file has no tensors.")
+        )
         layout = [compare_layout(model, headers, names)] if model else not_run(["hyperparameters"], reason)
         return (*self._judged[key], *apply_waivers(layout, self.job.recipe.waivers))
 
@@ -105,7 +107,9 @@ class Examiner:
     def diagnose(self, shelved: Shelved) -> Diagnosis:
         checks = self.judge(shelved.headers, shelved.names)
         findings = failures(checks)
-        unjudged = "".join(f" {c.summary}" for c in checks if c.name == "hyperparameters" and c.status == "not_run")
+        unjudged = "".join(
+            f" {c.summary}" for c in checks if c.name == "hyperparameters" and c.status == "not_run"
+        )
         if not findings:
             return Diagnosis("leave", f"Nothing was found.{unjudged}")
         worst = f"{EFFECTS[findings[0].effect or 'text']}. {findings[0].summary}"
@@ -132,7 +136,9 @@ class Examiners:
     def source_of(self, shelved: Shelved) -> str:
         if source := self._options.get("source") or shelved.named_source():
             return str(source)
-        raise UsageError(f"Neither the card nor the header names the source of {shelved.names[0]}.", "Pass --source.")
+        raise UsageError(
+            f"Neither the card nor the header names the source of {shelved.names[0]}.", "Pass --source."
+        )
 
     def of(self, source: str) -> Examiner:
         if source not in self._known:

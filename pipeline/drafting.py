@@ -22,7 +22,7 @@ HINTS = """
 @system_errors_explained()
 def draft_recipe(source: PathLike, **options: Unpack[BuildOptions]) -> Path:
     """Write a recipe among the user's own, and return its path. An existing one is never replaced."""
-    folder = Path(options.pop("recipes", None) or OWN)
+    folder = Path(options.get("recipes", OWN))
     found = find(source, {"recipes": folder} if folder.is_dir() else {})
     job = open_job(found, options)
     name = re.sub(r"[^\w.]+", "-", job.name.lower()).strip("-.") or "model"

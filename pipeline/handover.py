@@ -29,7 +29,7 @@ def require_ownership(destination: Destination, names: Iterable[str], job: Job) 
     foreign = sorted(name for name in {*names} - owned if name in present)
     if foreign and not job.options.get("adopt"):
         raise UsageError(
-            f"{destination.address} already holds {', '.join(foreign)}, which no manifest of ggufpress lists.",
+            f"{destination.address} already holds {', '.join(foreign)}, which ggufpress did not write.",
             "Pass --adopt to replace them, or choose another place.",
         )
 
@@ -47,21 +47,30 @@ def hand_over(manifest: Manifest, inputs: Inputs, destination: Destination, old:
         FileEntry(name=name, role="document", size=len(data), sha256=hashlib.sha256(data).hexdigest())
         for name, data in documents.items()
     ]
-    manifest = manifest.model_copy(update={"files": (*manifest.files, *entries), "card": inputs.of_card(destination.repo)})
+    manifest = manifest.model_copy(
+        update={"files": (*manifest.files, *entries), "card": inputs.of_card(destination.repo)}
+    )
     names = {entry.name for entry in manifest.files}
     require_ownership(destination, {MANIFEST, *names} - {README}, inputs.job)
     for name, data in {**documents, MANIFEST: encode_record(manifest)}.items():
         destination.stage_bytes(name, data)
-    obsolete = {e.name for e in old.manifest.files} & old.files.sizes.keys() - names - {README} if old else set()
+    obsolete = (
+        {e.name for e in old.manifest.files} & old.files.sizes.keys() - names - {README} if old else set()
+    )
     _warn_of_shadowed_tags(manifest, destination, obsolete)
     commit = f" at {manifest.source.commit[:12]}" if manifest.source.commit else ""
-    return destination.commit(f"Publish {', '.join(manifest.quants)} of {manifest.source.id}{commit}", obsolete)
+    return destination.commit(
+        f"Publish {', '.join(manifest.quants)} of {manifest.source.id}{commit}", obsolete
+    )
 
 
 def _reports(manifest: Manifest) -> dict[str, bytes]:
     if not manifest.report:
         return {}
-    documents = {REPORT_JSON: encode_record(manifest.report), REPORT_HTML: render_report(manifest.report).encode()}
+    documents = {
+        REPORT_JSON: encode_record(manifest.report),
+        REPORT_HTML: render_report(manifest.report).encode(),
+    }
     if plot := plot_quality(manifest.report):
         documents[PLOT] = plot.encode()
     return documents
@@ -82,4 +91,6 @@ def _warn_of_shadowed_tags(manifest: Manifest, destination: Destination, obsolet
     for quant in manifest.quants:
         meant = manifest.of_quant(quant)[0]
         if meant.role == "model" and (found := resolve_tag(names, quant)) != meant.name:
-            events.warn(f"`-hf {destination.repo}:{quant}` will get {found}, not {meant.name}. Rename or remove it.")
+            events.warn(
+                f"`-hf {destination.repo}:{quant}` will get {found}, not {meant.name}. Rename or remove it."
+            )

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..convert.quantize.calibrate import compute_imatrix
 from ..core import events
 from ..core.digests import digest_of, hash_file
 from ..core.documents import read_user_text
@@ -29,6 +28,8 @@ def obtain_matrix(
 ) -> StoredMatrix:
     table, basis = blueprint.job.recipe.imatrix, None
     if table.calibration:
+        from ..convert.quantize.calibrate import compute_imatrix
+
         text = read_user_text(table.calibration)
         # The text's ids stand for the tokenizer, so that a new template or stop id does not redo the matrix.
         basis = digest_of(
@@ -46,7 +47,9 @@ def obtain_matrix(
         matrix = read_imatrix(table.file)
     path = scratch / blueprint.imatrix_name
     write_imatrix(path, matrix)
-    entry = FileEntry(name=path.name, role="imatrix", size=path.stat().st_size, sha256=hash_file(path), basis=basis)
+    entry = FileEntry(
+        name=path.name, role="imatrix", size=path.stat().st_size, sha256=hash_file(path), basis=basis
+    )
     return StoredMatrix(matrix, path, entry)
 
 

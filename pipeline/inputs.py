@@ -6,19 +6,18 @@ from functools import cached_property
 from pathlib import Path
 
 from ..convert.checkpoint.select import config_files, weight_files
+from ..convert.script.conversion import script_inputs
 from ..core.digests import digest_of, file_digest
 from ..core.documents import read_user_text
 from ..core.errors import UsageError
 from ..formats.manifest import Hashes
 from ..runtime.library import runtime_version
 from ..text.tokenizer_files import tokenizer_files
-from .job import Job
+from .job import PROJECTOR, VOCAB, Job
 from .provenance import descriptive_keys
 
 # Raise a stage's number when its output changes. The golden tests fail until that is done.
 STAGES = {"header": 1, "tensors": 1, "imatrix": 1, "gate": 1, "card": 1}
-
-VOCAB = "vocab"
 
 
 class Inputs:
@@ -33,9 +32,15 @@ class Inputs:
         }
         if quant == VOCAB:
             return header
+        tensors = {
+            "weights": self.weights,
+            **({"script": script_inputs(job.script, job.files)} if job.script else {}),
+        }
+        if quant == PROJECTOR:
+            return tensors | {"mix": digest_of(recipe.llama_cpp.mmproj, job.stem)}
         mix = job.mix(quant)
         return {
-            "weights": self.weights,
+            **tensors,
             **header,
             "mix": digest_of(mix.base, list(mix.types.items())),
             "layout": digest_of(recipe.split_size, recipe.bare_first_shard),

@@ -23,12 +23,14 @@ from ..hub.source_card import SourceCard, read_source_card
 from ..recipes.catalogue import Found, find_source
 from ..recipes.reader import parse_recipe
 from ..recipes.schema import Recipe
+from ..runtime.script import Script
 from ..text.load import open_tokenizer
 from ..text.trust import Trust
 from ..validate.gate import check_waivers
 from ..validate.vocab.probes import ProbeOptions
 from .options import PathLike
 
+VOCAB, PROJECTOR = "vocab", "mmproj"
 MEMORY_SHARE = 0.75
 # ggml's quantizers for these take no notice of an importance matrix.
 WITHOUT_IMPORTANCE = (*UNQUANTIZED, "Q8_0")
@@ -63,8 +65,7 @@ class Job:
 
     @property
     def threads(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return self.options.get("threads") or cores or 1
+        return thread_count(self.options)
 
     @property
     def memory(self) -> int:
@@ -89,15 +90,29 @@ class Job:
             card = replace(card, license=own.license, license_name=None, license_link=None)
         return replace(card, base_model=(base,) if base else ())
 
+    @cached_property
+    def script(self) -> Script | None:
+        table = self.recipe.llama_cpp
+        if table.mmproj and not table.tree:
+            raise UsageError("A projector is made by llama.cpp's script.", "Pass --llama-cpp DIR.")
+        return Script(table.tree, table.python) if table.tree else None
+
+    @property
+    def quants(self) -> tuple[str, ...]:
+        """What is to be made. A lone vocabulary and a projector count as quants."""
+        if self.vocab_only:
+            return (VOCAB,)
+        return (*self.recipe.quant_names(), *([PROJECTOR] if self.recipe.llama_cpp.mmproj else []))
+
     def defines(self, quant: str) -> bool:
-        return quant in FILE_TYPES or quant in self.recipe.mixes
+        return quant in (*FILE_TYPES, *self.recipe.mixes, *self.quants)
 
     def mix(self, quant: str) -> Mix:
         own = self.recipe.mixes.get(quant)
         return Mix(quant, own.base, own.types) if own else Mix(quant, quant)
 
     def uses_imatrix(self, quant: str) -> bool:
-        if self.vocab_only:
+        if quant in (VOCAB, PROJECTOR):
             return False
         mix, table = self.mix(quant), self.recipe.imatrix
         return bool(table.file or table.calibration) and bool(mix.types or mix.base not in WITHOUT_IMPORTANCE)
@@ -105,6 +120,11 @@ class Job:
     def open_tokenizer(self) -> AbstractContextManager[Tokenizer]:
         trust = Trust(bool(self.options.get("trust_remote_code")), self.recipe.trusted_code)
         return open_tokenizer(self.files, self.recipe.tokenizer, trust)
+
+
+def thread_count(options: Mapping[str, Any]) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return options.get("threads") or cores or 1
 
 
 def corpus_texts(path: Path) -> tuple[str, ...]:
@@ -128,10 +148,16 @@ def open_job(source: PathLike | Found, options: Mapping[str, Any]) -> Job:
         raise UsageError(f"The recipe {found.name} has no source of its own.", "Run `ggufpress republish`.")
     if found.folder:
         if recipe.revision:
-            raise UsageError(f"{recipe.source} is a folder, so it has no revisions.", "Leave the revision out.")
-        return Job(recipe, found.name, FolderFiles(found.folder), Origin(id=found.folder.name), False, options)
+            raise UsageError(
+                f"{recipe.source} is a folder, so it has no revisions.", "Leave the revision out."
+            )
+        return Job(
+            recipe, found.name, FolderFiles(found.folder), Origin(id=found.folder.name), False, options
+        )
     files = open_repository(recipe.source, recipe.revision)
-    return Job(recipe, found.name, files, Origin(id=files.label, commit=files.commit), files.restricted, options)
+    return Job(
+        recipe, found.name, files, Origin(id=files.label, commit=files.commit), files.restricted, options
+    )
 
 
 def _with_options(recipe: Recipe, options: Mapping[str, Any]) -> Recipe:

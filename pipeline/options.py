@@ -72,4 +72,6 @@ class RepairOptions(AuditOptions, total=False):
 def reject_unknown(options: Mapping[str, Any], accepted: type) -> None:
     """A mistyped keyword would otherwise be ignored."""
     for name in sorted(options.keys() - accepted.__annotations__.keys()):
-        raise UsageError(f"{name} is not an option here.", did_you_mean(name, accepted.__annotations__).strip())
+        raise UsageError(
+            f"{name} is not an option here.", did_you_mean(name, accepted.__annotations__).strip()
+        )

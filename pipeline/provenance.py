@@ -49,6 +49,8 @@ def _sampling_defaults(files: SourceFiles) -> dict[str, Value]:
         if (value := config.get(name)) is None:
             continue
         if not isinstance(value, int | float) or not abs(value) <= LARGEST_SETTING:
-            raise SourceError(f"generation_config.json: {name} is {value!r}.", "Make it a number, or remove it.")
+            raise SourceError(
+                f"generation_config.json: {name} is {value!r}.", "Make it a number, or remove it."
+            )
         keys[f"general.sampling.{key}"] = i32(int(value)) if name == "top_k" else f32(value)
     return keys

@@ -84,7 +84,9 @@ def hub_repo(address: str) -> str | None:
 @contextmanager
 def open_destination(address: str, job: Job) -> Iterator[Destination]:
     if repo := hub_repo(address):
-        yield HubDestination(repo, private=job.recipe.destination.private, pull_request=bool(job.options.get("pr")))
+        yield HubDestination(
+            repo, private=job.recipe.destination.private, pull_request=bool(job.options.get("pr"))
+        )
     elif job.options.get("pr"):
         raise UsageError("A folder has no pull requests.", "Leave out --pr, or publish to hf://owner/repo.")
     else:
@@ -100,7 +102,7 @@ def assess_publication(old: Release | None, inputs: Inputs, repo: str | None) ->
             f"The destination holds a release of {old.manifest.source.id}, not of {job.origin.id}.",
             "Publish elsewhere. If the source was only renamed, delete manifest.json there and pass --adopt.",
         )
-    wanted = job.recipe.quant_names()
+    wanted = job.quants
     if old and not job.options.get("prune"):
         if lost := [quant for quant in old.manifest.quants if not job.defines(quant)]:
             raise UsageError(

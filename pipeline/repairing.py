@@ -1,8 +1,7 @@
 """`repair`: the same tensors under a corrected header, for a file, a folder or a repository."""
 
-import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Unpack
@@ -16,7 +15,7 @@ from ..formats.header import Metadata
 from ..formats.header_changes import key_changes
 from ..formats.header_reader import read_header
 from ..formats.manifest import read_manifest
-from ..formats.outcomes import KeyChange, Repair, RepairedFile
+from ..formats.outcomes import Repair, RepairedFile
 from ..formats.output import Output
 from ..formats.report import Check, Report
 from ..hub.destination import Destination
@@ -53,23 +52,31 @@ def repair(target: PathLike, **options: Unpack[RepairOptions]) -> Repair:
             if _is_model(shelved)
         ]
         if not files:
-            raise UsageError(f"{target} holds no GGUF model.", "Name a GGUF file, or a place that holds some.")
+            raise UsageError(
+                f"{target} holds no GGUF model.", "Name a GGUF file, or a place that holds some."
+            )
         repaired = [file for file in files if file.status == "repaired"]
         if dry_run or not destination or not any(file.report for file in files):
             return Repair(files=tuple(files))
         if options.get("publish") and (held := destination.files):
             readme = held.read(README) if README in held.sizes else b""
             destination.stage_bytes(README, with_repair_note(readme, repaired))
-        return Repair(files=tuple(files), url=destination.commit(f"Repair the headers of {len(repaired)} GGUF files"))
+        return Repair(
+            files=tuple(files), url=destination.commit(f"Repair the headers of {len(repaired)} GGUF files")
+        )
 
 
 def _open(stack: ExitStack, target: str, options: RepairOptions) -> tuple[list[Shelved], Destination | None]:
     repo, out, publish = hub_repo(target), options.get("out"), options.get("publish")
     if not (out or publish or options.get("dry_run")):
-        raise UsageError("There is nowhere to put the repaired files.", "Pass --out DIR, --publish or --dry-run.")
+        raise UsageError(
+            "There is nowhere to put the repaired files.", "Pass --out DIR, --publish or --dry-run."
+        )
     home = None if repo else Path(target) if Path(target).is_dir() else Path(target).parent
     if out and home and not publish and home.resolve() == Path(out).resolve():
-        raise UsageError("--out is where the originals are.", "Name another folder, or pass --publish to replace them.")
+        raise UsageError(
+            "--out is where the originals are.", "Name another folder, or pass --publish to replace them."
+        )
     destination: Destination | None = None
     if repo:
         destination = HubDestination(repo, pull_request=bool(options.get("pr")))
@@ -81,12 +88,18 @@ def _open(stack: ExitStack, target: str, options: RepairOptions) -> tuple[list[S
         return shelf, None
     if not publish:
         destination = stack.enter_context(open_folder(Path(out or "")))
-    elif shelf and (manifest := read_manifest(shelf[0].files)):
-        if {entry.name for entry in manifest.files} & {name for shelved in shelf for name in shelved.names}:
-            raise UsageError(f"ggufpress published {target}.", "Run `ggufpress publish`, which keeps its manifest true.")
+    elif any(map(_in_manifest, shelf)):
+        raise UsageError(
+            f"ggufpress published {target}.", "Run `ggufpress publish`, which keeps its manifest true."
+        )
     assert destination
     destination.prove_access()
     return shelf, destination
+
+
+def _in_manifest(shelved: Shelved) -> bool:
+    manifest = read_manifest(shelved.files)
+    return bool(manifest and any(entry.name in shelved.names for entry in manifest.files))
 
 
 def _scratch_parent(target: str, options: RepairOptions) -> Path | None:
@@ -119,14 +132,25 @@ def _repair_one(
     if obstacle := examiner.obstacle(shelved, findings, mended):
         return RepairedFile(path=name, status="unrepairable", reason=f"{obstacle} Convert the model again.")
     changes = key_changes(header.metadata, mended)
-    report = _write(shelved, mended, examiner, destination, scratch, always) if destination and (changes or always) else None
+    report = (
+        _write(shelved, mended, examiner, destination, scratch, always)
+        if destination and (changes or always)
+        else None
+    )
     if not changes:
         return RepairedFile(path=name, status="unchanged", reason="Nothing is at fault.", report=report)
-    return RepairedFile(path=name, status="repaired" if report else "would_repair", changes=changes, report=report)
+    return RepairedFile(
+        path=name, status="repaired" if report else "would_repair", changes=changes, report=report
+    )
 
 
 def _write(
-    shelved: Shelved, mended: Metadata, examiner: Examiner, destination: Destination, scratch: Path, whole_set: bool
+    shelved: Shelved,
+    mended: Metadata,
+    examiner: Examiner,
+    destination: Destination,
+    scratch: Path,
+    whole_set: bool,
 ) -> Report:
     with scratch_folder(scratch) as folder:
         paths = tuple(folder / Path(name).name for name in shelved.names)
@@ -150,5 +174,7 @@ def _loads(shelved: Shelved, paths: Sequence[Path], examiner: Examiner) -> list[
         return not_run(["loads"], "The other shards were not downloaded.")
     for name, path in zip(shelved.names[1:], paths[1:], strict=True):
         path.symlink_to(shelved.files.fetch(name))
-    checks = examiner.gate.judge_outputs(None, shelved.headers[0].metadata, [Output("repaired", tuple(paths))])
+    checks = examiner.gate.judge_outputs(
+        None, shelved.headers[0].metadata, [Output("repaired", tuple(paths))]
+    )
     return [check for check in checks if check.name == "loads"]

@@ -57,4 +57,6 @@ def _forecast(job: Job, task: Task) -> Task:
         return task
     with scratch_folder() as scratch, open_blueprint(job, scratch) as blueprint:
         planned = blueprint.plan(tuple(stale.redo)).values()
-    return task.model_copy(update={"files": {n: size for files in planned for n, size in file_sizes(files).items()}})
+    return task.model_copy(
+        update={"files": {n: size for files in planned for n, size in file_sizes(files).items()}}
+    )

@@ -17,7 +17,11 @@ from ..hub.folder_destination import SEARCH_DEPTH
 from ..hub.listing import gguf_repositories
 from ..hub.source_card import read_source_card
 
-SOURCE_KEYS = ("general.source.huggingface.repository", "general.source.repo_url", "general.base_model.0.repo_url")
+SOURCE_KEYS = (
+    "general.source.huggingface.repository",
+    "general.source.repo_url",
+    "general.base_model.0.repo_url",
+)
 
 
 @dataclass(frozen=True)
@@ -40,21 +44,26 @@ class Shelved:
     def identity(self) -> str:
         """Changes whenever the files do, and needs none of their bytes."""
         if isinstance(self.files, HubFiles):
-            return digest_of({name: self.files.lfs_digests.get(name, self.files.commit) for name in self.names})
+            return digest_of(
+                {name: self.files.lfs_digests.get(name, self.files.commit) for name in self.names}
+            )
         return digest_of({name: file_stamp(self.files.fetch(name).stat()) for name in self.names})
 
     @property
     def is_model(self) -> bool:
         """By the header, since many a quant has `imatrix` in its name."""
         header = self.headers[0]
-        return header.get("general.type", "model") == "model" and header.get("general.architecture") != "clip"
+        kind, architecture = header.get("general.type", "model"), header.get("general.architecture")
+        return bool(kind == "model" and architecture != "clip")
 
     def require_whole(self) -> None:
         advice = "Convert the model again."
         if lost := [name for name in all_shards(self.names[0]) if name not in self.names]:
             raise SourceError(f"The shard {lost[0]} is missing.", advice)
         for name, header in zip(self.names, self.headers, strict=True):
-            end = header.data_start + max((t.offset + t.size for t in header.tensors), default=-header.data_start)
+            end = header.data_start + max(
+                (t.offset + t.size for t in header.tensors), default=-header.data_start
+            )
             if self.files.sizes[name] < end:
                 raise SourceError(f"{name} ends {end - self.files.sizes[name]:,} bytes early.", advice)
 

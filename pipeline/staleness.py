@@ -7,12 +7,14 @@ from ..formats.manifest import Hashes
 from ..hub.source_card import README
 from ..validate.gate import is_installed
 from .inputs import Inputs
+from .job import PROJECTOR
 from .release import Release
 
 HEADERS = "headers are rewritten"
 CHANGES = {
     "weights": "the weights changed, so everything is redone",
     "tensors_stage": "this ggufpress makes other tensors, so they are redone",
+    "script": "llama.cpp's script or the settings that it reads changed, so its tensors are redone",
     "calibration": "the calibration changed, so the importance matrix and its quants are redone",
     "imatrix_stage": "this ggufpress computes another importance matrix, so it and its quants are redone",
     "mix": "the mix's tensor types changed, so those tensors are redone",
@@ -59,6 +61,8 @@ def assess(
     for quant in wanted:
         if reason := stale_file(release, inputs, quant) or (gated and stale_verdict(release, inputs, quant)):
             redo[quant] = reason
+    if list(redo) == [PROJECTOR]:
+        redo[wanted[0]] = "the projector is loaded beside it"
     remove = tuple(quant for quant in release.manifest.quants if quant not in wanted)
     return Staleness(redo, remove, None if redo or remove else _stale_documents(release, inputs, repo))
 
@@ -89,7 +93,9 @@ def stale_verdict(release: Release, inputs: Inputs, quant: str) -> str | None:
 def _change(old: Hashes, new: Hashes) -> str | None:
     if old == new:
         return None
-    return next((words for name, words in CHANGES.items() if old.get(name) != new.get(name)), "its inputs changed")
+    return next(
+        (words for name, words in CHANGES.items() if old.get(name) != new.get(name)), "its inputs changed"
+    )
 
 
 def _stale_documents(release: Release, inputs: Inputs, repo: str | None) -> str | None:

@@ -32,10 +32,12 @@ def transplant(shelved: Shelved, metadata: Metadata, path: Path) -> Check:
     new = read_header(path)
     with path.open("rb") as written:
         written.seek(new.data_start)
-        same = new.tensors == old.tensors and hashlib.file_digest(written, "sha256").digest() == tensors.digest()
+        same = (
+            new.tensors == old.tensors and hashlib.file_digest(written, "sha256").digest() == tensors.digest()
+        )
     return Check(
         name="tensors_unchanged",
         status="passed" if same else "failed",
-        summary=f"The tensor table and all tensor bytes {'equal' if same else 'do not equal'} the original's.",
+        summary=f"The tensors' table and bytes {'equal' if same else 'do not equal'} the original's.",
         figures={"sha256": tensors.hexdigest()},
     )

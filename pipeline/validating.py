@@ -3,20 +3,16 @@
 from pathlib import Path
 from typing import Unpack
 
-from ..convert.architectures import map_model
-from ..core import events
 from ..core.errors import SourceError, system_errors_explained
 from ..core.files import scratch_folder
 from ..formats.file_names import all_shards
-from ..formats.header import Header
 from ..formats.header_reader import read_header
-from ..formats.mapped import MappedModel
 from ..formats.output import Output, has_imatrix
 from ..formats.quants import FILE_TYPES
 from ..formats.report import Report
 from ..validate.same_vocabulary import vocabulary_keys
 from .blueprint import make_gate, try_mapping
-from .job import Job, open_job
+from .job import open_job
 from .options import GateOptions, PathLike, reject_unknown
 from .verdicts import make_report, with_unreached
 
@@ -41,13 +37,17 @@ def validate(file: PathLike, source: PathLike, **options: Unpack[GateOptions]) -
                 checks += gate.judge_mapping(model, keys)
             checks += gate.judge_outputs(model, keys, [output])
             checks += gate.judge_stopping([output], checks)
-        return make_report(job.origin.id, output.names, gate.waived(with_unreached(checks, reason)), gate.notes)
+        return make_report(
+            job.origin.id, output.names, gate.waived(with_unreached(checks, reason)), gate.notes
+        )
 
 
 def local_output(path: Path) -> Output:
     read_header(path)
     paths = tuple(path.with_name(name) for name in all_shards(path.name))
     if lost := [shard.name for shard in paths if not shard.is_file()]:
-        raise SourceError(f"{path.name} is a shard, and {lost[0]} is not beside it.", "Get all of the shards.")
+        raise SourceError(
+            f"{path.name} is a shard, and {lost[0]} is not beside it.", "Get all of the shards."
+        )
     header = read_header(paths[0])
     return Output(QUANT_NAMES.get(header.get("general.file_type"), "unknown"), paths, has_imatrix(header))

@@ -6,8 +6,13 @@ from ..formats.manifest import FileEntry, Hashes, Verdict
 from ..formats.report import Check, GateError, Report
 from ..runtime.library import runtime_version
 from ..validate.gate import PROOF, WEIGHT_CHECKS, not_run
+from ..validate.projector import NAME as PROJECTOR_LOADS
 
 ADVICE = "Mend the cause shown. A difference that you accept can be waived with --waive CHECK:REASON."
+NEEDED_TO_PUBLISH = {
+    PROOF: "Install the `reference` extra (`make publish-RECIPE` does)",
+    PROJECTOR_LOADS: "Put llama-server on PATH",
+}
 
 
 def make_report(source: str, files: Iterable[str], checks: Iterable[Check], notes: Iterable[str]) -> Report:
@@ -30,19 +35,21 @@ def require_pass(report: Report) -> None:
     if not report.passed:
         checks = with_unreached(report.checks, "An earlier check failed.")
         names = ", ".join(dict.fromkeys(check.name for check in report.failures))
-        raise GateError(f"The gate failed: {names}.", ADVICE, report.model_copy(update={"checks": tuple(checks)}))
+        raise GateError(
+            f"The gate failed: {names}.", ADVICE, report.model_copy(update={"checks": tuple(checks)})
+        )
 
 
 def require_proof(checks: Iterable[Check]) -> None:
     for check in checks:
-        if check.name == PROOF and check.status == "not_run":
-            raise unproved(check.summary)
+        if check.name in NEEDED_TO_PUBLISH and check.status == "not_run":
+            raise unproved(check.name, check.summary)
 
 
-def unproved(reason: str) -> GateError:
+def unproved(name: str, reason: str) -> GateError:
     return GateError(
-        f"Publishing needs the check {PROOF}, which did not run. {reason}",
-        f"Install the `reference` extra (`make publish-RECIPE` does), or pass --waive {PROOF}:REASON.",
+        f"Publishing needs the check {name}, which did not run. {reason}",
+        f"{NEEDED_TO_PUBLISH[name]}, or pass --waive {name}:REASON.",
     )
 
 

@@ -26,7 +26,9 @@ Options = Mapping[str, Any]
 def watch(names: Sequence[str] = (), *, recipes: PathLike | None = None, prune: bool = False) -> Survey:
     """Look at the named recipes, or at all that have a destination. No weights are downloaded."""
     options = {"recipes": recipes, "prune": prune}
-    return sort_tasks([t if isinstance(t, Task) else look_at(t, options) for t in find_models(names, options)])
+    return sort_tasks(
+        [t if isinstance(t, Task) else look_at(t, options) for t in find_models(names, options)]
+    )
 
 
 def sort_tasks(tasks: Sequence[Task]) -> Survey:
@@ -57,10 +59,15 @@ def _matches(found: Found) -> Iterator[Found]:
     """A match is another model: it gets no trust in code, and nothing that names the recipe's own source."""
     recipe = found.recipe
     card = recipe.card.model_copy(update={"base_model": None, "license": None})
-    inherited = {"revision": None, "name": None, "trusted_code": {}, "card": card}
+    inherited: dict[str, Any] = {"revision": None, "name": None, "trusted_code": {}, "card": card}
     for pattern in recipe.watch:
         for repo in matching_models(pattern.author, pattern.pattern):
-            yield replace(found, recipe=recipe.model_copy(update=inherited | {"source": repo}), folder=None, matched=True)
+            yield replace(
+                found,
+                recipe=recipe.model_copy(update=inherited | {"source": repo}),
+                folder=None,
+                matched=True,
+            )
 
 
 def _without_repeats(results: Sequence[Found | Task]) -> Iterator[Found | Task]:
@@ -100,7 +107,13 @@ def run_task(found: Found, options: Options, action: Callable[[Job, Task], Task]
 
 def blank_task(found: Found) -> Task:
     recipe = found.recipe
-    return Task(recipe=found.name or "", source=recipe.source, runner=recipe.runner, matched=found.matched, status="stale")
+    return Task(
+        recipe=found.name or "",
+        source=recipe.source,
+        runner=recipe.runner,
+        matched=found.matched,
+        status="stale",
+    )
 
 
 def failed(task: Task, error: GgufpressError) -> Task:

@@ -9,7 +9,7 @@ from ..core import events
 from ..core.digests import digest_of, hash_file
 from ..core.source import FolderFiles
 from ..formats.header import Header, encode_header
-from ..formats.manifest import FileEntry
+from ..formats.manifest import FileEntry, Role
 from ..formats.output import Output
 from .blueprint import Blueprint, Files
 from .importance import StoredMatrix
@@ -23,7 +23,7 @@ class Batch:
     """An output that is not under the scratch folder was already right where it stands."""
 
     outputs: tuple[Output, ...]
-    entries: tuple[FileEntry, ...]
+    entries: Mapping[Path, FileEntry]
     notes: tuple[str, ...]
 
 
@@ -39,7 +39,8 @@ def write_batch(
     if not model:
         return _write_vocab(planned, inputs, scratch)
     current = derivations(model)
-    outputs, bases, digests = [], {}, {}
+    outputs, bases = [], {}
+    digests: dict[Path, str] = {}
     headers: dict[Path, Header] = {}
     reuse: dict[tuple[Path, str], RangeReader] = {}
     for quant, files in planned.items():
@@ -73,12 +74,12 @@ def write_batch(
             reuse=reuse,
         )
         digests, notes = digests | dict(written.sha256), written.notes
-    entries = [
-        _entry(path, digests[path], output.quant, inputs).model_copy(update={"basis": bases[output.quant]})
+    entries = {
+        path: describe_file(path, digests[path], output.quant, inputs, basis=bases[output.quant])
         for output in outputs
         for path in output.paths
-    ]
-    return Batch(tuple(outputs), tuple(entries), notes)
+    }
+    return Batch(tuple(outputs), entries, notes)
 
 
 def fetch_weights(blueprint: Blueprint) -> None:
@@ -91,10 +92,20 @@ def _write_vocab(planned: Mapping[str, Files], inputs: Inputs, scratch: Path) ->
     [(name, header)] = files.items()
     path = scratch / name
     path.write_bytes(encode_header(header))
-    entry = _entry(path, hash_file(path), quant, inputs).model_copy(update={"role": "vocab"})
-    return Batch((Output(quant, (path,)),), (entry,), ())
+    entry = describe_file(path, hash_file(path), quant, inputs, role="vocab")
+    return Batch((Output(quant, (path,)),), {path: entry}, ())
 
 
-def _entry(path: Path, sha256: str, quant: str, inputs: Inputs) -> FileEntry:
+def describe_file(
+    path: Path, sha256: str, quant: str, inputs: Inputs, *, role: Role = "model", basis: str | None = None
+) -> FileEntry:
     size = path.stat().st_size
-    return FileEntry(name=path.name, role="model", size=size, sha256=sha256, quant=quant, inputs=inputs.of_quant(quant))
+    return FileEntry(
+        name=path.name,
+        role=role,
+        size=size,
+        basis=basis,
+        sha256=sha256,
+        quant=quant,
+        inputs=inputs.of_quant(quant),
+    )

@@ -1,6 +1,7 @@
 """What a recipe may say."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, field_validator, model_validator
@@ -105,6 +106,8 @@ class Recipe(Table):
             raise ValueError("imatrix.file fits one model; a recipe that watches needs imatrix.calibration")
         try:
             self.quant_names()
+            for capped in self.quality.max_kl if isinstance(self.quality.max_kl, Mapping) else ():
+                quant_name(capped, tuple(self.mixes))
         except UsageError as error:
-            raise ValueError(f"quants: {error.cause} {error.advice}".rstrip(".")) from None
+            raise ValueError(f"{error.cause} {error.advice}".rstrip(".")) from None
         return self

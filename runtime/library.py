@@ -1,14 +1,17 @@
 """Loading libllama through llama-cpp-python, and hearing what it logs. For use in child processes."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from ..core.child import Child
+from .interface import VARIABLE, describe_library
 
 LOG_LEVEL_ERROR = 4
 
@@ -17,11 +20,18 @@ _logs: list[list[str]] = []
 
 def runtime_version() -> str:
     """The runtime that judges, as reports, manifests and cards name it."""
-    return f"llama-cpp-python {version('llama-cpp-python')}"
+    return _version(os.environ.get(VARIABLE))
+
+
+@cache
+def _version(own_library: str | None) -> str:
+    pinned = f"llama-cpp-python {version('llama-cpp-python')}"
+    return f"{pinned} with {describe_library(Path(own_library))}" if own_library else pinned
 
 
 def runtime_child() -> Child:
     """A process for calls into libllama, which aborts on some inputs."""
+    runtime_version()  # Refuses a library that the bindings do not fit, before any call reaches it.
     return Child("llama.cpp")
 
 

@@ -17,6 +17,7 @@ from ..recipes.schema import Recipe
 from ..text.chat.roles import Roles
 from .chat import checks as chat
 from .mapping import checks as mapping
+from .projector import NAME as PROJECTOR_LOADS
 from .quants import checks as quants
 from .same_vocabulary import NAME as SAME_VOCABULARY
 from .vocab import checks as vocab
@@ -24,7 +25,7 @@ from .vocab.probes import ProbeOptions
 
 PROOF = "source_outputs"
 WEIGHT_CHECKS = (*mapping.CHECK_NAMES, *quants.CHECK_NAMES)
-CHECK_NAMES = (*vocab.CHECK_NAMES, *chat.CHECK_NAMES, SAME_VOCABULARY, *WEIGHT_CHECKS)
+CHECK_NAMES = (*vocab.CHECK_NAMES, *chat.CHECK_NAMES, SAME_VOCABULARY, *WEIGHT_CHECKS, PROJECTOR_LOADS)
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,17 @@ class Gate:
         """Needs no tensor, so it can refuse a source before its weights are downloaded."""
         table = self.recipe.tokenizer
         ids = vocab.vocab_checks(path, self.tokenizer, table, roles=self.roles.tokens, options=self.probes)
-        chats = chat.chat_checks(path, self.tokenizer, table, self.roles, options=self.probes, scratch=self.scratch)
+        chats = chat.chat_checks(
+            path, self.tokenizer, table, self.roles, options=self.probes, scratch=self.scratch
+        )
         return self.waived([*ids, *chats])
 
     def judge_header(self, metadata: Metadata) -> tuple[Check, ...]:
         """`judge_vocabulary` on a file that holds these keys alone."""
         path = self.scratch / "vocabulary.gguf"
-        path.write_bytes(encode_header(Header({k: v for k, v in metadata.items() if not k.startswith("split.")})))
+        path.write_bytes(
+            encode_header(Header({k: v for k, v in metadata.items() if not k.startswith("split.")}))
+        )
         try:
             return self.judge_vocabulary(path)
         finally:
@@ -79,7 +84,11 @@ class Gate:
         return self.waived(check for check in checks if check.name == PROOF)
 
     def judge_outputs(
-        self, model: MappedModel | None, keys: Metadata, outputs: Sequence[Output], known: Sequence[Check] = ()
+        self,
+        model: MappedModel | None,
+        keys: Metadata,
+        outputs: Sequence[Output],
+        known: Sequence[Check] = (),
     ) -> tuple[Check, ...]:
         """`known` are checks of quants judged earlier, which these are compared with."""
         checks = [self.judge_layout(model, output) for output in outputs] if model else []
@@ -109,7 +118,11 @@ class Gate:
             reason = "No sound file fits in the memory allowed."
             return self.waived(not_run(["chat_stops"], reason) if self.tokenizer.templates else ())
         check = chat.check_chat_stops(
-            fitting[-1], self.tokenizer, self.roles, trained=quants.is_trained(checks), threads=self.probes.threads
+            fitting[-1],
+            self.tokenizer,
+            self.roles,
+            trained=quants.is_trained(checks),
+            threads=self.probes.threads,
         )
         return self.waived([check.model_copy(update={"files": ()})] if check else [])
 

@@ -2,6 +2,7 @@
 
 import hashlib
 
+from ..convert.vocab.encoding import TRIGGERS
 from ..core.digests import digest_of
 from ..formats.header import Metadata, encode_entry, string
 from ..formats.header_reader import read_header
@@ -28,7 +29,7 @@ def vocabulary_digest(metadata: Metadata) -> str:
     keys = dict(vocabulary_keys(metadata))
     name = str(keys.pop("general.name", string("")).data).lower()
     entries = b"".join(encode_entry(key, keys[key]) for key in sorted(keys))
-    return digest_of(hashlib.sha256(entries).hexdigest(), [word for word in NAME_TRIGGERS if word in name])
+    return digest_of(hashlib.sha256(entries).hexdigest(), TRIGGERS.findall(name))
 
 
 def check_same_vocabulary(output: Output, probed: Metadata) -> Check:

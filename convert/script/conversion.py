@@ -1,0 +1,117 @@
+"""A model or a projector from llama.cpp's script. Every later stage treats the model as any other."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core import events
+from ...core.digests import digest_of
+from ...core.errors import SourceError
+from ...core.files import scratch_folder
+from ...core.source import SourceFiles, read_range
+from ...formats.header import Header, TensorInfo
+from ...formats.header_reader import read_header
+from ...formats.mapped import MappedModel, MappedTensor, ModelKind
+from ...formats.tensor_types import block_weights, byte_count
+from ...runtime.architectures import knows_architecture
+from ...runtime.ggml import dequantize
+from ...runtime.library import runtime_version
+from ...runtime.script import Script
+from ..checkpoint.select import weight_files
+from .staging import lossless_type, settings_files, stage
+
+SCRIPT_OUTPUT = "script.gguf"
+KEPT_KEYS = ("general.architecture", "tokenizer.ggml.token_type_count")
+
+
+def script_inputs(script: Script, files: SourceFiles) -> str:
+    """A hash of all but the weights that the script's tensors may depend on."""
+    names = [name for name in settings_files(files.sizes) if name.endswith("config.json")]
+    names = [name for name in names if name not in ("tokenizer_config.json", "generation_config.json")]
+    return digest_of(script.version, {name: files.digest(name) for name in names})
+
+
+def script_model(script: Script, files: SourceFiles, scratch: Path, *, outline: bool) -> MappedModel:
+    """An `outline` needs no download, and its tensors cannot be read."""
+    stored, path = lossless_type(files), scratch / SCRIPT_OUTPUT
+    header = _run(script, files, path, "--outtype", stored.lower(), outline=outline)
+    architecture = header.get("general.architecture")
+    if outline and not knows_architecture(architecture, scratch):
+        raise SourceError(
+            f"{files.label} is newer than the runtime: {runtime_version()} does not know {architecture}.",
+            "Build libllama from the same tree and set LLAMA_CPP_LIB_PATH, as docs/other-models.md shows.",
+        )
+    embedding = next((t for t in header.tensors if t.name == "token_embd.weight"), None)
+    if not embedding:
+        raise SourceError(
+            f"llama.cpp's script gave {files.label} no token embedding.", "It is not a text model."
+        )
+    origin = script_inputs(script, files)[:16]
+    return MappedModel(
+        kind=_kind(header),
+        metadata={
+            key: value
+            for key, value in header.metadata.items()
+            if key in KEPT_KEYS or not key.startswith(("general.", "tokenizer."))
+        },
+        tensors=tuple(_mapped(path, header, info, stored, origin) for info in header.tensors),
+        embedding_rows=embedding.shape[0],
+        weight_files=weight_files(files),
+        notes=(f"The tensors were mapped by llama.cpp's convert_hf_to_gguf.py ({script.version}).",),
+    )
+
+
+def write_projector(
+    script: Script, files: SourceFiles, path: Path, tensor_type: str, *, outline: bool
+) -> Header:
+    return _run(script, files, path, "--mmproj", "--outtype", tensor_type.lower(), outline=outline)
+
+
+def _run(script: Script, files: SourceFiles, path: Path, *options: str, outline: bool) -> Header:
+    title = "Asking llama.cpp's script for its tensors" if outline else "Running llama.cpp's script"
+    with events.step(title), scratch_folder(path.parent) as folder:
+        # The script takes the model's name from its folder's.
+        checkpoint = folder / "source" / files.label.rpartition("/")[2]
+        stage(files, checkpoint, hollow=outline)
+        script.run(checkpoint, folder / "mmproj-out.gguf", *options, outline=outline)
+        (folder / "mmproj-out.gguf").replace(path)
+    return read_header(path)
+
+
+def _kind(header: Header) -> ModelKind:
+    architecture, names = header.get("general.architecture"), [tensor.name for tensor in header.tensors]
+    if any(name.startswith("dec.") for name in names):
+        return "seq2seq"
+    if any(name.startswith("cls.") for name in names):
+        return "reranker"
+    pooled = header.get(f"{architecture}.pooling_type") or not header.get(
+        f"{architecture}.attention.causal", True
+    )
+    return "embedding" if pooled else "causal"
+
+
+def _mapped(path: Path, header: Header, info: TensorInfo, stored: str, origin: str) -> MappedTensor:
+    packed = partial(
+        _packed_rows, path, header.data_start + info.offset, byte_count(info.type, info.shape[-1])
+    )
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        return dequantize(info.type, packed(start, stop).ravel()).reshape(stop - start, -1)
+
+    return MappedTensor(
+        name=info.name,
+        shape=info.shape,
+        derivation=f"{info.name} of llama.cpp's script, with inputs {origin}",
+        read=read,
+        # Where the script departs from the type that it was asked for, the runtime needs that.
+        fixed_type=info.type if info.type != stored and len(info.shape) > 1 else None,
+        read_packed=packed if block_weights(info.type) > 1 else None,
+    )
+
+
+def _packed_rows(path: Path, offset: int, row_bytes: int, start: int, stop: int) -> NDArray[np.uint8]:
+    data = read_range(path, offset + start * row_bytes, (stop - start) * row_bytes)
+    return np.frombuffer(data, np.uint8).reshape(stop - start, row_bytes)

@@ -1,0 +1,64 @@
+"""The part of a source that llama.cpp's script may see: settings and weights, and no code."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ...core.documents import parse_json, read_text
+from ...core.source import SourceFiles
+from ..checkpoint.safetensors_header import LENGTH_BYTES
+from ..checkpoint.select import weight_files
+from ..checkpoint.weights import read_stored
+
+# They name classes for transformers to import, which may lie in another repository.
+CODE_KEYS = ("auto_map", "custom_pipelines")
+TOKENIZER_DATA = ("tokenizer.model",)
+
+
+def settings_files(names: Iterable[str]) -> tuple[str, ...]:
+    """Some of the script's classes look up a token's id, so the tokenizer's data is among them."""
+    return tuple(
+        name
+        for name in sorted(names)
+        if name in TOKENIZER_DATA
+        or (
+            name.endswith(".json")
+            and not name.endswith(".index.json")
+            and ("/" not in name or "Pooling/" in name)
+        )
+    )
+
+
+def stage(files: SourceFiles, folder: Path, *, hollow: bool) -> None:
+    """`hollow` safetensors files have their real header, and a hole in place of the data."""
+    weights = weight_files(files)
+    indexes = [
+        n for n in ("model.safetensors.index.json", "pytorch_model.bin.index.json") if n in files.sizes
+    ]
+    indexes = [name for name in indexes if len(weights) > 1 and Path(weights[0]).suffix in name]
+    for name in (*settings_files(files.sizes), *indexes, *weights):
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".json"):
+            path.write_text(json.dumps(_without_code(parse_json(read_text(files, name), name))))
+        elif hollow and name.endswith(".safetensors"):
+            length = int.from_bytes(files.read(name, 0, LENGTH_BYTES), "little")
+            path.write_bytes(files.read(name, 0, LENGTH_BYTES + length))
+            os.truncate(path, files.sizes[name])
+        else:
+            path.symlink_to(files.fetch(name).resolve())
+
+
+def lossless_type(files: SourceFiles) -> str:
+    """The narrowest type that holds the source's matrices as they are."""
+    matrices = (tensor for tensor in read_stored(files, weight_files(files)) if len(tensor.shape) > 1)
+    floats = {tensor.dtype for tensor in matrices} & {"F64", "F32", "F16", "BF16"}
+    return floats.pop() if floats in ({"BF16"}, {"F16"}) else "F32"
+
+
+def _without_code(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_code(item) for key, item in value.items() if key not in CODE_KEYS}
+    return value
