@@ -84,7 +84,9 @@ class MappedModel:
     `packing` names the quantization that the source came in, if any.
 
     Another converter's file may be right without equal keys: `implied` is what llama.cpp assumes for this
-    architecture where a key is absent, and the source leaves the value of `free_keys` open.
+    architecture where a key is absent, the source leaves the value of `free_keys` open, and `spare_tensors`
+    may be there to no effect.
+
     `layer_kinds` tells apart layers that compute differently with tensors of the same names and shapes.
     """
 
@@ -98,6 +100,7 @@ class MappedModel:
     packing: str | None = None
     implied: Metadata = field(default_factory=dict)
     free_keys: frozenset[str] = frozenset()
+    spare_tensors: frozenset[str] = frozenset()
     layer_kinds: tuple[str, ...] = ()
 
     @property

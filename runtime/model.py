@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from ..core.child import Child, ChildFailed
 from .library import llama, runtime_child
 
 Floats = NDArray[np.float32]
+Purpose = Literal["logits", "pooled", "states"]
 
 # Positions in one step. With 262,144 tokens in the vocabulary, their logits take 128 MiB.
 BATCH = 128
@@ -51,11 +52,12 @@ class Model:
 
     def pooled(self, ids: Sequence[int]) -> Floats:
         """The embedding, or a reranker's scores. A file without pooling gives the mean over the tokens."""
-        return self.embeddings(ids).mean(axis=0, dtype=np.float32)
+        vector: Floats = self._child.call(_embeddings, list(ids), "pooled").mean(axis=0)
+        return vector
 
-    def embeddings(self, ids: Sequence[int]) -> Floats:
-        """One row if the file pools, else one for each token."""
-        return self._child.call(_embeddings, list(ids))
+    def token_states(self, ids: Sequence[int]) -> Floats:
+        """One row for each id: the model's output before any pooling."""
+        return self._child.call(_embeddings, list(ids), "states")
 
     def generate(self, ids: Sequence[int], budget: int) -> Generation:
         """The likeliest tokens, until one ends generation, or the budget or the context runs out."""
@@ -99,17 +101,17 @@ class _Session:
         self.vocab = llama().llama_model_get_vocab(model)
         self.vocab_size: int = llama().llama_vocab_n_tokens(self.vocab)
         self.has_encoder: bool = llama().llama_model_has_encoder(model)
-        self.contexts: dict[bool, Any] = {}
+        self.contexts: dict[Purpose, Any] = {}
 
-    def fresh_context(self, embeddings: bool) -> Any:
-        if embeddings not in self.contexts:
-            self.contexts[embeddings] = self._new_context(embeddings)
-        if memory := llama().llama_get_memory(self.contexts[embeddings]):
+    def fresh_context(self, purpose: Purpose) -> Any:
+        if purpose not in self.contexts:
+            self.contexts[purpose] = self._new_context(purpose)
+        if memory := llama().llama_get_memory(self.contexts[purpose]):
             llama().llama_memory_clear(memory, True)
-        return self.contexts[embeddings]
+        return self.contexts[purpose]
 
-    def _new_context(self, embeddings: bool) -> Any:
-        api = llama()
+    def _new_context(self, purpose: Purpose) -> Any:
+        api, embeddings = llama(), purpose != "logits"
         params = api.llama_context_default_params()
         params.n_ctx = self.length
         # Attention in both directions must see the whole input in one step.
@@ -118,6 +120,8 @@ class _Session:
         )
         params.n_threads = params.n_threads_batch = self.threads
         params.embeddings = embeddings
+        if purpose == "states":
+            params.pooling_type = api.LLAMA_POOLING_TYPE_NONE
         if self.exact:
             params.type_k = params.type_v = api.GGML_TYPE_F32
             params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
@@ -165,7 +169,7 @@ def _floats(pointer: Any, rows: int, width: int) -> Floats:
 
 
 def _begin(ids: list[int], encoder_ids: list[int]) -> list[int]:
-    context = _session.fresh_context(embeddings=False)
+    context = _session.fresh_context("logits")
     if not _session.has_encoder:
         return ids
     _session.run(llama().llama_encode, context, encoder_ids, 0, all_outputs=True)
@@ -173,13 +177,13 @@ def _begin(ids: list[int], encoder_ids: list[int]) -> list[int]:
 
 
 def _logits(ids: list[int], position: int, all_outputs: bool = True) -> Floats:
-    context = _session.contexts[False]
+    context = _session.contexts["logits"]
     _session.run(llama().llama_decode, context, ids, position, all_outputs)
     return _floats(llama().llama_get_logits(context), len(ids) if all_outputs else 1, _session.vocab_size)
 
 
-def _embeddings(ids: list[int]) -> Floats:
-    api, context = llama(), _session.fresh_context(embeddings=True)
+def _embeddings(ids: list[int], purpose: Purpose) -> Floats:
+    api, context = llama(), _session.fresh_context(purpose)
     step = (
         api.llama_decode if api.llama_get_memory(context) and not _session.has_encoder else api.llama_encode
     )

@@ -87,6 +87,7 @@ def _map_cache_sharing(m: Mapper, sliding: list[bool]) -> int:
     m.key("attention.shared_kv_layers", u32(shared), implied=u32(0))
     for n in range(own, len(sliding)):
         m.skip(rf"layers\.{n}\.self_attn\.(k_proj|v_proj|k_norm)\..*")  # Saved, but never used.
+        m.spare_tensors.update(f"blk.{n}.attn_{name}.weight" for name in ("k", "v", "k_norm"))
     return own
 
 

@@ -43,6 +43,7 @@ def map_weights(m: Mapper) -> None:
     scale = heads.width**-0.5 if config.get("scale_decoder_outputs") else 1.0
     m.put("output.weight", (own_head(m, name) or embedding).times(scale))
     m.skip(r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight")  # Never used.
+    m.spare_tensors.add("dec.blk.0.cross_attn_rel_b.weight")
     for block in m.blocks("decoder.block", "dec.blk", "num_decoder_layers"):
         _map_attention(block, heads, "attn", "layer.0", "SelfAttention")
         _map_attention(block, heads, "cross_attn", "layer.1", "EncDecAttention")

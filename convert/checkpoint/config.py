@@ -11,7 +11,8 @@ LARGEST_SIZE = 2**31 - 1
 LARGEST_FLOAT = 3e38
 # Settings of training, of generation and of bookkeeping.
 INERT = re.compile(
-    r".*(dropout|pdrop|_token_id|_token_index|initializer|loss|lora_|vision|image|audio).*|(output|summary|router)_.*"
+    r".*(dropout|pdrop|_token_id|_token_index|initializer|loss|vision|image|audio).*"
+    r"|(output|summary|router_aux|router_jitter|lora)_.*"
     r"|architectures|transformers_version|use_cache|return_dict|id2label|label2id|problem_type|pretraining_tp"
     r"|chunk_size_feed_forward|is_encoder_decoder|tie_word_embeddings"
 )
@@ -40,7 +41,7 @@ class Config:
         return default if value is None else value
 
     def accept(self, *keys: str) -> None:
-        """These are understood, and need nothing: they repeat others, or do not bear on the converted part."""
+        """These need nothing: they repeat other settings, or do not bear on the converted part."""
         self._read.update(map(self.spelling, keys))
 
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:

@@ -80,4 +80,5 @@ def mxfp4(blocks: Lazy, exponents: Lazy) -> Lazy:
 def _nibbles(pairs: Array) -> Array:
     # Widened to 16 bits, a byte's high half can move into a byte of its own.
     wide = pairs.astype("<u2")
-    return ((wide | wide << 4) & 0x0F0F).view(np.uint8)
+    spread: Array = (wide | wide << 4) & 0x0F0F
+    return spread.view(np.uint8)

@@ -64,9 +64,9 @@ def transformers_config(config_type: str, settings: dict[str, Any]) -> Any:
     try:
         return CONFIG_MAPPING[config_type](**copy.deepcopy(without_loading_keys(settings)))
     except Exception as error:
-        reason = " ".join(str(error).split())
+        reason = " ".join(f"{type(error).__name__}: {error}".split())
         raise SourceError(
-            f"transformers does not accept config.json as {config_type}: {type(error).__name__}: {reason:.400}",
+            f"transformers does not accept config.json as {config_type}: {reason:.400}",
             "Mend that setting, or restore the file from its origin.",
         ) from None
 

@@ -68,7 +68,7 @@ def _stored(file: str, name: str, tensor: Any, offsets: dict[int, int]) -> Store
 
 
 class _Skimmer(io.BufferedReader):
-    """For the format before torch 1.6, which lists no offsets: notes where each storage would be read from."""
+    """Notes where each storage would be read from, as the format before torch 1.6 lists no offsets."""
 
     def __init__(self, path: str) -> None:
         super().__init__(io.FileIO(path))

@@ -21,7 +21,7 @@ SHARD = re.compile(
 )
 OTHER_WEIGHTS = (".safetensors", ".gguf", ".onnx", ".h5", ".msgpack", ".pth", ".pt", ".ckpt", ".distcp")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-MERGE_ADAPTER = "Merge the adapter into its 16-bit base model (PEFT's merge_and_unload), save the result, and convert that."
+MERGE_ADAPTER = "Merge the adapter into its 16-bit base (PEFT's merge_and_unload), and convert the result."
 COMPLETE_COPY = "Get a complete copy of the checkpoint."
 
 
@@ -59,7 +59,7 @@ def select_weights(files: SourceFiles) -> Selection:
     if names[0].endswith(".bin") and find_spec("torch") is None:
         raise SourceError(
             f"{names[0]} is a torch pickle, and reading one needs torch.",
-            "Install the `reference` extra (pip install 'ggufpress[reference]'), or save the model as safetensors.",
+            "Install the `reference` extra (pip install 'ggufpress[reference]'), or use safetensors.",
         )
     warnings = []
     if names[0] in WEIGHT_NAMES and (f"{names[0]}.index.json" in files.sizes or _shards(files, names[0])):
@@ -130,8 +130,8 @@ def _no_weights(files: SourceFiles) -> SourceError:
         )
     others = [name for name in files.sizes if name.endswith(OTHER_WEIGHTS)]
     return SourceError(
-        f"{files.label} has no weights: no model.safetensors, no shards of it and no pytorch_model.bin.",
-        f"It has {', '.join(others[:3])}. Use the folder or repository that transformers' save_pretrained wrote."
+        f"{files.label} has no weights: no model.safetensors, pytorch_model.bin or shards of either.",
+        f"It has {', '.join(others[:3])}. Use the checkpoint that transformers' save_pretrained wrote."
         if others
         else COMPLETE_COPY,
     )

@@ -22,6 +22,11 @@ TRAINING_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_w
 OLD_SUFFIXES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 ADAPTER_TENSOR = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer)\b")
 ACTIVATION_SCALES = r".*[._](input_scale|input_scale_ub|activation_scale|[kv]_scale|kv_scale)"
+OTHER_SENSES = (
+    r"(vision_tower|visual|vision_model|vision_embedder|multi_modal_projector|mm_projector|embed_vision"
+    r"|audio_tower|embed_audio)\..*"
+)
+NOT_TEXT = re.compile(rf"{OTHER_SENSES}|mtp\..*")
 FLOATS = ("F32", "F16", "BF16")
 FP8 = ("F8_E4M3", "F8_E5M2")
 UNPACKED = "Convert the 16-bit model that it was made from, or restore config.json from its origin."
@@ -57,7 +62,7 @@ class Weights:
                 )
             if (twin := self.stored.setdefault(plain_name(tensor.name), tensor)) is not tensor:
                 raise SourceError(
-                    f"One tensor is there twice: {twin.name} in {twin.file}, and {tensor.name} in {tensor.file}.",
+                    f"{twin.name} in {twin.file} is there again, as {tensor.name} in {tensor.file}.",
                     "The files come from different saves. Save the model again into an empty folder.",
                 )
         self.unused = dict(self.stored)

@@ -89,7 +89,7 @@ def ignore_window(m: Mapper) -> None:
         m.ignored.append(
             IgnoredSetting(
                 "sliding_window",
-                f"llama.cpp ignores the sliding window of {window:,} tokens and attends to the whole context.",
+                f"llama.cpp ignores the sliding window of {window:,} tokens, and attends to all of them.",
                 {"sliding_window": None} | ({"layer_types": [FULL] * layers} if kinds else {}),
                 agrees_up_to=window,
             )

@@ -57,6 +57,7 @@ def own_head(m: Mapper, embedding: str) -> Lazy | None:
             "The weights lack lm_head.weight, and config.json does not tie the output head to the embedding.",
             "Save the model with its head. Set tie_word_embeddings to true only if it was trained that way.",
         )
+    m.spare_tensors.add("output.weight")
     return None
 
 
@@ -72,8 +73,9 @@ def begin_encoder(m: Mapper, architecture: str, context: int) -> Heads:
 def map_pooling(m: Mapper) -> None:
     mode = "rank" if m.kind == "reranker" else m.pooling
     m.key("pooling_type", u32(int(PoolingType[(mode or "mean").upper()])))
-    if mode is None:
+    if mode in (None, "rank"):  # llama-server's --rerank chooses the second by itself.
         m.free_keys.add(f"{m.architecture}.pooling_type")
+    if mode is None:
         m.notes.append(
             "The source names no pooling, so the file takes the mean, as sentence-transformers would."
         )
@@ -86,7 +88,6 @@ def map_labels(m: Mapper) -> int:
         m.config.refuse("id2label", "a classifier needs at least one label")
     labels = [str(names[number]) for number in sorted(names, key=int)]
     m.key("classifier.output_labels", string(labels))
-    m.free_keys.add(f"{m.architecture}.classifier.output_labels")
     return len(labels)
 
 

@@ -1,4 +1,4 @@
-"""From a source to its mapped model: find the family's file, judge the config, then account for the tensors."""
+"""From a source to its mapped model: find its family, judge the config, then account for the tensors."""
 
 import pkgutil
 import re
@@ -16,15 +16,11 @@ from ..checkpoint.config import Config
 from ..checkpoint.packing import read_packing
 from ..checkpoint.pooling import read_pooling
 from ..checkpoint.select import refuse_lone_adapter, select_weights
-from ..checkpoint.weights import Weights
+from ..checkpoint.weights import OTHER_SENSES, Weights
 from .mapper import Mapper
 
 # FSDP training puts its own name before the class's.
 CLASS_NAME = re.compile(r"(?:FSDP)?(\w+?)(?:Text)?(For[A-Z]\w+|(?:(?:With)?LMHead|Encoder)?Model)")
-OTHER_SENSES = (
-    r"(vision_tower|visual|vision_model|vision_embedder|multi_modal_projector|mm_projector|embed_vision"
-    r"|audio_tower|embed_audio)\..*"
-)
 
 
 def supported_architectures() -> tuple[str, ...]:

@@ -79,6 +79,7 @@ class Mapper(Block):
         self.metadata: dict[str, Value] = {}
         self.implied: dict[str, Value] = {}
         self.free_keys: set[str] = set()
+        self.spare_tensors: set[str] = set()
         self.tensors: list[MappedTensor] = []
         self.notes: list[str] = []
         self.ignored: list[IgnoredSetting] = []
@@ -123,7 +124,7 @@ class Mapper(Block):
             raise SourceError(
                 f"The weights hold {', '.join(left[:NAMES_SHOWN]):.600}{more}, "
                 f"for which this config of {self.config.type} has no place.",
-                f"If that is left over from training, load the model and save it again without it. {SAME_SAVE}",
+                f"If that is left over from training, save the model again without it. {SAME_SAVE}",
             )
         return MappedModel(
             self.kind,
@@ -136,6 +137,7 @@ class Mapper(Block):
             packing=packing,
             implied=self.implied,
             free_keys=frozenset(self.free_keys),
+            spare_tensors=frozenset(self.spare_tensors),
             layer_kinds=tuple(self.layer_kinds),
         )
 

@@ -1,0 +1,153 @@
+"""Every family against transformers, in the real llama.cpp. A new architecture needs one row in `EXACT`."""
+
+import numpy as np
+import pytest
+
+from ggufpress.convert.architectures import supported_architectures
+from ggufpress.convert.quantize.plan import Mix, plan_types
+from ggufpress.convert.quantize.write import write_files
+from ggufpress.formats.header import Header
+from ggufpress.runtime.model import open_model
+from ggufpress.validate.mapping.proof import bare_vocabulary
+from support.proofs import mapped, prove
+from support.tiny_models import FULL, LINEAR, SLIDING, add_pooling, rope, tiny_checkpoint
+
+# ggml's GELU comes from a table of 16-bit floats.
+TIGHT, GELU, GEMMA4 = 1e-9, 1e-6, 5e-6
+YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
+LONGROPE = {"long_factor": [1 + n / 2 for n in range(16)], "short_factor": [1 + n / 20 for n in range(16)]}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
+GEMMA4_LARGE = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "final_logit_softcapping": None}
+RERANKER = {"head": "ForSequenceClassification", "num_labels": 1}
+
+EXACT = {
+    "llama": ("llama", {}, TIGHT),
+    "llama tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}, TIGHT),
+    "llama linear": ("llama", rope("linear", factor=3.0), TIGHT),
+    "llama llama3": ("llama", rope("llama3", low_freq_factor=1.5, high_freq_factor=6.0, **YARN), TIGHT),
+    "llama yarn": ("llama", rope("yarn", attention_factor=1.3, **YARN), TIGHT),
+    "llama yarn, folded": ("llama", rope("yarn", beta_fast=8, beta_slow=2, truncate=False, **YARN), TIGHT),
+    "llama proportional": ("llama", rope("proportional", partial_rotary_factor=0.5, factor=2.0), TIGHT),
+    "mistral": ("mistral", {"dtype": "bfloat16"}, TIGHT),
+    "mixtral": ("mixtral", {}, TIGHT),
+    "mixtral fused": ("mixtral", {"fused": True}, TIGHT),
+    "smollm3": ("smollm3", {}, TIGHT),
+    "granite": ("granite", {"dtype": "float16"}, TIGHT),
+    "qwen2": ("qwen2", rope("yarn", **YARN), TIGHT),
+    "qwen3": ("qwen3", {}, TIGHT),
+    "qwen3_moe": ("qwen3_moe", {}, TIGHT),
+    "qwen3_moe fused": ("qwen3_moe", {"fused": True}, TIGHT),
+    "qwen3_5": ("qwen3_5_text", {}, TIGHT),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"layer_types": [FULL, LINEAR, LINEAR, FULL]}, TIGHT),
+    "gemma2": ("gemma2", {}, GELU),
+    "gemma2 without caps": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}, GELU),
+    "gemma2 as deep as 27B": ("gemma2", {"num_hidden_layers": 46, "width": 16, "max_position_embeddings": 64}, 1e-4),
+    "gemma3": ("gemma3_text", {}, GELU),
+    "gemma3 in another pattern": ("gemma3_text", {"layer_types": [FULL, SLIDING, SLIDING] * 2}, GELU),
+    "gemma3 as deep as 27B": ("gemma3_text", {"num_hidden_layers": 62, "width": 16, "max_position_embeddings": 64}, 1e-4),
+    "gemma4": ("gemma4_text", {}, GEMMA4),
+    "gemma4 large": ("gemma4_text", GEMMA4_LARGE | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}, GEMMA4),
+    "gemma4 with experts": ("gemma4_text", GEMMA4_EXPERTS | {"seed": 1}, GEMMA4),
+    "phi3": ("phi3", {}, TIGHT),
+    "gpt2": ("gpt2", {}, GELU),
+    "gpt2 scaled by depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}, GELU),
+    "gpt_oss": ("gpt_oss", {}, TIGHT),
+    "deepseek_v3": ("deepseek_v3", {}, TIGHT),
+    "deepseek_v3 plain": (
+        "deepseek_v3",
+        rope("yarn", **YARN) | {"q_lora_rank": None, "rope_interleave": False, "fused": True}
+        | {"n_group": 2, "topk_group": 2, "norm_topk_prob": False},
+        TIGHT,
+    ),
+    "bert": ("bert", {}, GELU),
+    "bert with a masked-LM head": ("bert", {"head": "ForMaskedLM"}, GELU),
+    "roberta": ("roberta", {"head": "ForMaskedLM"}, GELU),
+    "xlm_roberta": ("xlm-roberta", RERANKER, 2e-3),
+    "modernbert": ("modernbert", {"head": "ForMaskedLM"}, GELU),
+    "modernbert reranker": ("modernbert", RERANKER | {"hidden_activation": "silu", "num_labels": 3}, 1e-4),
+    "t5": ("t5", {}, TIGHT),
+    "t5 gated": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}, GELU),
+    "t5 with a deeper decoder": ("t5", {"num_decoder_layers": 4}, TIGHT),
+    "t5 encoder": ("t5", {"head": "ForTextEncoding"}, GELU),
+}  # fmt: skip
+
+# llama.cpp cannot honour these. The last number is the length up to which the two agree.
+LIMITED = {
+    "mistral": ("mistral", {"sliding_window": 600}, "sliding_window", 600),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}, "sliding_window", 40),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}, "no_rope_layers", 0),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob", 0),
+    "gpt_oss": ("gpt_oss", rope("yarn", truncate=False, **YARN), "yarn", 0),
+    "gpt_oss clamp": ("gpt_oss", {"swiglu_limit": 1.0}, "swiglu_limit", 0),
+    "deepseek_v3": ("deepseek_v3", rope("yarn", beta_fast=1, mscale=1, mscale_all_dim=1, **YARN), "yarn", 0),
+    "llama longrope": ("llama", rope("longrope", **YARN, **LONGROPE), "longrope", 0),
+    "phi3": ("phi3", {"width": 128, "original_max_position_embeddings": 256} | rope("longrope", **LONGROPE), "longrope", 0),
+    "bert": ("bert", RERANKER, "token_types", 0),
+    "t5": ("t5", {"relative_attention_max_distance": 40}, "relative_attention_max_distance", 4),
+}  # fmt: skip
+
+# These share their whole mapping with a family above, and are proved in test_saved_forms.py.
+ALIASES = {"kimi_k2", "kimi_k25", "mistral3"}
+
+
+def error(figures, prefix=""):
+    if f"{prefix}token_cosine" in figures:
+        return 1 - figures[f"{prefix}token_cosine"]
+    return figures.get(f"{prefix}kl", figures.get(f"{prefix}score_difference"))
+
+
+def test_every_architecture_has_a_row():
+    assert set(supported_architectures()) - ALIASES <= set(EXACT)
+
+
+@pytest.mark.parametrize("case", EXACT)
+def test_gives_the_outputs_of_transformers(case, tmp_path):
+    family, settings, bound = EXACT[case]
+    check = prove(tiny_checkpoint(tmp_path / "source", family, **settings), tmp_path)
+    assert check.status == "passed", check.summary
+    assert error(check.figures) < bound
+
+
+@pytest.mark.parametrize("case", LIMITED)
+def test_an_ignored_setting_is_measured(case, tmp_path):
+    family, settings, name, length = LIMITED[case]
+    check = prove(tiny_checkpoint(tmp_path / "source", family, **settings), tmp_path)
+    assert check.status == "limited", check.summary
+    assert error(check.figures) < (2e-3 if family == "bert" else TIGHT)
+    assert error(check.figures, "true_") > max(1e-4, 10 * error(check.figures))
+    [limit] = check.limits
+    assert limit.name == name
+    assert f"{error(check.figures, 'true_'):.2g}" in limit.description
+    assert (f"up to {length} tokens" in limit.description) == bool(length)
+
+
+def test_dynamic_rope_agrees_within_the_trained_length(tmp_path):
+    check = prove(tiny_checkpoint(tmp_path / "source", **rope("dynamic", factor=2.0)), tmp_path)
+    assert check.status == "limited"
+    assert check.figures["true_kl"] < TIGHT
+    assert "up to 1,024 tokens" in check.limits[0].description
+
+
+@pytest.mark.parametrize(("family", "mode"), [("bert", "cls_token"), ("qwen3", "lasttoken")])
+def test_pools_as_sentence_transformers_does(family, mode, tmp_path):
+    folder = tiny_checkpoint(tmp_path / "source", family, head="")
+    add_pooling(folder, mode, ["Normalize"])
+    assert mapped(folder).setting("pooling_type") == {"cls_token": 2, "lasttoken": 3}[mode]
+    assert prove(folder, tmp_path).figures["cosine"] > 1 - GELU
+
+
+@pytest.mark.parametrize("name", sorted(set(supported_architectures()) - ALIASES))
+def test_q4_k_m_loads_and_runs(name, tmp_path):
+    family, settings, _ = EXACT[name]
+    model = mapped(tiny_checkpoint(tmp_path / "source", family, **settings | {"width": 256}))
+    tensors = plan_types(model, [Mix("Q4_K_M", "Q4_K_M")])["Q4_K_M"]
+    assert "Q4_K" in {tensor.type for tensor in tensors}
+    path = tmp_path / "tiny.gguf"
+    write_files(
+        model, {path: Header(bare_vocabulary(model) | model.metadata, tensors)}, threads=1, kernels="ggml"
+    )
+    with open_model(path, threads=1, exact=False, context=32) as running:
+        run = running.logits if model.kind in ("causal", "seq2seq") else running.pooled
+        first, second = run([5, 6, 7, 8]), run([9, 6, 7, 8])
+    assert np.isfinite(first).all()
+    assert not np.allclose(first, second)

@@ -1,0 +1,189 @@
+"""Tiny random checkpoints of each family, made and saved by transformers, with settings off their defaults."""
+
+import copy
+import json
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from support.parts import ROOT
+
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+VOCABULARY = 300
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+TINY_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def rope(rope_type="default", rope_theta=5000.0, **parameters):
+    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": rope_theta, **parameters}}
+
+
+def family_settings(family, width):
+    head = width // 4
+    base = {
+        "hidden_size": width,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 1024,
+    }
+    dense = base | {"intermediate_size": 2 * width}
+    decoder = dense | {"num_key_value_heads": 2, "rms_norm_eps": 1e-4} | rope()
+    wide_heads = decoder | {"head_dim": 2 * head}
+    gemma = wide_heads | {"sliding_window": 48, "final_logit_softcapping": 20.0}
+    two_ropes = {SLIDING: rope(rope_theta=700.0)["rope_parameters"], FULL: rope()["rope_parameters"]}
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": width}
+    qwen35 = wide_heads | rope(partial_rotary_factor=0.5, mrope_section=[head // 4, head // 8, head // 8])
+    qwen35 |= {"num_hidden_layers": 4, "rms_norm_eps": 1e-6, "linear_conv_kernel_dim": 3}
+    qwen35 |= {"linear_key_head_dim": head, "linear_value_head_dim": head}
+    qwen35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+    encoder = dense | {"max_position_embeddings": 320, "layer_norm_eps": 1e-4}
+    return {
+        "llama": wide_heads,
+        "mistral": wide_heads | {"sliding_window": None},
+        "mixtral": decoder | {"num_local_experts": 6, "num_experts_per_tok": 2},
+        "smollm3": decoder | {"num_hidden_layers": 5},
+        "granite": decoder
+        | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2}
+        | {"logits_scaling": 1.5},
+        "qwen2": decoder,
+        "qwen3": wide_heads,
+        "qwen3_moe": wide_heads | experts | {"norm_topk_prob": True},
+        "qwen3_5_text": qwen35,
+        "qwen3_5_moe_text": {key: value for key, value in qwen35.items() if key != "intermediate_size"}
+        | experts
+        | {"shared_expert_intermediate_size": 2 * width},
+        "gemma2": gemma | {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 4.0},
+        "gemma3_text": gemma
+        | {"num_hidden_layers": 6, "query_pre_attn_scalar": 20}
+        | {"rope_parameters": two_ropes | {FULL: rope("linear", factor=4.0)["rope_parameters"]}},
+        "gemma4_text": gemma
+        | {"num_hidden_layers": 6, "layer_types": [SLIDING, SLIDING, FULL] * 2, "global_head_dim": 4 * head}
+        | {"rope_parameters": two_ropes | {FULL: rope("proportional", partial_rotary_factor=0.5)["rope_parameters"]}}
+        | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 3, "use_double_wide_mlp": True},
+        "phi3": decoder | rope(partial_rotary_factor=0.75),
+        "gpt2": {"n_embd": width, "n_layer": 2, "n_head": 4, "n_positions": 320, "n_inner": 3 * width}
+        | {"layer_norm_epsilon": 1e-4},
+        "gpt_oss": wide_heads
+        | rope("yarn", factor=4.0, original_max_position_embeddings=256)
+        | {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 48},
+        "deepseek_v3": decoder
+        | rope("yarn", factor=4.0, original_max_position_embeddings=256, mscale=0.8, mscale_all_dim=0.8)
+        | {"num_hidden_layers": 3, "num_key_value_heads": 4, "first_k_dense_replace": 1}
+        | {"q_lora_rank": width // 2, "kv_lora_rank": width, "v_head_dim": head}
+        | {"qk_nope_head_dim": 2 * head, "qk_rope_head_dim": head // 2, "moe_intermediate_size": width}
+        | {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+        | {"n_shared_experts": 2, "routed_scaling_factor": 1.7},
+        "bert": encoder | {"type_vocab_size": 3},
+        "roberta": encoder | {"type_vocab_size": 1, "pad_token_id": 1},
+        "xlm-roberta": encoder | {"type_vocab_size": 1, "pad_token_id": 2},
+        "modernbert": dense
+        | {"num_hidden_layers": 4, "local_attention": 40, "norm_eps": 1e-4, "rope_parameters": two_ropes}
+        | {"cls_token_id": 1, "sep_token_id": 2},
+        "t5": {"d_model": width, "d_kv": 2 * head, "d_ff": 2 * width, "num_layers": 3, "num_heads": 4}
+        | {"num_decoder_layers": 2, "relative_attention_num_buckets": 16, "decoder_start_token_id": 0},
+    }[family]  # fmt: skip
+
+
+def tiny_model(family="llama", *, vocab_size=VOCABULARY, width=64, head=None, seed=0, **changes):
+    """`head` is the end of an Auto class's name, such as ForMaskedLM. K-quants need a width of 256."""
+    import transformers
+
+    settings = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "vocab_size": vocab_size}
+    settings |= {"vocab_size_per_layer_input": vocab_size} if family == "gemma4_text" else {}
+    config = transformers.AutoConfig.for_model(
+        family, **copy.deepcopy(settings | family_settings(family, width) | changes)
+    )
+    usual = "" if "bert" in family else "ForSeq2SeqLM" if family == "t5" else "ForCausalLM"
+    model = getattr(transformers, f"AutoModel{usual if head is None else head}").from_config(config)
+    return randomized(model, family, seed)
+
+
+def randomized(model, family, seed=0):
+    """Weights large enough, and norms uneven enough, that any slip in the mapping shows."""
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    stored_less_one = family.startswith(("gemma2", "gemma3", "qwen3_5"))
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if tensor.ndim > 1:
+            inputs = tensor.shape[-2 if family == "gpt2" and ".h." in name else -1]
+            values = noise / inputs**0.5 * (0.25 if family == "t5" and name.endswith(".q.weight") else 1)
+            values *= 3 if "lm_head" in name and not family.startswith("gemma") else 1
+            values = (
+                noise * 0.02
+                if family.startswith("gemma") and ("embed" in name or "lm_head" in name)
+                else values
+            )
+        elif "bias" in name or "sinks" in name or "A_log" in name:
+            values = 0.2 * noise
+        else:
+            values = 1 + 0.2 * noise
+            values *= (
+                0.5 if family == "gemma4_text" and name.endswith(("q_norm.weight", "k_norm.weight")) else 1
+            )
+            values *= 15 if family.startswith("gemma") and name.endswith("model.norm.weight") else 1
+            values -= 1 if stored_less_one and "linear_attn" not in name else 0
+        tensor.copy_(values)
+    return model.eval()
+
+
+def tiny_checkpoint(folder, family="llama", *, dtype="float32", fused=False, **options):
+    """A folder with a config, weights and a tokenizer. `fused` keeps experts as transformers holds them."""
+    import torch
+
+    model = tiny_model(family, **options).to(getattr(torch, dtype))
+    model.save_pretrained(folder, save_original_format=not fused)
+    add_tokenizer(folder)
+    return Path(folder)
+
+
+def add_tokenizer(folder):
+    """A byte-level BPE of `VOCABULARY` tokens."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train([str(ROOT / "validate" / "texts" / "prose.txt")], trainer)
+    tokenizer.save(str(Path(folder, "tokenizer.json")))
+    roles = dict(zip(["pad_token", "bos_token", "eos_token"], SPECIAL_TOKENS, strict=True))
+    write_json(Path(folder, "tokenizer_config.json"), {"tokenizer_class": "PreTrainedTokenizerFast", **roles})
+
+
+def write_json(path, value):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(value))
+
+
+def edit_config(folder, remove=(), **changes):
+    path = Path(folder, "config.json")
+    write_json(
+        path,
+        {key: value for key, value in json.loads(path.read_text()).items() if key not in remove} | changes,
+    )
+
+
+def edit_weights(folder, change):
+    """`change` gets the dictionary of torch tensors, and edits it or returns another."""
+    from safetensors.torch import load_file, save_file
+
+    path = Path(folder, "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    changed = change(tensors)
+    save_file(changed if isinstance(changed, dict) else tensors, path, metadata={"format": "pt"})
+
+
+def add_pooling(folder, mode="mean_tokens", more_modules=()):
+    """The files with which sentence-transformers makes a model an embedding model."""
+    kinds = [("Transformer", ""), ("Pooling", "1_Pooling"), *((kind, f"2_{kind}") for kind in more_modules)]
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for kind, path in kinds]
+    write_json(Path(folder, "modules.json"), modules)
+    write_json(
+        Path(folder, "1_Pooling", "config.json"),
+        {"pooling_mode_max_tokens": False, f"pooling_mode_{mode}": True},
+    )
