@@ -48,6 +48,7 @@ def ggml() -> ctypes.CDLL:
         ("ggml_quantize_requires_imatrix", ctypes.c_bool, (kind,)),
         ("ggml_validate_row_data", ctypes.c_bool, (kind, pointer, ctypes.c_size_t)),
         ("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), (kind,)),
+        ("ggml_op_name", ctypes.c_char_p, (kind,)),
     ):
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
@@ -97,3 +98,15 @@ def as_bytes(array: NDArray[Any]) -> Bytes:
 def is_finite(tensor_type: str, data: Bytes) -> bool:
     """Whether every value or block scale is finite: the test that llama-quantize applies."""
     return bool(ggml().ggml_validate_row_data(TYPE_IDS[tensor_type], data.ctypes.data, data.size))
+
+
+@cache
+def fuses_multiply_add() -> bool:
+    """Whether ggml's compiler fused `x * inverse + 8.5` in Q4_0, as compilers for ARM do by default."""
+    rows = np.zeros((64, 32), np.float32)
+    rows[:, 0] = np.linspace(-1, -2, len(rows))
+    # Each second weight lies on the border of levels 0 and 1, where one rounding more or less shows.
+    scales = rows[:, 0] / -8
+    rows[:, 1] = scales * -7.5
+    unfused = (rows[:, 1] * (1 / scales) + 8.5).astype(np.uint8)
+    return not np.array_equal(quantize("Q4_0", rows).reshape(len(rows), -1)[:, 3] & 0xF, unfused)

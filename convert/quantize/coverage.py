@@ -1,7 +1,7 @@
 """An importance matrix held against a model: its shape, its values and what it covers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
@@ -45,6 +45,22 @@ def usable_importance(model: MappedModel, matrix: ImportanceMatrix) -> dict[str,
         fault = "holds only zeros for this model" if matched else "names none of this model's tensors"
         raise SourceError(f"The importance matrix {fault}.", RECOMPUTE)
     return usable
+
+
+def coverage_notes(matrix: ImportanceMatrix, usable: Container[str], quantized: Iterable[str]) -> list[str]:
+    """What the report must disclose about the `quantized` tensors."""
+    names, notes = [name for name in quantized if name not in EXEMPT_TENSORS], []
+    if uncovered := [name for name in names if name not in usable]:
+        notes.append(
+            f"The importance matrix has no values, or runs of zeros, for {some_names(uncovered)}. "
+            "Such tensors are quantized without it, and at 4 bits where their type needs one."
+        )
+    if partly := [name for name in names if name in usable and not matrix.entries[name].counts.all()]:
+        notes.append(
+            f"The calibration text never reached some experts in {some_names(partly)}. "
+            "In those experts all columns count alike."
+        )
+    return notes
 
 
 def some_names(names: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """One pass over a model that writes all of its files."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,12 +17,16 @@ from ...formats.quants import UNQUANTIZED
 from ...formats.tensor_types import byte_count
 from ...runtime import ggml
 from ...runtime.ggml import Floats
-from .coverage import EXEMPT_TENSORS, some_names, usable_importance
+from .coverage import coverage_notes, usable_importance
 from .encode import Quantizer, encode_chunk
 from .pool import run_in_order
+from .sampled import SampledKernels
 from .sink import Piece, Sink
 
 COPY_BYTES = 4 << 20
+# ggml has finished a smaller model before numba is imported.
+KERNELS_FROM_WEIGHTS = 1 << 22
+UNWEIGHED_TYPES = (*UNQUANTIZED, "Q8_0", "MXFP4")
 
 Kernels = Literal["numba", "ggml"]
 RangeReader = Callable[[int, int], bytes]
@@ -70,7 +75,9 @@ def write_files(
         for info in sink.header.tensors:
             slots[info.name].append(_Slot(sink, info, reuse.get((sink.path, info.name))))
     infos = [info for header in files.values() for info in header.tensors]
-    quantizer = ggml.quantize
+    sampled = SampledKernels()
+    large = sum(math.prod(tensor.shape) for tensor in model.tensors) >= KERNELS_FROM_WEIGHTS
+    quantizer: Quantizer = sampled if kernels == "numba" and large else ggml.quantize
     tasks = (
         task
         for tensor in model.tensors
@@ -79,7 +86,8 @@ def write_files(
     with step("Writing tensors", sum(info.size for info in infos)) as advance:
         for size in run_in_order(tasks, threads):
             advance(size)
-    notes = _coverage_notes(infos, importance) if imatrix else ()
+    weighed = dict.fromkeys(info.name for info in infos if info.type not in UNWEIGHED_TYPES)
+    notes = (*sampled.finish(), *(coverage_notes(imatrix, importance, weighed) if imatrix else ()))
     return Written({sink.path: sink.finish() for sink in sinks}, notes)
 
 
@@ -105,14 +113,3 @@ def _tasks(
             yield from (partial(copy, slot, slot.existing, at) for at in range(0, slot.info.size, COPY_BYTES))
     if fresh:
         yield from (partial(compute, span) for span in tensor.chunks())
-
-
-def _coverage_notes(infos: Sequence[TensorInfo], importance: Mapping[str, Floats]) -> tuple[str, ...]:
-    quantized = dict.fromkeys(info.name for info in infos if info.type not in (*UNQUANTIZED, "Q8_0", "MXFP4"))
-    uncovered = [name for name in quantized if name not in importance and name not in EXEMPT_TENSORS]
-    if not uncovered:
-        return ()
-    return (
-        f"The importance matrix has no values, or runs of zeros, for {some_names(uncovered)}. "
-        "Those tensors were quantized without it, and at 4 bits where their type needs one.",
-    )

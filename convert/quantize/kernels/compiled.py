@@ -1,0 +1,46 @@
+"""Compiling a kernel when it is first wanted, and keeping the machine code for later runs."""
+
+import os
+import pickle
+import shutil
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import binding
+
+from ....core.digests import digest_of, hash_file
+from ....core.files import cache_folder
+from .lanes import LANES
+
+
+@cache
+def kernel_folder() -> Path:
+    """numba notices a change only in a function's own file, so the name depends on all of these files."""
+    sources = [hash_file(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    processor = numba.config.CPU_NAME or binding.get_host_cpu_name(), numba.config.CPU_FEATURES
+    root = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder() / "kernels")
+    return root / digest_of(sources, processor, LANES, numba.__version__)[:16]
+
+
+@cache
+def compiled(function: Callable[..., None], signature: Any) -> Any:
+    """A C function. Its `ctypes` attribute calls it without the GIL."""
+    folder = kernel_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):  # Else numba would fall back on a folder where the cache goes stale.
+            return _cached(function, signature, folder)
+    except (OSError, EOFError, pickle.UnpicklingError):
+        shutil.rmtree(folder, ignore_errors=True)  # A cache that is full or damaged costs time, nothing more.
+    return numba.cfunc(signature, error_model="numpy")(function)
+
+
+def _cached(function: Callable[..., None], signature: Any, folder: Path) -> Any:
+    theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    try:
+        return numba.cfunc(signature, error_model="numpy", cache=True)(function)
+    finally:
+        numba.config.CACHE_DIR = theirs

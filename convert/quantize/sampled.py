@@ -1,0 +1,92 @@
+"""Our kernels at work in a build, with a sample of every chunk held against ggml's bytes."""
+
+import math
+import threading
+import zlib
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.errors import AccessError
+from ...core.events import note
+from ...formats.tensor_types import block_weights, byte_count
+from ...runtime import ggml
+from ...runtime.ggml import Bytes, Floats
+
+SAMPLE_WEIGHTS = 512
+# Fusing tips near ties either way. More loss than this, over all samples that differ, is a fault.
+FUSED_ERROR_RATIO = 1.1
+FALLBACK = "Run again with --kernels ggml, and please report this with the name of your processor."
+
+
+class SampledKernels:
+    """A quantizer for several threads. Types without a kernel go to ggml."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._blocks = 0
+        self._differing: dict[str, list[tuple[float, float]]] = defaultdict(list)
+
+    def __call__(self, tensor_type: str, rows: NDArray[Any], importance: Floats | None) -> Bytes:
+        if block_weights(tensor_type) == 1:  # F32, F16 and BF16 need not wait for numba's import.
+            return ggml.quantize(tensor_type, rows)
+        from .kernels import catalogue
+
+        if tensor_type not in catalogue.KERNELS:
+            return ggml.quantize(tensor_type, rows, importance)
+        data = catalogue.quantize(tensor_type, rows, importance)
+        width = rows.shape[1]
+        whole_row = importance is not None and tensor_type in catalogue.ROW_VARIANCE_TYPES
+        count = width if whole_row else min(SAMPLE_WEIGHTS, width)
+        # The place varies from chunk to chunk, and is the same in every run.
+        block = zlib.crc32(data[:256].tobytes()) % (rows.size // block_weights(tensor_type))
+        row, column = divmod(block * block_weights(tensor_type), width)
+        column = min(column, width - count)
+        start = byte_count(tensor_type, row * width + column)
+        self._compare(
+            tensor_type,
+            rows[row : row + 1, column : column + count],
+            None if importance is None else importance[column : column + count],
+            data[start : start + byte_count(tensor_type, count)],
+        )
+        return data
+
+    def finish(self) -> tuple[str, ...]:
+        """What the report must disclose about the samples."""
+        ratios = {}
+        for tensor_type, errors in sorted(self._differing.items()):
+            ours, theirs = (math.fsum(side) for side in zip(*errors, strict=True))
+            ratios[tensor_type] = ours / theirs if theirs else 1 + ours
+            if not ratios[tensor_type] <= FUSED_ERROR_RATIO:
+                raise AccessError(
+                    f"The {tensor_type} kernel loses more than ggml's on this machine.", FALLBACK
+                )
+        if not ratios:
+            if self._blocks:
+                note(f"{self._blocks:,} sampled blocks have the same bytes as ggml's.")
+            return ()
+        compared = ", ".join(f"{ratio:.3f} for {tensor_type}" for tensor_type, ratio in ratios.items())
+        return (
+            "This ggml was compiled with fused multiply-add, so some of its blocks differ from those of "
+            f"other builds and of ggufpress. In such blocks the error is, relative to ggml's, {compared}.",
+        )
+
+    def _compare(
+        self, tensor_type: str, sample: NDArray[Any], importance: Floats | None, ours: Bytes
+    ) -> None:
+        theirs = ggml.quantize(tensor_type, sample, importance)
+        with self._lock:
+            self._blocks += sample.size // block_weights(tensor_type)
+        # A scale that overflows is the source's fault, and is refused as that.
+        if np.array_equal(ours, theirs) or not ggml.is_finite(tensor_type, ours):
+            return
+        if not ggml.fuses_multiply_add():
+            raise AccessError(
+                f"The {tensor_type} kernel and ggml give other bytes on this machine.", FALLBACK
+            )
+        values, weights = ggml.widen(sample)[0].astype(np.float64), 1 if importance is None else importance
+        errors = [(weights * (ggml.dequantize(tensor_type, d) - values) ** 2).sum() for d in (ours, theirs)]
+        with self._lock:
+            self._differing[tensor_type].append((errors[0], errors[1]))

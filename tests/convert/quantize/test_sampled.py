@@ -1,0 +1,50 @@
+"""Each build's own comparison of our kernels with ggml."""
+
+import numpy as np
+import pytest
+
+from ggufpress.convert.quantize.kernels import catalogue
+from ggufpress.convert.quantize.sampled import SampledKernels
+from ggufpress.core.errors import AccessError
+from ggufpress.core.events import listening
+from ggufpress.runtime import ggml
+
+ROWS = np.random.default_rng(0).normal(size=(20, 1024)).astype(np.float32)
+IMPORTANCE = np.random.default_rng(1).random(1024, np.float32)
+
+
+def plant(monkeypatch, *, factor, fused):
+    """Our kernel sees weights that are off by `factor`."""
+    monkeypatch.setattr(catalogue, "quantize", lambda kind, rows, _: ggml.quantize(kind, rows * factor))
+    monkeypatch.setattr(ggml, "fuses_multiply_add", lambda: fused)
+
+
+@pytest.mark.skipif(ggml.fuses_multiply_add(), reason="this ggml's bytes differ from other builds'")
+def test_equal_samples_are_counted_and_other_types_go_to_ggml():
+    kernels, events = SampledKernels(), []
+    for tensor_type in ("Q4_K", "Q5_0", "TQ2_0", "F16"):
+        assert np.array_equal(
+            kernels(tensor_type, ROWS, IMPORTANCE), ggml.quantize(tensor_type, ROWS, IMPORTANCE)
+        )
+    with listening(events.append):
+        assert kernels.finish() == ()
+    assert [event.text for event in events] == ["34 sampled blocks have the same bytes as ggml's."]
+
+
+def test_other_bytes_stop_the_build(monkeypatch):
+    plant(monkeypatch, factor=1.001, fused=False)
+    with pytest.raises(AccessError, match=r"(?s)Q4_K.*--kernels ggml"):
+        SampledKernels()("Q4_K", ROWS, None)
+
+
+def test_beside_a_ggml_that_fuses_the_error_is_compared_and_disclosed(monkeypatch):
+    plant(monkeypatch, factor=1.001, fused=True)
+    kernels = SampledKernels()
+    kernels("Q4_K", ROWS, None)
+    [note] = kernels.finish()
+    assert "fused multiply-add" in note and "Q4_K" in note
+
+    plant(monkeypatch, factor=1.2, fused=True)
+    kernels("Q4_K", ROWS, None)
+    with pytest.raises(AccessError, match="loses more"):
+        kernels.finish()
