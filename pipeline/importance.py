@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..convert.quantize.calibrate import compute_imatrix
 from ..core import events
 from ..core.digests import digest_of, hash_file
 from ..core.documents import read_user_text
@@ -28,8 +29,6 @@ def obtain_matrix(
 ) -> StoredMatrix:
     table, basis = blueprint.job.recipe.imatrix, None
     if table.calibration:
-        from ..convert.quantize.calibrate import compute_imatrix
-
         text = read_user_text(table.calibration)
         # The text's ids stand for the tokenizer, so that a new template or stop id does not redo the matrix.
         basis = digest_of(

@@ -1,14 +1,45 @@
 """Fixtures that tests in several folders use."""
 
+import os
+import shutil
+import sys
+
 import pytest
 from huggingface_hub import constants
 from hypothesis import settings
 
+from ggufpress.core.files import cache_folder
 from ggufpress.hub import client
 from support.loopback_hub import TOKEN, LoopbackHub
+from support.small_source import write_source
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Compiled kernels outlive the run. Nothing else that tests put in the cache does.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder() / "kernels"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["GGUFPRESS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    """A small checkpoint named `small`, in a working folder of its own."""
+    monkeypatch.chdir(tmp_path)
+    return write_source(tmp_path / "small")
+
+
+@pytest.fixture
+def bare_machine(monkeypatch):
+    """As after `make RECIPE` on a new machine: no torch and no llama-server. The gate is quicker so."""
+    monkeypatch.setitem(sys.modules, "torch", None)
+    folders = os.environ["PATH"].split(os.pathsep)
+    monkeypatch.setenv(
+        "PATH", os.pathsep.join(f for f in folders if not shutil.which("llama-server", path=f))
+    )
 
 
 @pytest.fixture

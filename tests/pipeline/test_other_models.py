@@ -1,0 +1,129 @@
+"""llama.cpp's script as a route for architectures and projectors, and a libllama of the user's own."""
+
+import json
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from ggufpress.formats.header_reader import read_header
+from ggufpress.runtime.library import runtime_version
+from support.parts import llama_cpp_tree, program
+from support.press import contents, run, run_json, statuses
+from support.small_source import ROWS, edit_json, write_tokenizer
+
+SIZES = {
+    "vocab_size": ROWS,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+TOKENS = {"bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 0}
+PLANTED = "import pathlib\npathlib.Path({!r}).write_text('ran')\n"
+
+
+def saved(model, folder):
+    import torch
+
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, 0.5 if parameter.ndim == 1 else 0, 0.1)
+    model.to(torch.bfloat16).save_pretrained(folder)
+    write_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def olmo2(tmp_path_factory):
+    from transformers import Olmo2Config, Olmo2ForCausalLM
+
+    return saved(Olmo2ForCausalLM(Olmo2Config(**SIZES, **TOKENS)), tmp_path_factory.mktemp("olmo2"))
+
+
+def test_olmo2_passes_the_gate_by_way_of_the_script_which_gets_no_code_to_run(olmo2, hub, tmp_path):
+    source, sign = shutil.copytree(olmo2, tmp_path / "olmo"), tmp_path / "sign"
+    (source / "own.py").write_text(PLANTED.format(str(sign)))
+    edit_json(
+        source / "config.json", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    )
+    hub.put("lab/olmo", source)
+    assert "--llama-cpp" in run("check", "lab/olmo", expect=3).stderr
+
+    route = ("--llama-cpp", llama_cpp_tree(), "--llama-cpp-python", sys.executable, "--out", tmp_path / "out")
+    report = run_json("build", "lab/olmo", *route)
+    [proof] = [check for check in report["checks"] if check["name"] == "source_outputs"]
+    assert (proof["status"], proof["figures"]["kl"] < 1e-4, sign.exists()) == ("passed", True, False)
+    assert read_header(tmp_path / "out" / "olmo-Q8_0.gguf").get("general.architecture") == "olmo2"
+    assert json.loads((tmp_path / "out" / "manifest.json").read_text())["tools"]["convert_hf_to_gguf.py"]
+
+
+def test_a_model_newer_than_the_runtime_is_named_before_any_download(olmo2, hub, tmp_path):
+    tree = tmp_path / "newer"
+    for part in ("conversion", "gguf-py"):
+        shutil.copytree(llama_cpp_tree() / part, tree / part)
+    shutil.copy(llama_cpp_tree() / "convert_hf_to_gguf.py", tree)
+    constants = tree / "gguf-py" / "gguf" / "constants.py"
+    constants.write_text(constants.read_text().replace('"olmo2"', '"olmo9"'))
+    hub.put("lab/olmo", olmo2)
+    assert "does not know olmo9" in run("check", "lab/olmo", "--llama-cpp", tree, expect=3).stderr
+    assert sum(size for _, size in hub.requests("safetensors")) < 20_000
+
+
+def test_a_projector_is_loaded_before_it_is_published(tmp_path):
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    program("llama-server")
+    text = SIZES | TOKENS | {"num_key_value_heads": 2, "head_dim": 32, "query_pre_attn_scalar": 32}
+    vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 56, "patch_size": 14, "vision_use_head": False}
+    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=1)
+    source = saved(Gemma3ForConditionalGeneration(config), tmp_path / "seeing")
+    (source / "preprocessor_config.json").write_text(
+        json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "image_seq_length": 256})
+    )
+    recipe = tmp_path / "seeing.toml"
+    recipe.write_text(
+        f'source = "seeing"\nquants = ["Q8_0"]\n[llama_cpp]\ntree = "{llama_cpp_tree()}"\nmmproj = "F16"\n'
+    )
+    report = run_json("publish", recipe, "--to", tmp_path / "place", "--out", tmp_path / "out")["report"]
+    assert statuses(report)["projector_loads"] == "passed"
+    held = contents(tmp_path / "place")
+    assert "mmproj-seeing-F16.gguf" in held
+    assert b"results on images were not compared" in held["README.md"]
+
+
+def own_library(folder, monkeypatch, edit=lambda header: header):
+    packages = Path(find_spec("llama_cpp").origin).parents[1]
+    shutil.copytree(packages / "llama_cpp" / "lib", folder / "lib")
+    shutil.copytree(packages / "include", folder / "include")
+    header = folder / "include" / "llama.h"
+    header.write_text(edit(header.read_text()))
+    monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(folder / "lib"))
+
+
+def test_the_card_and_the_manifest_name_a_library_of_the_users_own(
+    source, tmp_path, monkeypatch, bare_machine
+):
+    own_library(
+        tmp_path, monkeypatch, lambda header: header + "\nLLAMA_API void llama_added(int x); // New.\n"
+    )
+    run("build", source, "--vocab-only", "--out", "out")
+    assert "libllama sha256:" in runtime_version()
+    assert all(
+        runtime_version() in (tmp_path / "out" / name).read_text() for name in ("README.md", "manifest.json")
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("bool vocab_only;", "bool first; bool vocab_only;", "llama_model_params"),
+        ("llama_tokenize(", "llama_tokenize(int first,", "llama_tokenize"),
+    ],
+)
+def test_a_library_with_another_interface_is_refused(source, tmp_path, monkeypatch, old, new, named):
+    own_library(tmp_path, monkeypatch, lambda header: header.replace(old, new))
+    assert named in run("check", source, expect=2).stderr
