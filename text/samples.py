@@ -104,7 +104,12 @@ def beside_tokens(spellings: Sequence[str], seed: int) -> list[str]:
     texts = [form.replace("@", token) for token in chosen for form in forms]
     texts += [dice.mix([*dice.choices(chosen, k=8), *WORDS, *SPACES], 2, 6) for _ in range(150) if chosen]
     for start in range(0, len(spellings), TOKENS_A_TEXT):
-        texts.append("".join(f"a{token}b {token} c" for token in spellings[start : start + TOKENS_A_TEXT]))
+        texts.append(
+            "".join(
+                token + dice.choice(("b", " b ", "\nb", "b\n"))
+                for token in spellings[start : start + TOKENS_A_TEXT]
+            )
+        )
     return texts
 
 
@@ -129,6 +134,7 @@ def _fixed_texts() -> Iterator[str]:
 
 def _makers(dice: Dice) -> list[tuple[int, Callable[[], str]]]:
     sentences = list(SENTENCES.values())
+    cased = [text for text in sentences if text != text.upper()]
     natural = [text for kind, text in natural_texts().items() if kind in NATURAL_FILES]
     marks = [chr(code) for code in (*range(0x300, 0x330), 0x93C, 0x94D, 0x3099, 0x20D7)]
 
@@ -149,14 +155,15 @@ def _makers(dice: Dice) -> list[tuple[int, Callable[[], str]]]:
         )
 
     return [
-        (450, lambda: phrase() + dice.choice(("", " ", "\n")) + dice.choice(("", phrase()))),
-        (450, lambda: dice.cut(dice.choice(natural), 80)),
+        (400, lambda: phrase() + dice.choice(("", " ", "\n")) + dice.choice(("", phrase()))),
+        (400, lambda: dice.cut(dice.choice(natural), 80)),
         (250, lambda: "".join(number() for _ in range(dice.randint(1, 3)))),
         (250, lambda: dice.mix((*SPACES, *SPACES, *WORDS), 1, 8)),
         (100, lambda: dice.mix((*SPACES, *WIDE_SPACES, *WORDS), 2, 6)),
         (200, lambda: dice.mix((*string.punctuation, *SPACES, *WORDS), 2, 8)),
         (250, lambda: " ".join(contraction() for _ in range(dice.randint(1, 2)))),
         (120, lambda: dice.mix((*EMOJI, *EMOJI, *WORDS, " ", " "), 1, 5)),
+        (120, lambda: dice.choice((str.upper, str.title))(dice.cut(dice.choice(cased), 30))),
         (120, lambda: unicodedata.normalize("NFD", phrase())),
         (80, lambda: dice.mix("uiEc 2-", 1, 2) + dice.mix(marks, 1, 3) + dice.choice(WORDS)),
         (450, lambda: "".join(character() for _ in range(dice.randint(1, 4)))),

@@ -2,13 +2,12 @@
 
 import base64
 import json
-import re
-from collections.abc import Mapping
 
 from ...core.tokenizer import Definition, Tokenizer
 from ...formats import vocab as keys
 from ...formats.header import Value, blob, f32, flag, i32, string, u32
 from ...formats.vocab import TokenRoles, id_key
+from ...text.chat.embedded import template_keys
 from ...text.engines.ranks import merges_of
 from .encoding import LSTRIP_IN_PRE, Encoding, name_for
 from .entries import Entries
@@ -58,13 +57,6 @@ def special_ids(tokenizer: Tokenizer, roles: TokenRoles) -> dict[str, int]:
     if after:
         ids["sep" if tokenizer.definition.kind == "wordpiece" else "eos"] = after[-1]
     return dict(sorted(ids.items()))
-
-
-def template_keys(templates: Mapping[str, str]) -> dict[str, Value]:
-    named = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in templates.items() if name != "default"}
-    written = {keys.TEMPLATE: string(templates["default"])} if "default" in templates else {}
-    written |= {f"{keys.TEMPLATE}.{name}": string(text) for name, text in named.items()}
-    return written | ({"tokenizer.chat_templates": string(list(named))} if named else {})
 
 
 def own_keys(definition: Definition) -> dict[str, Value]:

@@ -18,9 +18,14 @@ PACKAGE = "repository_code"
 _loaded: list[Any] = []
 
 
+def hide_torch() -> None:
+    """transformers would spend seconds on importing it."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+
+
 def load_stock(folder: str, class_name: str, model_type: str, fallback: str) -> tuple[str, str]:
     """The class's name, and its pipeline in the notation of tokenizer.json."""
-    sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would spend seconds on importing it.
+    hide_torch()
     import transformers
     from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 

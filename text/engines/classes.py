@@ -79,6 +79,8 @@ def own_class(
     with scratch_folder() as folder, Child(f"The class {name}", stranger=True, env=OFFLINE) as child:
         _copy_files(files, code, folder)
         with _blaming_the_class():
+            if not any("torch" in read_text(files, name) for name in code):
+                child.call(class_child.hide_torch)
             loaded = child.call_within(SECONDS_A_CALL, class_child.load_own, str(folder), module, name)
         with reading(f"The class {name}"):
             engine = ClassEngine(child, loaded, _inner_engine(loaded, name, fast))

@@ -1,6 +1,6 @@
 """The gate's checks of a vocabulary, for anyone's GGUF."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from ...core.tokenizer import Tokenizer
 from ...formats import vocab as keys
 from ...formats.header import Header
 from ...formats.header_reader import read_header
-from ...formats.report import Check, Effect, Example, Status
+from ...formats.report import Check, Effect, Example, Limit, Status
 from ...formats.vocab import TokenRoles
 from ...recipes.tokenizer_table import TokenizerTable
 from ...runtime.vocab import Case, KeepsCrashing, VocabRuntime
@@ -24,9 +24,10 @@ from .decoding import explain_decoding
 from .entries import array, made_for_another, mismatches
 from .examples import decoding_example, fault_examples, ids_example, limits_met
 from .judge import Judge, Verdicts
+from .limits import INEXACT_REGEX
 from .outcome import NATURAL_BOUND, Outcome, measure, without_avoidable
 from .probes import ProbeOptions
-from .trial import ARCHITECTURE, Hearing, Trial, best_trial
+from .trial import ARCHITECTURE, Hearing, Trial, best_trial, finished_trials
 
 CHECK_NAMES = ("token_ids", "round_trip", "vocab_entries")
 EFFECTS: tuple[Effect, ...] = ("chat", "text", "rare")
@@ -43,6 +44,9 @@ def vocab_checks(
         best = cache(lambda: rival_trial(hearing, header, entries) if mendable else None)
         try:
             judge = Judge(runtime, path, header, tokenizer, table, roles)
+            for trial in finished_trials(tokenizer).values():
+                if trial.judge:
+                    judge.take_over(trial.judge)
             outcome = measure(judge, options)
             if (outcome.ids or outcome.decoding) and (rival := best()):
                 outcome = without_avoidable(outcome, rival.outcome)
@@ -94,27 +98,40 @@ def _token_ids(judge: Judge, outcome: Outcome, options: ProbeOptions) -> Check:
     )
     counts = _counts(outcome, outcome.ids)
     summary = _summary(counts, "get the source's ids", "get other ids than the source gives")
-    worst = max(outcome.shares, key=outcome.shares.__getitem__)
-    rate = f"Of ordinary text, {worst} is affected most, in {outcome.shares[worst]:.2%} of its tokens"
-    if outcome.shares[worst]:
-        summary += f" {rate}" + (
-            f"; the bound for an inexact regex is {NATURAL_BOUND:.1%}." if outcome.inexact else "."
-        )
     shares: dict[str, JsonValue] = {kind: round(share, 5) for kind, share in outcome.shares.items()}
+    most = round(max(outcome.shares.values()), 5)
     return Check(
         name="token_ids",
         status=_status(outcome.ids),
-        summary=summary,
-        figures={
-            **counts,
-            "seed": options.seed,
-            "share_affected": shares[worst],
-            "share_affected_by_kind": shares,
-        },
+        summary=" ".join([summary, *_reach(outcome)]),
+        figures={**counts, "seed": options.seed, "share_affected": most, "share_affected_by_kind": shares},
         examples=fault_examples(judge, faults, judge.explain, ids_example),
-        limits=limits_met(judge, outcome.ids, judge.explain, ids_example),
+        limits=tuple(
+            _with_rate(limit, outcome) for limit in limits_met(judge, outcome.ids, judge.explain, ids_example)
+        ),
         effect=effects[faults[0]] if faults else None,
     )
+
+
+def _rate(outcome: Outcome) -> str:
+    worst = max(outcome.shares, key=outcome.shares.__getitem__)
+    if not outcome.shares[worst]:
+        return "No token of the ordinary prose and code is affected."
+    return f"Of the ordinary texts, {worst} is affected most: {outcome.shares[worst]:.2%} of its tokens."
+
+
+def _reach(outcome: Outcome) -> Iterator[str]:
+    if any(outcome.shares.values()):
+        yield _rate(outcome)
+    for limit in sorted(outcome.barred, key=lambda limit: limit.name):
+        bound = f", nor in {NATURAL_BOUND:.1%} of ordinary text" if limit == INEXACT_REGEX else ""
+        yield f"{limit.description} That is not accepted in a chat{bound}."
+
+
+def _with_rate(limit: Limit, outcome: Outcome) -> Limit:
+    if limit.name != INEXACT_REGEX.name:
+        return limit
+    return limit.model_copy(update={"description": f"{limit.description} {_rate(outcome)}"})
 
 
 def _effect(judge: Judge, case: Case, options: ProbeOptions) -> Effect:

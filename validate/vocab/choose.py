@@ -47,10 +47,9 @@ def disclosures(hearing: Hearing, best: Trial, header: Header, name: str) -> Ite
         )
         yield f"The pre-tokenizer is {pre}, as the recipe asks.{caution}"
     elif definition.kind == "byte_bpe":
-        exact = best.outcome and best.passed and not best.outcome.inexact
         how = (
             "it splits text as the source does"
-            if exact
+            if best.exact
             else "llama.cpp has no exact one, and this is the nearest"
         )
         yield f"The pre-tokenizer is {pre}, a name borrowed for its behaviour: {how}."

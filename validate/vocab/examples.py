@@ -19,16 +19,13 @@ LONGEST_SHOWN = 400
 
 
 def shrink(case: Case, holds: Callable[[Sequence[Case]], Iterable[Case]]) -> Case:
-    """Cut ever smaller pieces out of the text for as long as `holds` returns the result."""
+    """Cut ever smaller pieces out of the text, for as long as `holds` returns one of the results."""
     size = len(case.text)
-    while size:
+    while size and len(case.text) <= size * CUTS_A_ROUND:
         text = case.text
-        starts = range(0, len(text), size)
-        cuts = [case._replace(text=text[:start] + text[start + size :]) for start in starts[:CUTS_A_ROUND]]
+        cuts = [case._replace(text=text[:at] + text[at + size :]) for at in range(0, len(text), size)]
         case = next(iter(holds(cuts)), case)
         size = min(size, len(case.text)) if case.text != text else size // 2
-        if len(starts) > CUTS_A_ROUND:
-            break
     return case
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from ...convert.vocab.entries import visible_tokens
 from ...convert.vocab.size import tokens_in_use
 from ...core.tokenizer import Ids, Tokenizer
-from ...formats.header import Header
+from ...formats.header import Header, Metadata
 from ...formats.header_reader import read_header
-from ...formats.vocab import TokenRoles
+from ...formats.vocab import PREFIX, TokenRoles
 from ...recipes.tokenizer_table import TokenizerTable
 from ...runtime.vocab import Case, VocabRuntime
 from .limits import RuntimeLimit
@@ -23,6 +23,9 @@ Verdicts = Mapping[Case, tuple[RuntimeLimit, ...]]
 
 # Taking one trigger out of a text can bring two characters together that make another.
 PASSES = 2
+
+# The one key under the tokenizer's prefix that belongs to the weights.
+SEGMENT_TYPES = PREFIX + "token_type_count"
 
 
 class Judge:
@@ -43,13 +46,20 @@ class Judge:
         self.scene = Scene(self.truth, header, runtime.load(path), visible, tokens_in_use(tokenizer, roles))
         self._rewrites = [rewrite for make in REWRITES if (rewrite := make(self.scene))]
         self._readings = [reading for make in READINGS if (reading := make(self.scene))]
-        self._known: dict[Case, Ids | None] = {}
+        self.answers: dict[Case, Ids | None] = {}
 
     def ids(self, cases: Sequence[Case]) -> list[Ids | None]:
         """The runtime's ids; None where it crashes."""
-        fresh = [case for case in dict.fromkeys(cases) if case not in self._known]
-        self._known.update(zip(fresh, self.runtime.tokenize(fresh), strict=True))
-        return [self._known[case] for case in cases]
+        fresh = [case for case in dict.fromkeys(cases) if case not in self.answers]
+        self.answers.update(zip(fresh, self.runtime.tokenize(fresh), strict=True))
+        return [self.answers[case] for case in cases]
+
+    def take_over(self, earlier: "Judge") -> None:
+        """Keep the answers that libllama gave for another file, if it cannot tell the two apart."""
+        if earlier.scene.loaded == self.scene.loaded and _read_keys(earlier.scene.header) == _read_keys(
+            self.scene.header
+        ):
+            self.answers |= earlier.answers
 
     def explain(self, cases: Sequence[Case]) -> Verdicts:
         """Run the catalogue's experiments on the cases that differ. Those that agree are left out."""
@@ -83,6 +93,14 @@ class Judge:
                 results = experiment(left, [actual[case] for case in left])
                 found |= {case: (limit,) for case, holds in zip(left, results, strict=True) if holds}
         return found
+
+
+def _read_keys(header: Header) -> Metadata:
+    return {
+        key: value
+        for key, value in header.metadata.items()
+        if key.startswith(PREFIX) and key != SEGMENT_TYPES
+    }
 
 
 @contextmanager

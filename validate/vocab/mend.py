@@ -119,7 +119,7 @@ def _behaves(load: Callable[[Metadata], Judge], metadata: Metadata, hearing: Hea
     }
     try:
         judge = load(read)
-        outcome = without_avoidable(measure(judge, hearing.options), best.outcome)
+        outcome = without_avoidable(measure(judge, hearing.options, brief=True), best.outcome)
     except ChildFailed:
         return False
     loaded = judge.scene.loaded

@@ -6,10 +6,10 @@ from difflib import SequenceMatcher
 
 from ...core.tokenizer import Ids
 from ...runtime.vocab import Case
-from ...text.samples import beside_tokens, natural_texts
+from ...text.samples import natural_texts
 from .decoding import explain_decoding
 from .judge import Judge, Verdicts
-from .limits import INEXACT_REGEX
+from .limits import INEXACT_REGEX, RuntimeLimit
 from .probes import ProbeOptions, cases_of, probe_texts
 
 # In each kind of natural text, an inexact regex must leave all but this share of the tokens as they are.
@@ -18,12 +18,16 @@ NATURAL_BOUND = 0.005
 
 @dataclass(frozen=True)
 class Outcome:
-    """`ids` and `decoding` hold the cases that differ. `shares` are the tokens affected, by kind of text."""
+    """`ids` and `decoding` hold the cases that differ. `shares` are the tokens affected, by kind of text.
+
+    `barred` limits would explain some faults, but they reach into a chat or too far into ordinary text.
+    """
 
     cases: frozenset[Case]
     ids: Verdicts
     decoding: Verdicts
     shares: Mapping[str, float]
+    barred: frozenset[RuntimeLimit]
 
     @property
     def faults(self) -> int:
@@ -39,32 +43,33 @@ class Outcome:
         return bool(self.faults), len({case.text for case in self.ids}), len(self.ids), len(self.decoding)
 
 
-def measure(judge: Judge, options: ProbeOptions) -> Outcome:
+def measure(judge: Judge, options: ProbeOptions, *, brief: bool = False) -> Outcome:
     scene = judge.scene
     by_spelling = sorted({*scene.loaded.stop_ids, *scene.retyped[True], *scene.retyped[False]})
-    spelled = beside_tokens([scene.spelling(token) for token in by_spelling], options.seed)
-    cases = cases_of(dict.fromkeys([*probe_texts(judge.truth, options), *spelled]), judge.truth)
-    verdicts = dict(judge.explain(cases))
+    spelled = [
+        form.format(scene.spelling(token)) for token in by_spelling for form in ("{}", "a{}b", "a {} b")
+    ]
+    cases = cases_of(dict.fromkeys([*probe_texts(judge.truth, options), *spelled]), judge.truth, brief)
+    verdicts = judge.explain(cases)
     natural = {kind: Case(text) for kind, text in natural_texts().items()}
     shares = {
         kind: share_affected(judge.truth.ids([case])[0], judge.ids([case])[0] or [])
-        if case in verdicts
-        else 0.0
         for kind, case in natural.items()
     }
-    too_inexact = any(
-        shares[kind] >= NATURAL_BOUND and INEXACT_REGEX in verdicts[natural[kind]]
-        for kind in natural
-        if shares[kind]
-    )
+    inexact = [shares[kind] for kind, case in natural.items() if INEXACT_REGEX in verdicts.get(case, ())]
     chats = set(options.chats)
-    for case, found in verdicts.items():
-        if (too_inexact and INEXACT_REGEX in found) or (
-            case.text in chats and not all(limit.allowed_in_chats for limit in found)
-        ):
-            verdicts[case] = ()
+    barred = {
+        limit
+        for case, found in verdicts.items()
+        if case.text in chats
+        for limit in found
+        if not limit.allowed_in_chats
+    }
+    if max(inexact, default=0) >= NATURAL_BOUND:
+        barred.add(INEXACT_REGEX)
+    allowed = {case: found if barred.isdisjoint(found) else () for case, found in verdicts.items()}
     decoding = explain_decoding(judge, [case for case in cases if case == Case(case.text)])
-    return Outcome(frozenset(cases), verdicts, decoding, shares)
+    return Outcome(frozenset(cases), allowed, decoding, shares, frozenset(barred))
 
 
 def share_affected(expected: Ids, actual: Ids) -> float:
@@ -72,9 +77,8 @@ def share_affected(expected: Ids, actual: Ids) -> float:
     if expected == actual:
         return 0.0
     edits = SequenceMatcher(None, expected, actual, autojunk=False).get_opcodes()
-    return sum(max(end - start, 1) for tag, start, end, _, _ in edits if tag != "equal") / max(
-        len(expected), 1
-    )
+    affected = sum(max(end - start, 1) for tag, start, end, _, _ in edits if tag != "equal")
+    return affected / max(len(expected), 1)
 
 
 def without_avoidable(outcome: Outcome, best: Outcome | None) -> Outcome:

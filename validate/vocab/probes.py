@@ -13,6 +13,7 @@ from .truth import Truth
 
 SURROGATES = range(0xD800, 0xE000)
 LAST_TOKENS = 256
+ALL_FOUR_WAYS = 24
 RUN_THAT_CRASHES = 30_000
 
 
@@ -44,12 +45,18 @@ def probe_texts(truth: Truth, options: ProbeOptions) -> list[str]:
     return list(dict.fromkeys(texts))
 
 
-def cases_of(texts: Iterable[str], truth: Truth) -> list[Case]:
-    """Each text with framing and without, and with parsing on and off; in all four ways if it has markup."""
+def cases_of(texts: Iterable[str], truth: Truth, brief: bool) -> list[Case]:
+    """Each text unframed with parsing on, and framed with parsing off; some in the other two ways as well.
+
+    For plain text the second way tells no encodings apart, so a `brief` list leaves most of it to the gate.
+    """
     cases = []
-    for text in texts:
-        cases += [Case(text, False, True), Case(text, True, False)]
-        if truth.markup.search(text):
+    for place, text in enumerate(texts):
+        sampled = place % ALL_FOUR_WAYS == 0
+        cases.append(Case(text, False, True))
+        if sampled or not brief or truth.markup.search(text):
+            cases.append(Case(text, True, False))
+        if sampled:
             cases += [Case(text, True, True), Case(text, False, False)]
     return cases
 

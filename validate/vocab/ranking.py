@@ -1,17 +1,22 @@
 """The order in which values of `pre` are tried: those that split as the source does, then the nearest."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 
 import tokenizers
 
 from ...convert.vocab.pre_tokenizers import PreTokenizer
+from ...core.tokenizer import Ids
 from ...text.engines.fast import Step, assemble
 from ...text.samples import hard_texts, natural_texts
 from .outcome import NATURAL_BOUND, share_affected
 from .rebuilt import steps_of, with_ascii_case
 from .truth import Truth
 
-# Each trial loads the whole vocabulary. A candidate that is further off than these has never won one.
+Distance = Callable[[Ids, Ids], float]
+Distances = dict[PreTokenizer, list[float]]
+
+# Each trial loads the whole vocabulary, so only the nearest few get one.
 NEAREST_TRIED = 4
 
 
@@ -24,25 +29,27 @@ def structural_matches(truth: Truth, candidates: Sequence[PreTokenizer]) -> Iter
             yield pre
 
 
-def nearest(truth: Truth, candidates: Sequence[PreTokenizer]) -> list[PreTokenizer]:
+def nearest(truth: Truth, candidates: Sequence[PreTokenizer], probes: Sequence[str]) -> list[PreTokenizer]:
     """By the ids that the source's vocabulary gives under each one's patterns."""
     definition = truth.tokenizer.definition
-    natural, hard = list(natural_texts().values()), hard_texts(0)[::2]
     own = truth.rebuilt.encoder(definition.splitters, definition.ignore_merges)
-    expected_natural, expected_hard = own(natural, True), own(hard, True)
     encoders = {
         pre: truth.rebuilt.encoder(with_ascii_case(steps_of(pre)), pre.ignore_merges) for pre in candidates
     }
 
-    def wrong(pre: PreTokenizer) -> int:
-        return sum(a != b for a, b in zip(expected_hard, encoders[pre](hard, True), strict=True))
+    def distances(pres: Sequence[PreTokenizer], texts: Sequence[str], distance: Distance) -> Distances:
+        expected = own(texts, True)
+        return {pre: list(map(distance, expected, encoders[pre](texts, True))) for pre in pres}
 
-    def within_bound(pre: PreTokenizer) -> bool:
-        pairs = zip(expected_natural, encoders[pre](natural, True), strict=True)
-        return all(share_affected(expected, ids) < NATURAL_BOUND for expected, ids in pairs)
+    def by_wrong_probes(pres: Sequence[PreTokenizer], texts: Sequence[str]) -> list[PreTokenizer]:
+        wrong = distances(pres, texts, operator.ne)
+        return sorted(pres, key=lambda pre: (sum(wrong[pre]), candidates.index(pre)))
 
-    ranked = sorted(candidates, key=wrong)
-    return [pre for pre in ranked if within_bound(pre)][:NEAREST_TRIED] or ranked[:1]
+    shares = distances(candidates, list(natural_texts().values()), share_affected)
+    admitted = [pre for pre in candidates if max(shares[pre]) < NATURAL_BOUND]
+    if not admitted:
+        return by_wrong_probes(candidates, probes[::4])[:1]
+    return by_wrong_probes(by_wrong_probes(admitted, probes[::4])[:NEAREST_TRIED], probes)
 
 
 def _splitter(steps: Sequence[Step]) -> "tokenizers.pre_tokenizers.PreTokenizer":

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
+from functools import lru_cache
 
 from ...convert.vocab.encoding import Encoding, first_encoding, other_flags
 from ...convert.vocab.entries import Entries
@@ -17,9 +17,10 @@ from ...formats.header import Header, Metadata, encode_header, string
 from ...formats.vocab import TokenRoles
 from ...recipes.tokenizer_table import TokenizerTable
 from ...runtime.vocab import VocabRuntime
+from ...text.added import any_of
 from .judge import Judge
 from .outcome import Outcome, measure
-from .probes import ProbeOptions
+from .probes import ProbeOptions, probe_texts
 from .ranking import nearest, structural_matches
 from .truth import truth_of
 
@@ -38,10 +39,11 @@ class Hearing:
 
 @dataclass(frozen=True)
 class Trial:
-    """`outcome` is None if libllama did not load the file, or kept crashing."""
+    """Without an outcome, libllama did not load the file, or kept crashing."""
 
     encoding: Encoding
-    outcome: Outcome | None
+    outcome: Outcome | None = None
+    judge: Judge | None = None
 
     @property
     def rank(self) -> tuple[int, ...]:
@@ -51,8 +53,26 @@ class Trial:
     def passed(self) -> bool:
         return self.outcome is not None and not self.outcome.faults
 
+    @property
+    def splits_well(self) -> bool:
+        """Whatever faults it has lie in framing or beside added tokens, where no other `pre` would help."""
+        if self.outcome is None or self.judge is None:
+            return False
+        added = any_of(token.text for token in self.judge.scene.definition.added)
+        return all(
+            found or case.add_special or added.search(case.text) for case, found in self.outcome.ids.items()
+        )
 
-_best: WeakKeyDictionary[Tokenizer, dict[str, Trial]] = WeakKeyDictionary()
+    @property
+    def exact(self) -> bool:
+        """It passed without the excuse of an inexact regex."""
+        return self.outcome is not None and self.passed and not self.outcome.inexact
+
+
+@lru_cache(maxsize=1)
+def finished_trials(_: Tokenizer) -> dict[str, Trial]:
+    """The winners of the searches made for the tokenizer in use."""
+    return {}
 
 
 @contextmanager
@@ -75,7 +95,7 @@ def best_trial(hearing: Hearing, entries: Entries, architecture: str) -> Trial:
         hearing.table.model_dump(), dict(roles.special_ids), sorted(roles.visible), sorted(roles.in_use),
         options.seed, options.corpus, options.chats, len(entries.tokens), architecture,
     )  # fmt: skip
-    known = _best.setdefault(hearing.tokenizer, {})
+    known = finished_trials(hearing.tokenizer)
     if key not in known:
         known[key] = _search(hearing, entries, architecture)
     return known[key]
@@ -90,9 +110,11 @@ def _search(hearing: Hearing, entries: Entries, architecture: str) -> Trial:
             metadata = vocab_metadata(tokenizer, entries, encoding, hearing.roles, "trial")
             try:
                 judge = load({ARCHITECTURE: string(architecture), **metadata})
-                return Trial(encoding, measure(judge, replace(hearing.options, deep=False)))
+                return Trial(
+                    encoding, measure(judge, replace(hearing.options, deep=False), brief=True), judge
+                )
             except ChildFailed:
-                return Trial(encoding, None)
+                return Trial(encoding)
 
         open_pre = tokenizer.definition.kind == "byte_bpe" and table.pre is None
         best = _best_pre(hearing, first, attempt) if open_pre else attempt(first)
@@ -108,10 +130,16 @@ def _best_pre(hearing: Hearing, first: Encoding, attempt: Callable[[Encoding], T
     truth = truth_of(hearing.tokenizer)
     untried = [pre for pre in PRE_TOKENIZERS if hearing.table.ignore_merges in (None, pre.ignore_merges)]
     trials = []
-    for order in (structural_matches, nearest):
-        for pre in order(truth, tuple(untried)):
-            untried.remove(pre)
-            trials.append(trial := attempt(replace(first, pre=pre.names[0])))
-            if trial.outcome and trial.passed and not trial.outcome.inexact:
-                return trial
+    for pre in structural_matches(truth, tuple(untried)):
+        untried.remove(pre)
+        trials.append(trial := attempt(replace(first, pre=pre.names[0])))
+        if trial.exact:
+            return trial
+    if any(trial.splits_well and not trial.outcome.inexact for trial in trials if trial.outcome):
+        return min(trials, key=lambda trial: trial.rank)
+    for pre in nearest(truth, untried, probe_texts(truth, replace(hearing.options, deep=False))):
+        trials.append(trial := attempt(replace(first, pre=pre.names[0])))
+        # It is as near as it was reckoned to be, and so nearer than those after it.
+        if trial.splits_well:
+            break
     return min(trials, key=lambda trial: trial.rank)

@@ -1,0 +1,121 @@
+"""Choose and gate the vocabulary of each tokenizer in a folder, and print the table that the docs show."""
+
+import json
+import runpy
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from ggufpress.convert.checkpoint.select import embedding_rows
+from ggufpress.core.errors import GgufpressError
+from ggufpress.core.source import FolderFiles
+from ggufpress.formats import vocab as keys
+from ggufpress.runtime.vocab import Case, VocabRuntime
+from ggufpress.text.samples import beside_tokens, hard_texts
+
+ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT / "tests"))
+
+from support.parts import GPT2, MINILM, SMOLLM2, hub_folder  # noqa: E402
+from support.vocabs import failures, limits_of, llama_cpp_vectors, open_vocab, unpack  # noqa: E402
+
+HUB_MODELS = (
+    SMOLLM2, GPT2, MINILM, "google-t5/t5-small", "google-bert/bert-base-cased",
+    "google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base",
+)  # fmt: skip
+
+# The folders whose vocabularies llama.cpp has test vectors for.
+VECTORS = {
+    "gpt2": "gpt-2", "bert-base-uncased": "bert-bge", "llama-3": "llama-bpe", "llama-2": "llama-spm",
+    "qwen2.5": "qwen2", "falcon": "falcon", "deepseek-coder": "deepseek-coder", "phi-3": "phi-3",
+}  # fmt: skip
+COLUMNS = ("Tokenizer", "Reference", "Written as", "Wrong probes", "Limits", "Known ids", "Gate")
+
+
+def own_probes(seed, added_tokens):
+    return [("", text) for text in (*hard_texts(seed), *beside_tokens(added_tokens, seed))]
+
+
+def count_equal(actual, expected):
+    return sum(ours == theirs for ours, theirs in zip(actual, expected, strict=True))
+
+
+def known_ids(folder, tokenizer, runtime):
+    """(label, right, all) for the id lists that others have recorded."""
+    recorded = folder / "reference-ids.jsonl"
+    if recorded.exists():
+        rows = [json.loads(line) for line in recorded.read_bytes().splitlines()]
+        actual = tokenizer.encode([row["text"] for row in rows])
+        yield "the real class", count_equal(actual, [row["ids"] for row in rows]), len(rows)
+    if folder.name in VECTORS:
+        texts, expected = llama_cpp_vectors(ROOT / ".cache" / "llama.cpp", VECTORS[folder.name])
+        actual = runtime.tokenize([Case(text, parse_special=False) for text in texts])
+        yield "llama.cpp", count_equal(actual, expected), len(texts)
+
+
+def wrong_probes(vocab, texts, actual, folder):
+    """Also against tokenizer.model, where that gives other ids than the reference and the runtime is nearer."""
+    wrong = len(texts) - count_equal(actual, vocab.tokenizer.encode(texts))
+    cell = f"{wrong} of {len(texts):,}"
+    if wrong and vocab.tokenizer.reference == "tokenizer.json" and (folder / "tokenizer.model").exists():
+        with open_vocab(folder, vocab.scratch, reference="tokenizer.model") as other:
+            cell += f"; {len(texts) - count_equal(actual, other.tokenizer.encode(texts))} by tokenizer.model"
+    return cell
+
+
+def judge(folder, trusted, probes):
+    """The cells after the name, and whether all is well."""
+    with open_vocab(folder, folder, trusted) as vocab, VocabRuntime(vocab.options.threads) as runtime:
+        metadata = vocab.choose(folder.name, embedding_rows(FolderFiles(folder)), vocab_only=True).metadata
+        size = runtime.load(vocab.write(metadata)).size
+        added = [token.text for token in vocab.tokenizer.added_tokens if token.id < size]
+        texts = [text for _, text in probes(0, added)]
+        actual = runtime.tokenize([Case(text) for text in texts])
+        wrong = wrong_probes(vocab, texts, actual, folder)
+        # The gate has to explain each of these too, though the choice was made without them.
+        rows = zip(texts, actual, vocab.tokenizer.encode(texts), strict=True)
+        differing = tuple(text for text, ids, expected in rows if ids != expected)
+        checks = replace(vocab, options=replace(vocab.options, corpus=differing)).check(metadata)
+        known = list(known_ids(folder, vocab.tokenizer, runtime))
+    model, pre = metadata[keys.MODEL].data, metadata[keys.PRE].data
+    cells = (
+        vocab.tokenizer.reference,
+        f"`{model}`" + (f", `{pre}`" if pre != "default" else ""),
+        wrong,
+        ", ".join(f"`{name}`" for name in limits_of(checks)),
+        ", ".join(f"{right}/{count} of {label}" for label, right, count in known),
+        " ".join(check.summary for check in failures(checks).values()) or "passed",
+    )
+    return cells, not failures(checks) and all(right == count for _, right, count in known)
+
+
+@click.command(help=__doc__)
+@click.argument("tokenizers", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--probes", type=click.Path(exists=True), help="A module with probes(seed, added_tokens).")
+@click.option("--hub/--no-hub", default=True, help="Also judge eight tokenizers from the Hub.")
+@click.option("--trust-remote-code", is_flag=True, help="Run the code that a folder holds.")
+def main(tokenizers, probes, hub, trust_remote_code):
+    make_probes = runpy.run_path(probes)["probes"] if probes else own_probes
+    folders = {
+        path.name: path for path in sorted(tokenizers.iterdir()) if path.is_dir() and path.name[0] not in "._"
+    }
+    folders |= {repo.partition("/")[2]: hub_folder(repo, weights=False) for repo in HUB_MODELS if hub}
+    print(f"| {' | '.join(COLUMNS)} |\n|{' --- |' * len(COLUMNS)}")
+    all_well = True
+    for name, folder in folders.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                lent = unpack(folder, Path(scratch, name))
+                cells, well = judge(Path(scratch, name), lent or trust_remote_code, make_probes)
+            except GgufpressError as error:
+                cells, well = ("", "", "", "", "", error.cause), False
+        print(f"| {' | '.join((name, *cells))} |", flush=True)
+        all_well &= well
+    sys.exit(0 if all_well else 1)
+
+
+if __name__ == "__main__":
+    main()
