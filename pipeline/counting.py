@@ -1,6 +1,5 @@
 """`count`: tokens in prompts, chats and completions, by a source's tokenizer or by a GGUF file's."""
 
-import os
 from functools import partial
 from pathlib import Path
 from typing import IO, Unpack
@@ -12,7 +11,7 @@ from ..runtime.vocab import VocabRuntime
 from ..text.chat.roles import find_roles
 from ..text.count.counting import count_rows
 from ..validate.chat.file_tokenizer import LoadedFile
-from .job import open_job
+from .job import open_job, thread_count
 from .options import PathLike, SourceOptions, reject_unknown
 from .validating import local_output
 
@@ -32,7 +31,7 @@ def count(
     `errors`, and one of more than `max_tokens` in its `over_max`; neither is raised.
     """
     reject_unknown(options, SourceOptions)
-    threads = options.get("threads") or os.cpu_count() or 1
+    threads = thread_count(options)
     counted = partial(count_rows, *_read(file), ids=ids, max_tokens=max_tokens, threads=threads)
     if Path(source).suffix.lower() == ".gguf" and not Path(source).is_dir():
         output = local_output(Path(source).expanduser())

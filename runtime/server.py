@@ -89,7 +89,9 @@ def running_server(program: str, model: Path, *options: str) -> Iterator[Server]
 def _reason(failure: ChildFailed) -> str:
     """The first error in the log, without its time stamp. Later ones only say that the server gave up."""
     errors = re.findall(r"^(?:[\d.]+ E )?(.*(?:error|failed|unknown).*)$", failure.output, re.MULTILINE)
-    return re.sub(r"(?<!\S)/\S*/", "", errors[0].strip()) if errors else failure.cause
+    # The template engine gives its cause below an excerpt of the template.
+    errors[:0] = re.findall(r"^Error: (.+)$", failure.output, re.MULTILINE)
+    return re.sub(r"(?<!\S)/\S*/", "", " ".join(errors[0].split())) if errors else failure.cause
 
 
 def _environment() -> dict[str, str]:

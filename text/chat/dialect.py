@@ -31,7 +31,7 @@ class Dialect:
         if all(type(m.get("content")) is str and "tool_calls" not in m for m in chat.messages):
             return chat
         messages = [self._adapt(message) for message in chat.messages]
-        return replace(chat, messages=messages, keep_nulls=self.no_content == "null")
+        return replace(chat, messages=messages, verbatim=self.no_content == "null")
 
     def _adapt(self, message: Message) -> Message:
         adapted = {key: value for key, value in message.items() if value is not None}

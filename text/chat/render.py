@@ -21,14 +21,15 @@ ADVICE = "Mend the template, or restore it from its origin."
 class Chat:
     """The arguments of `apply_chat_template`.
 
-    transformers 5 takes nulls out of messages. `keep_nulls` is for templates that were written before that.
+    transformers 5 takes nulls out of messages, and copies their reasoning to each name that templates read.
+    `verbatim` messages are spared that. An `add_generation_prompt` of None is not passed on.
     """
 
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] | None = None
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = True
     variables: Mapping[str, Any] = field(default_factory=dict)
-    keep_nulls: bool = False
+    verbatim: bool = False
 
     def arguments(self) -> dict[str, Any]:
         fixed = {"tools": self.tools, "add_generation_prompt": self.add_generation_prompt}
@@ -65,7 +66,8 @@ class Renderer:
         result = self._call(sandbox.parse, self.templates[name])
         if isinstance(result, dict):
             which = "chat template" if name == DEFAULT else f"chat template {name!r}"
-            raise SourceError(f"The {which} does not parse: {result['reason'].rstrip('.')}.", ADVICE)
+            what = "was stopped" if result.get("overreach") else "does not parse"
+            raise SourceError(f"The {which} {what}: {result['reason'].rstrip('.')}.", ADVICE)
         return frozenset(result)
 
     def render(
@@ -98,9 +100,9 @@ class Renderer:
             "documents": None,
             **self.special_tokens,
             **chat.variables,
-            "messages": [_as_template_sees(message, chat.keep_nulls) for message in chat.messages],
+            "messages": chat.messages if chat.verbatim else [*map(_normalized, chat.messages)],
             "tools": chat.tools,
-            "add_generation_prompt": chat.add_generation_prompt,
+            **({} if (add := chat.add_generation_prompt) is None else {"add_generation_prompt": add}),
         }
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -114,10 +116,10 @@ def reasoning_of(message: Message) -> Any:
     return next((message[key] for key in REASONING_KEYS if message.get(key) is not None), None)
 
 
-def _as_template_sees(message: Message, keep_nulls: bool) -> Message:
+def _normalized(message: Message) -> Message:
     if len(message) == 2 and "role" in message and message.get("content") is not None:
         return message
-    seen = {key: value for key, value in message.items() if keep_nulls or value is not None}
+    seen = {key: value for key, value in message.items() if value is not None}
     if (reasoning := reasoning_of(seen)) is None:
         return seen
     return {"thinking": reasoning, **seen, "reasoning_content": reasoning}

@@ -122,7 +122,7 @@ def _compare(scene: ChatScene, chats: Mapping[str, Chat], replies: Mapping[str, 
 
 def _explain(scene: ChatScene, renderer: Renderer, chat: Chat, reply: Reply) -> tuple[RuntimeLimit, ...]:
     """The fewest rewrites of the request under which the source's template does what the server did."""
-    candidates = [((), chat), *rewritings(chat)]
+    candidates = list(rewritings(chat))
     for (limits, _), text in zip(candidates, renderer.render([chat for _, chat in candidates]), strict=True):
         if isinstance(text, Rejection) or isinstance(reply, Refusal):
             continue

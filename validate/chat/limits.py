@@ -18,8 +18,12 @@ SERVER_TOOLS = RuntimeLimit(
 SERVER_CONTENT = RuntimeLimit(
     "server_content", "llama-server joins text parts with line ends, and writes null content as empty text."
 )
-SERVER_THINKING = RuntimeLimit(
-    "server_thinking", "llama-server sets enable_thinking itself where a request does not."
+SERVER_REASONING = RuntimeLimit(
+    "server_reasoning", "llama-server hands an answer's reasoning to this template in another form."
+)
+SERVER_DEFAULTS = RuntimeLimit(
+    "server_defaults",
+    "llama-server always sets enable_thinking, and leaves add_generation_prompt unset when it is false.",
 )
 SERVER_LAST_TURN = RuntimeLimit(
     "server_last_turn", "llama-server closes a finished chat's last answer as it closes the earlier ones."

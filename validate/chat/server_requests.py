@@ -6,10 +6,14 @@ from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
+from ...text.chat.conversations import parts
 from ...text.chat.dialect import joined, with_text_arguments
-from ...text.chat.render import Chat, Message
+from ...text.chat.render import Chat
 from ..vocab.limits import RuntimeLimit
-from .limits import SERVER_CONTENT, SERVER_THINKING, SERVER_TOOLS
+from .limits import SERVER_CONTENT, SERVER_DEFAULTS, SERVER_REASONING, SERVER_TOOLS
+
+Object = Mapping[str, Any]
+Rewrite = Callable[[Chat], Chat]
 
 
 def request_body(chat: Chat) -> dict[str, Any]:
@@ -22,9 +26,10 @@ def request_body(chat: Chat) -> dict[str, Any]:
 
 
 def rewritings(chat: Chat) -> Iterator[tuple[tuple[RuntimeLimit, ...], Chat]]:
-    """The chat under each combination of rewrites, fewest first. Which apply depends on the template."""
+    """The chat under each combination of rewrites, from none up. Which apply depends on the template."""
+    # `repr` tells the order of keys, and 10.0 from 10.
     changing = [(limit, rewrite) for limit, rewrite in REWRITES if repr(rewrite(chat)) != repr(chat)]
-    for size in range(1, len(changing) + 1):
+    for size in range(len(changing) + 1):
         for chosen in combinations(changing, size):
             rewritten = chat
             for _, rewrite in chosen:
@@ -32,57 +37,77 @@ def rewritings(chat: Chat) -> Iterator[tuple[tuple[RuntimeLimit, ...], Chat]]:
             yield tuple(dict.fromkeys(limit for limit, _ in chosen)), rewritten
 
 
-def _each_message(change: Callable[[Message], Mapping[str, Any]]) -> Callable[[Chat], Chat]:
-    return lambda chat: replace(chat, messages=[{**message, **change(message)} for message in chat.messages])
+def _each_message(change: Callable[[Object], Object]) -> Rewrite:
+    return lambda chat: replace(chat, messages=[*map(change, chat.messages)])
 
 
-def _each_call(change: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> Callable[[Chat], Chat]:
+def _each_call(change: Callable[[Object], Object]) -> Rewrite:
     return _each_message(
-        lambda m: {"tool_calls": [*map(change, m["tool_calls"])]} if "tool_calls" in m else {}
+        lambda m: {**m, "tool_calls": [*map(change, m["tool_calls"])]} if "tool_calls" in m else m
     )
 
 
-def _plain_tools(chat: Chat) -> Chat:
-    def plain(function: Mapping[str, Any]) -> dict[str, Any]:
-        text = json.dumps(function["parameters"])
-        parameters = json.loads(text, parse_float=lambda s: int(f) if (f := float(s)).is_integer() else f)
-        return {
-            "name": function["name"],
-            "description": function.get("description", ""),
-            "parameters": parameters,
-        }
-
-    return replace(
-        chat,
-        tools=chat.tools and [{"type": "function", "function": plain(t["function"])} for t in chat.tools],
-    )
+def _each_tool(change: Callable[[Object], Object]) -> Rewrite:
+    return lambda chat: replace(chat, tools=chat.tools and [*map(change, chat.tools)])
 
 
-def _parsed_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
+def _known_keys(tool: Object) -> Object:
+    return {**tool, "function": {key: tool["function"][key] for key in ("name", "description", "parameters")}}
+
+
+def _whole_numbers(tool: Object) -> Any:
+    return json.loads(json.dumps(tool), parse_float=lambda text: json.loads(text.removesuffix(".0")))
+
+
+def _id_last(call: Object) -> Object:
+    return {key: call[key] for key in ("type", "function", "id")}
+
+
+def _parsed_arguments(call: Object) -> Object:
     function = call["function"]
     if not isinstance(function["arguments"], str):
         return call
     return {**call, "function": {**function, "arguments": json.loads(function["arguments"])}}
 
 
-def _compact_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
+def _compact_arguments(call: Object) -> Object:
     return with_text_arguments(_parsed_arguments(call), separators=(",", ":"))
 
 
-def _thinking(enabled: bool) -> Callable[[Chat], Chat]:
+def _text_content(message: Object) -> Object:
+    content = message["content"] or ""
+    return {**message, "content": content if isinstance(content, str) else joined(content)}
+
+
+def _reasoning_as_part(message: Object) -> Object:
+    if "reasoning_content" not in message:
+        return message
+    thought = {"type": "thinking", "thinking": message["reasoning_content"]}
+    return {**message, "content": [thought, *(parts(message["content"]) if message["content"] else ())]}
+
+
+def _reasoning_under_one_name(chat: Chat) -> Chat:
+    return replace(chat, verbatim=any("reasoning_content" in message for message in chat.messages))
+
+
+def _thinking(enabled: bool) -> Rewrite:
     return lambda chat: replace(chat, variables={"enable_thinking": enabled, **chat.variables})
 
 
-REWRITES: tuple[tuple[RuntimeLimit, Callable[[Chat], Chat]], ...] = (
-    (SERVER_TOOLS, _plain_tools),
+def _generation_prompt_left_to_template(chat: Chat) -> Chat:
+    return replace(chat, add_generation_prompt=chat.add_generation_prompt or None)
+
+
+REWRITES: tuple[tuple[RuntimeLimit, Rewrite], ...] = (
+    (SERVER_TOOLS, _each_tool(_known_keys)),
+    (SERVER_TOOLS, _each_tool(_whole_numbers)),
+    (SERVER_TOOLS, _each_call(_id_last)),
     (SERVER_TOOLS, _each_call(_parsed_arguments)),
     (SERVER_TOOLS, _each_call(_compact_arguments)),
-    (SERVER_TOOLS, _each_call(lambda call: {key: call[key] for key in ("type", "function", "id")})),
-    (
-        SERVER_CONTENT,
-        _each_message(lambda m: {"content": joined(m["content"])} if type(m["content"]) is list else {}),
-    ),
-    (SERVER_CONTENT, _each_message(lambda m: {"content": m["content"] or ""})),
-    (SERVER_THINKING, _thinking(True)),
-    (SERVER_THINKING, _thinking(False)),
+    (SERVER_CONTENT, _each_message(_text_content)),
+    (SERVER_REASONING, _each_message(_reasoning_as_part)),
+    (SERVER_REASONING, _reasoning_under_one_name),
+    (SERVER_DEFAULTS, _thinking(True)),
+    (SERVER_DEFAULTS, _thinking(False)),
+    (SERVER_DEFAULTS, _generation_prompt_left_to_template),
 )

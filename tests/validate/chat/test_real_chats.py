@@ -1,0 +1,76 @@
+"""SmolLM2 with its weights: it stops, and `count` agrees with llama-server."""
+
+import io
+import json
+from dataclasses import replace
+
+import pytest
+
+from ggufpress.formats.header import encode_header
+from ggufpress.formats.output import Output
+from ggufpress.pipeline import count
+from ggufpress.pipeline.building import convert
+from ggufpress.runtime.server import running_server
+from ggufpress.text.chat.conversations import CONVERSATIONS
+from ggufpress.text.chat.reasoning import Reasoning
+from ggufpress.validate.chat import chat_stops
+from ggufpress.validate.chat.checks import check_chat_stops
+from support.chats import source_of
+from support.parts import SMOLLM2, hub_folder, program
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    return source_of(hub_folder(SMOLLM2))
+
+
+@pytest.fixture(scope="module")
+def output(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smollm2")
+    convert(hub_folder(SMOLLM2), quants=["BF16"], out=folder)
+    return Output("BF16", tuple(folder.glob("*.gguf")))
+
+
+@pytest.fixture(scope="module")
+def never_ends(output, tmp_path_factory):
+    """As when training masked EOS: the file gets a head of its own, whose row for EOS is zero."""
+    [header] = output.headers()
+    embedding = next(tensor for tensor in header.tensors if tensor.name == "token_embd.weight")
+    data = output.paths[0].read_bytes()[header.data_start :].ljust(header.data_size, b"\0")
+    head, row = bytearray(data[embedding.offset :][: embedding.size]), embedding.size // embedding.shape[0]
+    head[2 * row : 3 * row] = bytes(row)
+    tensors = (*header.tensors, replace(embedding, name="output.weight", offset=len(data)))
+    path = tmp_path_factory.mktemp("never") / "never.gguf"
+    path.write_bytes(encode_header(replace(header, tensors=tensors)) + data + head)
+    return Output("BF16", (path,))
+
+
+def test_a_trained_model_stops(output, smollm2):
+    check = check_chat_stops(output, smollm2.tokenizer, smollm2.roles, trained=True, threads=1)
+    assert check.status == "passed"
+    assert "<|im_end|> (2)" in check.summary
+
+
+def test_not_stopping_fails_only_a_trained_model_outside_a_thought(never_ends, smollm2, monkeypatch):
+    monkeypatch.setattr(chat_stops, "BUDGET", 12)
+    monkeypatch.setattr(chat_stops, "QUESTIONS", chat_stops.QUESTIONS[:1])
+
+    def check(trained, roles=smollm2.roles):
+        return check_chat_stops(never_ends, smollm2.tokenizer, roles, trained=trained, threads=1)
+
+    failed = check(True)
+    assert (failed.status, failed.repairable) == ("failed", False)
+    assert "Paris" in failed.examples[0].text
+    assert check(False).status == "not_run"
+    thinking = replace(smollm2.roles.behaviour, reasoning=Reasoning("Paris", "</never>"))
+    assert check(True, replace(smollm2.roles, behaviour=thinking)).summary.startswith("Inconclusive")
+
+
+def test_count_equals_the_usage_that_llama_server_reports(output):
+    names = ["one question", "system prompt", "four turns", "code", "other scripts", "text parts"]
+    rows = [{"messages": CONVERSATIONS[name].messages} for name in [*names, "tool call with null content"]]
+    with running_server(program("llama-server"), output.paths[0], "--threads", "1") as server:
+        replies = [server.request("/v1/chat/completions", row | {"max_tokens": 1}) for row in rows]
+    reported = [reply["usage"]["prompt_tokens"] for reply in replies]
+    for source in (hub_folder(SMOLLM2), output.paths[0]):
+        assert [row.prompt_tokens for row in count(source, io.StringIO(json.dumps(rows))).rows] == reported
