@@ -62,6 +62,7 @@ def write_files(
     kernels: Kernels = "numba",
     imatrix: ImportanceMatrix | None = None,
     reuse: Mapping[tuple[Path, str], RangeReader] = MappingProxyType({}),
+    title: str = "Writing tensors",
 ) -> Written:
     """Write each header with its tensors, which are laid out in the model's order.
 
@@ -83,7 +84,7 @@ def write_files(
         for tensor in model.tensors
         for task in _tasks(tensor, slots[tensor.name], importance.get(tensor.name), quantizer)
     )
-    with step("Writing tensors", sum(info.size for info in infos)) as advance:
+    with step(title, sum(info.size for info in infos)) as advance:
         for size in run_in_order(tasks, threads):
             advance(size)
     weighed = dict.fromkeys(info.name for info in infos if info.type not in UNWEIGHED_TYPES)

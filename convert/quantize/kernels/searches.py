@@ -103,13 +103,14 @@ def fit_affine(
     for i in range(count):
         rounded[i] = to_floats(level(winner * (x[i] - offset), 0, top))
     best = first = _affine_error(x, weights, rounded, count, scale, offset, squared)
+    bottom = floats(-0.25)  # It rounds to zero. LLVM would spend two instructions on a limit of zero itself.
     for trial in range(grids[2]):
         inverse = (grids[0] + floats(grids[1]) * trial + top) / (high - offset)
         wraps = not saturating and any_lane(~(flat | (abs(inverse * (low - offset)) < NEAREST_RANGE)))
         sum_l = sum_ll = sum_xl = floats(0)
         for i in range(count):
             place = inverse * (x[i] - offset)
-            step = to_floats(level(place, 0, top)) if wraps else quick_level(place, floats(0), floats(top))
+            step = to_floats(level(place, 0, top)) if wraps else quick_level(place, bottom, floats(top))
             rounded[i], weighted = step, weights[i] * step
             sum_l += weighted
             sum_ll += weighted * step
@@ -126,7 +127,7 @@ def fit_affine(
     for i in range(count):
         place = winner * (x[i] - origin)
         if saturating:
-            place = where(best < first, quick_level(place, floats(0), floats(top)), place)
+            place = where(best < first, quick_level(place, bottom, floats(top)), place)
         levels[i] = where(flat, 0, level(place, 0, top))
     return where(flat, 0, scale), offset
 

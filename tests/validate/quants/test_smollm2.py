@@ -1,0 +1,96 @@
+"""A real model's quants: equal to llama.cpp's, passed when right, and refused with each planted fault."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+from safetensors import safe_open
+from tokenizers import Tokenizer
+
+from ggufpress.convert.architectures import map_model
+from ggufpress.core.source import FolderFiles
+from ggufpress.formats.header import string
+from ggufpress.recipes.quant_tables import QualityTable
+from ggufpress.runtime import ggml
+from ggufpress.validate.quants.checks import is_trained, quant_checks
+from ggufpress.validate.quants.read_back import read_back
+from ggufpress.validate.quants.stored import open_output
+from support.parts import SMOLLM2, hub_folder
+from support.synthetic import llama_quantize, overwrite, stored_tensors, write_quants
+
+
+@pytest.fixture(scope="module")
+def model():
+    return map_model(FolderFiles(hub_folder(SMOLLM2)))
+
+
+@pytest.fixture(scope="module")
+def vocab():
+    bpe = json.loads((hub_folder(SMOLLM2) / "tokenizer.json").read_bytes())["model"]
+    keys = {"model": "gpt2", "pre": "smollm", "tokens": sorted(bpe["vocab"], key=bpe["vocab"].get)}
+    return {
+        f"tokenizer.ggml.{key}": string(value) for key, value in (keys | {"merges": bpe["merges"]}).items()
+    }
+
+
+@pytest.fixture(scope="module")
+def outputs(model, vocab, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smollm2")
+    return write_quants(model, folder, ["BF16", "Q4_K_M"], vocab=vocab, kernels="numba")
+
+
+@pytest.mark.skipif(ggml.fuses_multiply_add(), reason="this ggml's bytes differ from other builds'")
+def test_every_tensor_of_q4_k_m_equals_llama_quantizes(outputs, tmp_path):
+    theirs = stored_tensors(llama_quantize(outputs["BF16"].paths[0], tmp_path / "theirs.gguf", "Q4_K_M"))
+    ours = stored_tensors(*outputs["Q4_K_M"].paths)
+    assert len(ours) == len(theirs) == 272
+    assert [name for name in ours if ours[name] != theirs[name]] == []
+
+
+def test_right_files_pass_and_the_recipes_cap_blocks_a_trained_model(model, vocab, outputs, tmp_path):
+    tokenizer = Tokenizer.from_file(str(hub_folder(SMOLLM2) / "tokenizer.json"))
+    checks = quant_checks(
+        model,
+        list(outputs.values()),
+        vocab=vocab,
+        encode=lambda text: tokenizer.encode(text).ids,
+        quality=QualityTable(max_kl=0.01),
+        scratch=tmp_path,
+        threads=1,
+        memory=1 << 30,
+    )
+    [failed] = [check for check in checks if check.status != "passed"]
+    assert (failed.name, failed.files) == ("quality", outputs["Q4_K_M"].names)
+    assert 0.03 < failed.figures["kl"] < 0.1 and 0.75 < failed.figures["top1"] < 0.95
+    assert is_trained(checks)
+
+
+def test_planted_faults_are_found_in_exactly_their_tensors(model, outputs, tmp_path):
+    right = outputs["Q4_K_M"]
+    damaged, stored = replace(right, paths=(tmp_path / "damaged.gguf",)), stored_tensors(*right.paths)
+    shutil.copyfile(*right.paths, *damaged.paths)
+    swapped = [
+        "blk.3.ffn_gate.weight",
+        "blk.3.ffn_up.weight",
+        "blk.4.attn_norm.weight",
+        "blk.5.attn_norm.weight",
+    ]
+    for index, name in enumerate(swapped):
+        overwrite(damaged, name, stored[swapped[index ^ 1]][1])
+    overwrite(damaged, "blk.11.ffn_down.weight", bytes(64 << 10), offset=100_001)
+    overwrite(damaged, "token_embd.weight", bytes(1024), offset=20_000_000)
+    with safe_open(hub_folder(SMOLLM2) / "model.safetensors", "np") as source:
+        for letter in "qk":
+            name = f"blk.7.attn_{letter}.weight"
+            rows = source.get_tensor(f"model.layers.7.self_attn.{letter}_proj.weight")
+            overwrite(damaged, name, ggml.quantize(stored[name][0], rows).tobytes())
+    [check] = read_back(model, [open_output(damaged)], threads=2)
+    assert (check.status, check.effect) == ("failed", "weights")
+    unpermuted = ["blk.7.attn_q.weight", "blk.7.attn_k.weight"]
+    assert set(check.figures["faults"]) == {
+        *swapped,
+        *unpermuted,
+        "blk.11.ffn_down.weight",
+        "token_embd.weight",
+    }
