@@ -57,7 +57,10 @@ def _map_positions(m: Mapper, heads: Heads) -> None:
     sections = rope.parameters.get("mrope_section", USUAL_SECTIONS)
     if not isinstance(sections, list) or len(sections) != len(USUAL_SECTIONS):
         refuse_setting("mrope_section", sections, "it must list three numbers")
-    m.key("rope.dimension_sections", i32([*(whole_number("mrope_section", n, 0) for n in sections), 0]))
+    # Text has the same position in all three sections. But ggml deals the frequencies to them in turn, and
+    # leaves unturned those for which a section is too short, so the sections must be even.
+    total = max(len(sections), sum(whole_number("mrope_section", n, least=0) for n in sections))
+    m.key("rope.dimension_sections", i32([(total + 2) // 3, (total + 1) // 3, total // 3, 0]))
 
 
 def _map_delta_net_sizes(m: Mapper) -> None:

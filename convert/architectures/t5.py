@@ -31,6 +31,8 @@ def map_weights(m: Mapper) -> None:
         m.skip(r"(decoder|lm_head)\..*", "the decoder")
         return
 
+    if config.size("num_decoder_layers") > config.size("num_layers"):
+        config.refuse("num_decoder_layers", "llama.cpp cannot run a decoder that is deeper than its encoder")
     m.key(
         "decoder_block_count", u32(config.size("num_decoder_layers")), implied=u32(config.size("num_layers"))
     )

@@ -7,7 +7,9 @@ from typing import Any, NoReturn
 from ...core.errors import SourceError
 from .defaults import resolve_config
 
-LARGEST_SIZE = 2**31 - 1
+LARGEST_CONTEXT = 2**31 - 1
+# Several times the largest vocabulary. Tables are built from sizes before any tensor confirms them.
+LARGEST_SIZE = 1 << 22
 LARGEST_FLOAT = 3e38
 # Settings of training, of generation and of bookkeeping.
 INERT = re.compile(
@@ -87,8 +89,9 @@ class Config:
 
 
 def whole_number(key: str, value: Any, least: int = 1) -> int:
-    if type(value) not in (int, float) or not least <= value <= LARGEST_SIZE or value != int(value):
-        refuse_setting(key, value, f"it must be a whole number from {least} to {LARGEST_SIZE:,}")
+    most = LARGEST_CONTEXT if key.endswith(("position_embeddings", "window")) else LARGEST_SIZE
+    if type(value) not in (int, float) or not least <= value <= most or value != int(value):
+        refuse_setting(key, value, f"it must be a whole number from {least} to {most:,}")
     return int(value)
 
 

@@ -146,7 +146,7 @@ def _joined(parts: list[Array]) -> Array:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-_matrix_lock = threading.Lock()
+_matrix_lock = threading.RLock()  # A pickle may store by columns what the architecture then transposes.
 
 
 @lru_cache(maxsize=2)  # Threads take chunks in order, so they straddle at most one boundary.

@@ -8,7 +8,7 @@ import numpy as np
 from ...core.errors import SourceError
 from ...formats.header import Value, string
 from ...formats.mapped import IgnoredSetting, MappedModel, MappedTensor, ModelKind
-from ..checkpoint.config import Config
+from ..checkpoint.config import LARGEST_SIZE, Config
 from ..checkpoint.lazy import Lazy
 from ..checkpoint.weights import Weights
 
@@ -30,6 +30,8 @@ class Block:
     def take(self, name: str, shape: Shape) -> Lazy:
         """A source tensor, which must be there with the shape that the config implies."""
         weights, name = self.model.weights, self.source + name
+        if max(shape) > LARGEST_SIZE:
+            raise SourceError(f"config.json implies the shape {shape} for {name}.", "Check the config.")
         if weights is None:
             return Lazy(shape, name, lambda start, stop: np.empty(0))
         if not weights.has(name):
@@ -42,6 +44,8 @@ class Block:
     def put(
         self, name: str, tensor: Lazy, fixed_type: str | None = None, depends_on_depth: bool = False
     ) -> None:
+        if self.model.weights is None:
+            return
         self.model.tensors.append(
             MappedTensor(
                 self.target + name,

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of each family, made and saved by transformers, with settings off their defaults."""
+"""Tiny random checkpoints of each family, made and saved by transformers, with unusual settings."""
 
 import copy
 import json
@@ -11,7 +11,6 @@ from support.parts import ROOT
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 300
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
-TINY_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
 def rope(rope_type="default", rope_theta=5000.0, **parameters):
@@ -31,6 +30,7 @@ def family_settings(family, width):
     wide_heads = decoder | {"head_dim": 2 * head}
     gemma = wide_heads | {"sliding_window": 48, "final_logit_softcapping": 20.0}
     two_ropes = {SLIDING: rope(rope_theta=700.0)["rope_parameters"], FULL: rope()["rope_parameters"]}
+    proportional = rope("proportional", partial_rotary_factor=0.5)["rope_parameters"]
     experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": width}
     qwen35 = wide_heads | rope(partial_rotary_factor=0.5, mrope_section=[head // 4, head // 8, head // 8])
     qwen35 |= {"num_hidden_layers": 4, "rms_norm_eps": 1e-6, "linear_conv_kernel_dim": 3}
@@ -58,8 +58,9 @@ def family_settings(family, width):
         | {"rope_parameters": two_ropes | {FULL: rope("linear", factor=4.0)["rope_parameters"]}},
         "gemma4_text": gemma
         | {"num_hidden_layers": 6, "layer_types": [SLIDING, SLIDING, FULL] * 2, "global_head_dim": 4 * head}
-        | {"rope_parameters": two_ropes | {FULL: rope("proportional", partial_rotary_factor=0.5)["rope_parameters"]}}
+        | {"rope_parameters": two_ropes | {FULL: proportional}}
         | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 3, "use_double_wide_mlp": True},
+        "gemma4_unified_text": gemma | {"layer_types": [SLIDING, FULL], "global_head_dim": 4 * head},
         "phi3": decoder | rope(partial_rotary_factor=0.75),
         "gpt2": {"n_embd": width, "n_layer": 2, "n_head": 4, "n_positions": 320, "n_inner": 3 * width}
         | {"layer_norm_epsilon": 1e-4},
@@ -120,7 +121,9 @@ def randomized(model, family, seed=0):
         else:
             values = 1 + 0.2 * noise
             values *= (
-                0.5 if family == "gemma4_text" and name.endswith(("q_norm.weight", "k_norm.weight")) else 1
+                0.5
+                if family.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight"))
+                else 1
             )
             values *= 15 if family.startswith("gemma") and name.endswith("model.norm.weight") else 1
             values -= 1 if stored_less_one and "linear_attn" not in name else 0

@@ -13,6 +13,7 @@ from typing import Any
 from ...formats.header import Header, Metadata
 from ...formats.mapped import MappedModel
 from ...formats.report import Check
+from .fused import fused_like
 
 NAME = "hyperparameters"
 SHOWN = 4
@@ -132,7 +133,7 @@ def _add_rope(read: dict[str, Any], picks_factors: bool) -> None:
 
 def _wrong_tensors(model: MappedModel, headers: Sequence[Header]) -> Iterator[str]:
     found = {tensor.name: tensor.shape for header in headers for tensor in header.tensors}
-    for tensor in model.tensors:
+    for tensor in fused_like(model, found).tensors:
         shape = found.pop(tensor.name, None)
         if shape is None:
             yield f"the tensor {tensor.name} is missing"

@@ -13,16 +13,22 @@ from support.proofs import mapped, prove
 from support.tiny_models import FULL, LINEAR, SLIDING, add_pooling, rope, tiny_checkpoint
 
 # ggml's GELU comes from a table of 16-bit floats.
-TIGHT, GELU, GEMMA4 = 1e-9, 1e-6, 5e-6
+TIGHT, GELU, GEMMA4, DEEP = 1e-9, 1e-6, 5e-6, 1e-5
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 LONGROPE = {"long_factor": [1 + n / 2 for n in range(16)], "short_factor": [1 + n / 20 for n in range(16)]}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
 GEMMA4_LARGE = {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "final_logit_softcapping": None}
+GEMMA4_LARGE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+NO_CAPS = {"attn_logit_softcapping": None, "final_logit_softcapping": None}
+SHORT = {"width": 32, "max_position_embeddings": 64}
+BIASES = {"attention_bias": True, "mlp_bias": True}
+WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
+PHI3_LONG = {"width": 128, "original_max_position_embeddings": 256} | rope("longrope", **LONGROPE)
 RERANKER = {"head": "ForSequenceClassification", "num_labels": 1}
 
 EXACT = {
     "llama": ("llama", {}, TIGHT),
-    "llama tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}, TIGHT),
+    "llama tied, with biases": ("llama", BIASES | {"tie_word_embeddings": True}, TIGHT),
     "llama linear": ("llama", rope("linear", factor=3.0), TIGHT),
     "llama llama3": ("llama", rope("llama3", low_freq_factor=1.5, high_freq_factor=6.0, **YARN), TIGHT),
     "llama yarn": ("llama", rope("yarn", attention_factor=1.3, **YARN), TIGHT),
@@ -40,17 +46,19 @@ EXACT = {
     "qwen3_5": ("qwen3_5_text", {}, TIGHT),
     "qwen3_5_moe": ("qwen3_5_moe_text", {"layer_types": [FULL, LINEAR, LINEAR, FULL]}, TIGHT),
     "gemma2": ("gemma2", {}, GELU),
-    "gemma2 without caps": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}, GELU),
-    "gemma2 as deep as 27B": ("gemma2", {"num_hidden_layers": 46, "width": 16, "max_position_embeddings": 64}, 1e-4),
+    "gemma2 without caps": ("gemma2", NO_CAPS, GELU),
+    "gemma2 as deep as 27B": ("gemma2", SHORT | {"num_hidden_layers": 46}, DEEP),
     "gemma3": ("gemma3_text", {}, GELU),
     "gemma3 in another pattern": ("gemma3_text", {"layer_types": [FULL, SLIDING, SLIDING] * 2}, GELU),
-    "gemma3 as deep as 27B": ("gemma3_text", {"num_hidden_layers": 62, "width": 16, "max_position_embeddings": 64}, 1e-4),
+    "gemma3 as deep as 27B": ("gemma3_text", SHORT | {"num_hidden_layers": 62}, DEEP),
     "gemma4": ("gemma4_text", {}, GEMMA4),
-    "gemma4 large": ("gemma4_text", GEMMA4_LARGE | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}, GEMMA4),
+    "gemma4 large": ("gemma4_text", GEMMA4_LARGE, GEMMA4),
     "gemma4 with experts": ("gemma4_text", GEMMA4_EXPERTS | {"seed": 1}, GEMMA4),
+    "gemma4_unified": ("gemma4_unified_text", {}, GEMMA4),
     "phi3": ("phi3", {}, TIGHT),
     "gpt2": ("gpt2", {}, GELU),
-    "gpt2 scaled by depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}, GELU),
+    "gpt2 scaled by depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, GELU),
+    "gpt2 untied, unscaled": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}, GELU),
     "gpt_oss": ("gpt_oss", {}, TIGHT),
     "deepseek_v3": ("deepseek_v3", {}, TIGHT),
     "deepseek_v3 plain": (
@@ -67,21 +75,20 @@ EXACT = {
     "modernbert reranker": ("modernbert", RERANKER | {"hidden_activation": "silu", "num_labels": 3}, 1e-4),
     "t5": ("t5", {}, TIGHT),
     "t5 gated": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}, GELU),
-    "t5 with a deeper decoder": ("t5", {"num_decoder_layers": 4}, TIGHT),
     "t5 encoder": ("t5", {"head": "ForTextEncoding"}, GELU),
 }  # fmt: skip
 
 # llama.cpp cannot honour these. The last number is the length up to which the two agree.
 LIMITED = {
     "mistral": ("mistral", {"sliding_window": 600}, "sliding_window", 600),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}, "sliding_window", 40),
+    "qwen2": ("qwen2", WINDOW, "sliding_window", 40),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}, "no_rope_layers", 0),
     "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob", 0),
     "gpt_oss": ("gpt_oss", rope("yarn", truncate=False, **YARN), "yarn", 0),
     "gpt_oss clamp": ("gpt_oss", {"swiglu_limit": 1.0}, "swiglu_limit", 0),
     "deepseek_v3": ("deepseek_v3", rope("yarn", beta_fast=1, mscale=1, mscale_all_dim=1, **YARN), "yarn", 0),
     "llama longrope": ("llama", rope("longrope", **YARN, **LONGROPE), "longrope", 0),
-    "phi3": ("phi3", {"width": 128, "original_max_position_embeddings": 256} | rope("longrope", **LONGROPE), "longrope", 0),
+    "phi3": ("phi3", PHI3_LONG, "longrope", 0),
     "bert": ("bert", RERANKER, "token_types", 0),
     "t5": ("t5", {"relative_attention_max_distance": 40}, "relative_attention_max_distance", 4),
 }  # fmt: skip
