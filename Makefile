@@ -43,6 +43,15 @@ republish: $(VENV)/.reference
 test: $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test .cache/llama.cpp
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
+# Timed without torch, as `make RECIPE` runs: its mere presence slows the import of transformers.
+bench: $(VENV)/.reference .cache/llama.cpp
+	$(MAKE) install VENV=.cache/bench-venv
+	$(BIN)/python benchmarks/convert.py .cache/llama.cpp .cache/bench-venv/bin/ggufpress $(ARGS)
+
+conformance: $(VENV)/.test
+	@test -n "$$TOKENIZERS" || { echo 'Name a folder of tokenizers: make conformance TOKENIZERS=DIR' >&2; exit 2; }
+	$(BIN)/python benchmarks/conformance.py "$$TOKENIZERS" $(ARGS)
+
 # mypy and import-linter find the folders under their installed name through a link.
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

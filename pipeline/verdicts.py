@@ -11,7 +11,7 @@ from ..validate.projector import NAME as PROJECTOR_LOADS
 ADVICE = "Mend the cause shown. A difference that you accept can be waived with --waive CHECK:REASON."
 NEEDED_TO_PUBLISH = {
     PROOF: "Install the `reference` extra (`make publish-RECIPE` does)",
-    PROJECTOR_LOADS: "Put llama-server on PATH",
+    PROJECTOR_LOADS: "Put a recent llama-server on PATH",
 }
 
 

@@ -39,12 +39,13 @@ def find_source(source: str, own: Path | None = None) -> Found:
     if path.suffix.lower() == ".toml":
         return load_found(path)
     if source.lower() in recipes:
-        if (path / "config.json").is_file():
+        named = load_found(recipes[source.lower()])
+        if (path / "config.json").is_file() and named.folder != path.resolve():
             raise UsageError(
                 f"{source} names both a recipe and a folder here.",
                 f"Write ./{source} for the folder, or {recipes[source.lower()]} for the recipe.",
             )
-        return load_found(recipes[source.lower()])
+        return named
     if found := _locate(None, Recipe.model_construct(source=source), Path()):
         return found
     hint = f"Name its folder, {path.parent}. " if path.is_file() else did_you_mean(source, recipes)

@@ -16,11 +16,18 @@ def check_projector(projector: Path, model: Output) -> Check:
     if not (program := find_server()):
         return check.model_copy(update={"summary": f"{PROGRAM} is not on PATH.", "needs": PROGRAM})
     server = f"{PROGRAM} {server_version(program)}"
-    try:
-        with running_server(
-            program, model.paths[0], "--mmproj", str(projector.absolute()), "--ctx-size", "512"
-        ):
-            status, summary = "passed", f"{server} loaded it beside the {model.quant} file. {UNJUDGED}"
-    except ServerFailed as failure:
-        status, summary = "failed", f"{server} did not load it beside the {model.quant} file: {failure.cause}"
+    if not (failure := _failure(program, model, "--mmproj", str(projector.absolute()))):
+        status, summary = "passed", f"{server} loaded it beside the {model.quant} file. {UNJUDGED}"
+    elif _failure(program, model):
+        status, summary = "not_run", f"{server} does not run the text model, even alone: {failure}"
+    else:
+        status, summary = "failed", f"{server} did not load it beside the {model.quant} file: {failure}"
     return check.model_copy(update={"status": status, "summary": summary})
+
+
+def _failure(program: str, model: Output, *options: str) -> str | None:
+    try:
+        with running_server(program, model.paths[0], "--ctx-size", "512", *options):
+            return None
+    except ServerFailed as failure:
+        return failure.cause
