@@ -6,7 +6,7 @@ import pytest
 from ggufpress.core.child import ChildFailed
 from ggufpress.formats.header import Header, encode_header, string, u32
 from ggufpress.runtime.model import BATCH, open_model
-from ggufpress.validate.mapping.proof import write_f32
+from ggufpress.validate.mapping.comparison import write_f32
 from support.synthetic import VOCAB, encode, random_llama
 
 PROMPT = encode("The river rose in the night. " * 6)

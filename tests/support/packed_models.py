@@ -56,16 +56,19 @@ def pack_int4(folder):
     """The experts alone, packed and decoded by compressed-tensors."""
     import torch
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
+    from compressed_tensors.quantization import QuantizationArgs
     from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": INT4_GROUP}
+    scheme = QuantizationArgs(**weights)
 
     def pack_one(weight):
         groups = weight.unflatten(1, (-1, INT4_GROUP))
         scales = (groups.abs().amax(-1) / 7.5).bfloat16()
         words = pack_to_int32((groups / scales[..., None]).round().clamp(-8, 7).flatten(1).to(torch.int8), 4)
         stored = {"_packed": words, "_scale": scales, "_shape": torch.tensor(weight.shape)}
-        return stored, dequantize(unpack_from_int32(words, 4, weight.shape), scales.float())
+        return stored, dequantize(unpack_from_int32(words, 4, weight.shape), scales.float(), args=scheme)
 
-    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": INT4_GROUP}
     return _pack(folder, EXPERTS, pack_one, compressed_tensors_config("pack-quantized", **weights))
 
 

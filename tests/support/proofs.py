@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from ggufpress.convert.architectures import map_model
 from ggufpress.core.source import FolderFiles
-from ggufpress.validate.mapping import proof
+from ggufpress.validate.mapping import comparison, proof
 
 PLENTY = 8 << 30
 
@@ -20,7 +20,7 @@ def mapped(folder):
 def in_this_process():
     """A new child would spend five seconds on importing torch, for each of some eighty proofs."""
     child = SimpleNamespace(call=lambda function, *arguments: function(*arguments))
-    return patch.object(proof, "reference_child", lambda: nullcontext(child))
+    return patch.object(comparison, "reference_child", lambda: nullcontext(child))
 
 
 def prove(folder, scratch, model=None, memory=PLENTY, own_child=False):

@@ -46,8 +46,14 @@ def measure(
         [_divergence(_log_softmax(truth[row]), found) for truth in truths]
         for row, found in enumerate(map(_log_softmax, _logits(model, inputs[0])))
     ]
-    means = [_rounded(mean) for mean in np.mean(divergences, axis=0)]
-    return [Distance({"kl": kl}, kl < MAX_KL, f"a mean KL of {kl:.2g}", f"under {MAX_KL:g}") for kl in means]
+    return [_kl_distance(by_token) for by_token in np.transpose(divergences)]
+
+
+def _kl_distance(by_token: Array) -> Distance:
+    kl, median = _rounded(by_token.mean()), _rounded(np.median(by_token))
+    return Distance(
+        {"kl": kl, "median_kl": median}, kl < MAX_KL, f"a mean KL of {kl:.2g}", f"under {MAX_KL:g}"
+    )
 
 
 def _logits(model: Model, given: Input) -> Iterator[Array]:

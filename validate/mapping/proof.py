@@ -1,44 +1,25 @@
 """The check `source_outputs`: the mapped model, written in F32 and run by llama.cpp, against transformers."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
-
-from ...convert.checkpoint.packing import read_packing
-from ...convert.checkpoint.pooling import read_pooling
-from ...convert.mapping.families import map_model, text_config
-from ...convert.quantize.write import write_files
-from ...core.child import Child, ChildFailed
-from ...core.documents import read_json
+from ...convert.mapping.families import map_model
+from ...core.child import ChildFailed
 from ...core.errors import SourceError
 from ...core.events import step
 from ...core.files import scratch_folder
 from ...core.source import FolderFiles, SourceFiles
-from ...formats.header import Header, Metadata, TensorInfo, Value, lay_out, string, u32
-from ...formats.mapped import TOKEN_TYPES, IgnoredSetting, MappedModel
+from ...formats.header import Metadata
+from ...formats.mapped import IgnoredSetting, MappedModel
 from ...formats.report import Check, Limit
-from ...runtime.model import open_model
-from .distance import Distance, measure
+from .comparison import Comparison, compare_with_source
 from .excerpt import bound_to, write_excerpt
-from .inputs import Encoder, Input, make_inputs
+from .inputs import Encoder, make_inputs
 from .plan import ProofPlan, plan_proof
-from .reference import Source, save_answers
 
 NAME = "source_outputs"
-CONTEXT_STEP = 256  # llama.cpp rounds a context up to this.
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """`proved` is against transformers with llama.cpp's values for the `ignored` settings, `true` without."""
-
-    proved: Distance
-    true: Distance
-    ignored: tuple[IgnoredSetting, ...]
 
 
 def source_outputs(
@@ -68,89 +49,41 @@ def source_outputs(
             except SourceError as error:
                 summary = f"The model is too large for memory, and a part of it is not valid: {error.cause}"
                 return Check(name=NAME, status="not_run", summary=summary)
-        write_f32(model, vocab, folder / "proof.gguf", threads)
         inputs = make_inputs(model.kind, encode, plan.tokens, model.embedding_rows)
         try:
-            comparisons = compare_with_source(folder / "proof.gguf", model, files, inputs, folder, threads)
+            comparison = compare_with_source(model, files, inputs, vocab, folder, threads)
         except ChildFailed as failure:
             summary = f"The F32 conversion could not be compared with the source: {failure.cause}"
             return Check(name=NAME, status="failed", summary=summary, effect="weights")
-    return _verdict(comparisons, plan, sum(len(each.ids) for each in inputs))
+    return _verdict(comparison, plan, sum(len(each.ids) for each in inputs))
 
 
-def bare_vocabulary(model: MappedModel) -> dict[str, Value]:
-    """With these keys in place of a vocabulary, a file runs on token ids."""
-    size = u32(model.embedding_rows)
-    return {"tokenizer.ggml.model": string("none"), f"{model.architecture}.vocab_size": size}
-
-
-def write_f32(model: MappedModel, vocab: Metadata, path: Path, threads: int) -> None:
-    metadata = {**(vocab or bare_vocabulary(model)), **model.metadata}
-    tensors = lay_out(TensorInfo(tensor.name, tensor.shape, "F32") for tensor in model.tensors)
-    write_files(model, {path: Header(metadata, tensors)}, threads=threads)
-
-
-def compare_with_source(
-    path: Path, model: MappedModel, files: SourceFiles, inputs: Sequence[Input], scratch: Path, threads: int
-) -> list[Comparison]:
-    """Run an F32 file of `model`, once for each context at which llama.cpp computes something else."""
-    shortest = math.ceil(max(len(each.ids) for each in inputs) / CONTEXT_STEP) * CONTEXT_STEP
-    contexts = sorted({shortest, *(max(shortest, setting.above_context + 1) for setting in model.ignored)})
-    ignored = [tuple(s for s in model.ignored if context > s.above_context) for context in contexts]
-    source, saved = _source(model, files), dict[tuple[str, ...], Path]()
-    with reference_child() as child:
-        for settings in ((), *ignored):
-            if (names := _names(settings)) not in saved:
-                saved[names] = scratch / f"answers-{len(saved)}.npy"
-                changes = {
-                    key: value for setting in settings for key, value in setting.runtime_values.items()
-                }
-                typed = TOKEN_TYPES in _names(model.ignored) and TOKEN_TYPES not in names
-                given = [each if typed else replace(each, second_text_from=None) for each in inputs]
-                child.call(save_answers, source, changes, given, saved[names], threads)
-    comparisons, pooling = [], read_pooling(files) or "mean"
-    for context, settings in zip(contexts, ignored, strict=True):
-        truths = [np.load(saved[names], mmap_mode="r") for names in dict.fromkeys([_names(settings), ()])]
-        with open_model(path, threads=threads, exact=True, context=context) as running:
-            distances = measure(model.kind, running, inputs, pooling, truths)
-        comparisons.append(Comparison(distances[0], distances[-1], settings))
-    return comparisons
-
-
-def reference_child() -> Child:
-    return Child("transformers", env={"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
-
-
-def _names(settings: Sequence[IgnoredSetting]) -> tuple[str, ...]:
-    return tuple(setting.name for setting in settings)
-
-
-def _source(model: MappedModel, files: SourceFiles) -> Source:
-    written = read_json(files, "config.json")
-    packing = read_packing(files, written)
-    paths = tuple(files.fetch(name) for name in model.weight_files)
-    return Source(model.kind, *text_config(written), paths, packing.blocks if packing else ())
-
-
-def _verdict(comparisons: Sequence[Comparison], plan: ProofPlan, tokens: int) -> Check:
-    worst = next((each for each in comparisons if not each.proved.close), comparisons[-1])
-    summary = f"In F32, {plan.scope} gives {worst.proved.text} on {tokens:,} tokens, against transformers"
-    summary += " run with llama.cpp's settings." if worst.ignored else "."
-    figures = worst.proved.figures | {f"true_{k}": v for k, v in worst.true.figures.items() if worst.ignored}
-    check = Check(
+def _verdict(comparison: Comparison, plan: ProofPlan, tokens: int) -> Check:
+    proved, ignored = comparison.proved, comparison.ignored
+    summary = f"In F32, {plan.scope} gives {proved.text} on {tokens:,} tokens, against transformers"
+    summary += " run with llama.cpp's settings." if ignored else "."
+    figures = dict(proved.figures)
+    if ignored:
+        figures |= {f"true_{name}": value for name, value in comparison.true.figures.items()}
+    if routed := comparison.routed:
+        figures |= {f"routed_{name}": value for name, value in routed.figures.items()}
+        summary += (
+            " That is with every expert switched on. With the router choosing, rounding tips some close "
+            f"choices, which gives {routed.text} and a median of {routed.figures['median_kl']:.2g}."
+        )
+    if not proved.close:
+        summary += f" A right mapping is {proved.bound}."
+    return Check(
         name=NAME,
-        status="limited" if worst.ignored else "passed",
+        status="failed" if not proved.close else "limited" if ignored else "passed",
         summary=summary,
         # JSON has no NaN, which is what a file that computes nonsense gives.
         figures={name: value if math.isfinite(value) else None for name, value in figures.items()}
         | {"tokens": tokens, "whole_model": plan.part is None}
         | ({"layers": list(plan.part.layers), "experts": plan.part.experts} if plan.part else {}),
+        limits=tuple(_limit(setting, comparison, tokens, plan) for setting in ignored if proved.close),
+        effect=None if proved.close else "weights",
     )
-    if not worst.proved.close:
-        summary += f" A right mapping is {worst.proved.bound}."
-        return check.model_copy(update={"status": "failed", "summary": summary, "effect": "weights"})
-    limits = tuple(_limit(setting, worst, tokens, plan) for setting in worst.ignored)
-    return check.model_copy(update={"limits": limits})
 
 
 def _limit(setting: IgnoredSetting, comparison: Comparison, tokens: int, plan: ProofPlan) -> Limit:

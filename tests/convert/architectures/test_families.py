@@ -8,7 +8,7 @@ from ggufpress.convert.quantize.plan import Mix, plan_types
 from ggufpress.convert.quantize.write import write_files
 from ggufpress.formats.header import Header
 from ggufpress.runtime.model import open_model
-from ggufpress.validate.mapping.proof import bare_vocabulary
+from ggufpress.validate.mapping.comparison import bare_vocabulary
 from support.proofs import mapped, prove
 from support.tiny_models import FULL, LINEAR, SLIDING, add_pooling, rope, tiny_checkpoint
 
@@ -53,7 +53,7 @@ EXACT = {
     "gemma3 as deep as 27B": ("gemma3_text", SHORT | {"num_hidden_layers": 62}, DEEP),
     "gemma4": ("gemma4_text", {}, GEMMA4),
     "gemma4 large": ("gemma4_text", GEMMA4_LARGE, GEMMA4),
-    "gemma4 with experts": ("gemma4_text", GEMMA4_EXPERTS | {"seed": 1}, GEMMA4),
+    "gemma4 with experts": ("gemma4_text", GEMMA4_EXPERTS, GEMMA4),
     "gemma4_unified": ("gemma4_unified_text", {}, GEMMA4),
     "phi3": ("phi3", {}, TIGHT),
     "gpt2": ("gpt2", {}, GELU),

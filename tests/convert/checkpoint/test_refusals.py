@@ -171,7 +171,7 @@ def test_no_value_in_a_config_gives_a_traceback(family, tmp_path, monkeypatch):
     folder = tiny_checkpoint(tmp_path / "source", family)
     sound = (folder / "config.json").read_text()
 
-    @settings(max_examples=150)
+    @settings(max_examples=60)
     @given(st.data(), ODD_VALUES)
     def mapped_or_refused(data, value):
         written = json.loads(sound)

@@ -22,7 +22,8 @@ LLAMA3 = rope(
 )
 TINY = {
     "llama": LLAMA3, "mixtral": {}, "granite": {}, "smollm3": {}, "qwen2": {}, "qwen3_moe": {}, "gemma2": {},
-    "gemma3_text": {}, "gemma4_text": {}, "gpt2": {"n_inner": None, "n_ctx": 320}, "gpt_oss": {}, "modernbert": {},
+    "gemma3_text": {}, "gemma4_text": {}, "gpt2": {"n_inner": None, "n_ctx": 320}, "gpt_oss": {},
+    "modernbert": {}, "phi3": {"sliding_window": 4096},
     "qwen3_5_text": rope(partial_rotary_factor=0.5, mrope_section=[3, 3, 2]),
     "deepseek_v3": {"scoring_func": "sigmoid", "num_nextn_predict_layers": 0},
 }  # fmt: skip
@@ -40,7 +41,7 @@ def without_vocabulary(*arguments, **options):
     return found
 conversion.get_model_class = without_vocabulary
 for folder, out in zip(jobs[::2], jobs[1::2]):
-    sys.argv = ["convert", folder, "--outfile", out, "--outtype", "bf16"]
+    sys.argv = ["convert", folder, "--outfile", out, "--outtype", "bf16", *["--no-mtp"] * ("qwen3_5" in out)]
     runpy.run_path(tree + "/convert_hf_to_gguf.py", run_name="__main__")
 """
 
