@@ -13,8 +13,11 @@ from ggufpress.convert.checkpoint.select import embedding_rows
 from ggufpress.core.errors import GgufpressError
 from ggufpress.core.source import FolderFiles
 from ggufpress.formats import vocab as keys
+from ggufpress.recipes.chat_tables import ChatTable, InfillTable
 from ggufpress.runtime.vocab import Case, VocabRuntime
+from ggufpress.text.chat.roles import find_roles, rendered_chats
 from ggufpress.text.samples import beside_tokens, hard_texts
+from ggufpress.validate.chat.checks import chat_checks
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests"))
@@ -68,8 +71,12 @@ def wrong_probes(vocab, texts, actual, folder):
 
 def judge(folder, trusted, probes):
     """The cells after the name, and whether all is well."""
-    with open_vocab(folder, folder, trusted) as vocab, VocabRuntime(vocab.options.threads) as runtime:
-        metadata = vocab.choose(folder.name, embedding_rows(FolderFiles(folder)), vocab_only=True).metadata
+    files = FolderFiles(folder)
+    with open_vocab(folder, folder, trusted) as plain, VocabRuntime(plain.options.threads) as runtime:
+        roles = find_roles(files, plain.tokenizer, ChatTable(), InfillTable())
+        options = replace(plain.options, chats=rendered_chats(plain.tokenizer, roles))
+        vocab = replace(plain, roles=roles.tokens, options=options)
+        metadata = vocab.choose(folder.name, embedding_rows(files), vocab_only=True).metadata
         size = runtime.load(vocab.write(metadata)).size
         added = [token.text for token in vocab.tokenizer.added_tokens if token.id < size]
         texts = [text for _, text in probes(0, added)]
@@ -78,16 +85,21 @@ def judge(folder, trusted, probes):
         # The gate has to explain each of these too, though the choice was made without them.
         rows = zip(texts, actual, vocab.tokenizer.encode(texts), strict=True)
         differing = tuple(text for text, ids, expected in rows if ids != expected)
-        checks = replace(vocab, options=replace(vocab.options, corpus=differing)).check(metadata)
+        checks = replace(vocab, options=replace(options, corpus=differing)).check(metadata)
+        limits = ", ".join(f"`{name}`" for name in limits_of(checks))
+        chats = chat_checks(
+            vocab.write(metadata), vocab.tokenizer, vocab.table, roles, options=options, scratch=folder
+        )
+        checks |= {check.name: check for check in chats}
         known = list(known_ids(folder, vocab.tokenizer, runtime))
     model, pre = metadata[keys.MODEL].data, metadata[keys.PRE].data
     cells = (
         vocab.tokenizer.reference,
         f"`{model}`" + (f", `{pre}`" if pre != "default" else ""),
         wrong,
-        ", ".join(f"`{name}`" for name in limits_of(checks)),
+        limits,
         ", ".join(f"{right}/{count} of {label}" for label, right, count in known),
-        " ".join(check.summary for check in failures(checks).values()) or "passed",
+        " ".join(f"{name}: {check.summary}" for name, check in failures(checks).items()) or "passed",
     )
     return cells, not failures(checks) and all(right == count for _, right, count in known)
 

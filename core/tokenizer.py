@@ -34,6 +34,7 @@ class Definition:
     `tokens` are spelled as tokenizer.json spells them, with "" for an id that has no token. A merge is its
     two parts with a space between. `normalizers` and `splitters` are flat lists of steps in the notation of
     tokenizer.json. `space_prefix` says which stretches of text between added tokens get a space in front.
+    `tiktoken_pattern` is the regex of a rank file, as tiktoken reads it; `splitters` has its translation.
     """
 
     kind: Kind
@@ -47,6 +48,7 @@ class Definition:
     splitters: tuple[Mapping[str, Any], ...] = ()
     space_prefix: Literal["never", "first", "always"] = "never"
     ignore_merges: bool = False
+    tiktoken_pattern: str = ""
     subword_prefix: str = ""
     longest_word: int | None = None
 

@@ -43,7 +43,7 @@ def choose_reference(
 ) -> Choice:
     """A class lives until `stack` closes."""
     if settings.own_class and table.reference in (None, "class"):
-        return _class_or_fast(files, settings, settings.own_class, table, trust, stack)
+        return _class_or_fast(files, settings, table, trust, stack)
     readers = {
         FAST_FILE: _fast_file,
         "tokenizer.model": _model_file,
@@ -69,11 +69,11 @@ def choose_reference(
 
 
 def _class_or_fast(
-    files: SourceFiles, settings: Settings, target: str, table: TokenizerTable, trust: Trust, stack: ExitStack
+    files: SourceFiles, settings: Settings, table: TokenizerTable, trust: Trust, stack: ExitStack
 ) -> Choice:
     fast = FastEngine(read_text(files, FAST_FILE), FAST_FILE, settings) if FAST_FILE in files.sizes else None
-    engine = stack.enter_context(own_class(files, target, trust, fast))
-    name = target.rpartition(".")[2]
+    engine = stack.enter_context(own_class(files, settings, trust, fast))
+    name = engine.name
     if fast is None:
         reason = f"the source has no {FAST_FILE}"
     elif table.reference:

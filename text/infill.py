@@ -7,7 +7,7 @@ from typing import Literal
 from ..core.errors import UsageError
 from ..core.tokenizer import Ids, Tokenizer
 from ..recipes.chat_tables import InfillTable
-from .chat.stops import named_token
+from .naming import recipe_token
 
 Order = Literal["prefix-first", "suffix-first"]
 
@@ -64,7 +64,7 @@ def infill_prompts(tokenizer: Tokenizer, infill: Infill, gaps: Sequence[tuple[st
 def find_infill(tokenizer: Tokenizer, table: InfillTable) -> Infill | None:
     def first(key: str, spellings: Sequence[str]) -> int | None:
         if named := getattr(table, key):
-            return named_token(tokenizer, named, f"infill.{key}")
+            return recipe_token(tokenizer.definition, named, f"infill.{key}")
         return next((token for token in map(tokenizer.token_id, spellings) if token is not None), None)
 
     known = next((m for m in MARKERS if None not in map(tokenizer.token_id, m)), ())

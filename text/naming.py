@@ -29,7 +29,7 @@ def name_tokens(
     for role in CUSTOMARY:
         key = f"{role}_token"
         if chosen := getattr(table, key, None):
-            named[key] = definition.tokens[recipe_token(definition, chosen, key)]
+            named[key] = definition.tokens[recipe_token(definition, chosen, f"tokenizer.{key}")]
         text = named.get(key) or _implied(definition, settings, role)
         if text in definition.ids:
             ids[role] = definition.ids[text]
@@ -43,9 +43,7 @@ def recipe_token(definition: Definition, text: str, key: str) -> int:
     """The id of a token that the recipe names under `key`."""
     if text not in definition.ids:
         hint = did_you_mean(text, (token.text for token in definition.added))
-        raise UsageError(
-            f"tokenizer.{key} names {text!r}, which is no token of the source.", f"{hint}Mend the recipe."
-        )
+        raise UsageError(f"{key} names {text!r}, which is no token of the source.", f"{hint}Mend the recipe.")
     return definition.ids[text]
 
 

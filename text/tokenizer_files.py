@@ -20,5 +20,5 @@ def tokenizer_files(names: Iterable[str]) -> tuple[str, ...]:
 
 def _matters(name: str) -> bool:
     if "/" in name:
-        return name.startswith(TEMPLATE_FOLDER) and name.endswith(".jinja")
+        return name.count("/") == 1 and name.startswith(TEMPLATE_FOLDER) and name.endswith(".jinja")
     return any(fnmatchcase(name, p) for p in TOP_LEVEL) and not any(fnmatchcase(name, p) for p in NEVER)

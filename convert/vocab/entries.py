@@ -48,7 +48,7 @@ def vocab_entries(tokenizer: Tokenizer, table: TokenizerTable, roles: TokenRoles
 
 def visible_tokens(definition: Definition, table: TokenizerTable, roles: TokenRoles) -> frozenset[int]:
     """Special tokens that are to be printed all the same."""
-    named = [recipe_token(definition, text, "visible") for text in table.visible]
+    named = [recipe_token(definition, text, "tokenizer.visible") for text in table.visible]
     typed = [definition.ids.get(text) for text, kind in table.token_types.items() if kind == "user_defined"]
     wanted = {*roles.visible, *named, *typed}
     return frozenset(token.id for token in definition.added if token.special and token.id in wanted)
@@ -73,7 +73,7 @@ def _odd_types(definition: Definition, table: TokenizerTable, roles: TokenRoles)
             if BYTE_TOKEN.fullmatch(text):
                 types.setdefault(token_id, TokenType.BYTE)
     for text, kind in table.token_types.items():
-        types[recipe_token(definition, text, "token_types")] = TokenType[kind.upper()]
+        types[recipe_token(definition, text, "tokenizer.token_types")] = TokenType[kind.upper()]
     return types
 
 

@@ -82,6 +82,8 @@ def own_keys(definition: Definition) -> dict[str, Value]:
 
 def source_patterns(definition: Definition) -> list[str]:
     """The regexes among the source's splitting steps, in order."""
+    if definition.tiktoken_pattern:
+        return [definition.tiktoken_pattern]
     found = (
         GPT2_PATTERN if step.get("use_regex") else step.get("pattern", {}).get("Regex")
         for step in definition.splitters

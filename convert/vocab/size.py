@@ -64,7 +64,7 @@ def fit_size(
 
 def _wanted_size(tokenizer: Tokenizer, table: TokenizerTable, rows: int | None) -> int:
     definition = tokenizer.definition
-    dropped = {recipe_token(definition, text, "drop") for text in table.drop}
+    dropped = {recipe_token(definition, text, "tokenizer.drop") for text in table.drop}
     if table.pad_to is not None and (
         table.pad_to != (rows or table.pad_to) or not 0 < table.pad_to <= MAX_TOKENS
     ):

@@ -100,12 +100,11 @@ def _parts(tokenizer: Any) -> dict[str, Any]:
 
 
 def _ranks(encoding: tiktoken.Encoding, added: dict[int, dict[str, Any]]) -> dict[str, Any]:
-    specials = {
-        token_id: {"id": token_id, "content": text, "special": added.get(token_id, {}).get("special", True)}
-        for text, token_id in encoding._special_tokens.items()
-    }
+    own = {n: {"id": n, "content": text, "special": True} for text, n in encoding._special_tokens.items()}
+    # transformers adds tokens of its own accord, which a class that overrides `encode` never gives.
+    reached = {n: token for n, token in added.items() if n not in own and n in encode([token["content"]])[0]}
     ranks = {token.hex(): rank for token, rank in encoding._mergeable_ranks.items()}
-    return {"ranks": ranks, "pattern": encoding._pat_str, "added": [*(added | specials).values()]}
+    return {"ranks": ranks, "pattern": encoding._pat_str, "added": [*(own | reached).values()]}
 
 
 def _rebuild(tokenizer: Any) -> Any:

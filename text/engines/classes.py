@@ -4,6 +4,7 @@ import ast
 import base64
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,8 @@ WITHOUT_CODE = (
 class ClassEngine:
     """Ids come from the class. The rest comes from `inner`, an engine made of the class's own parts."""
 
-    def __init__(self, child: Child, loaded: Mapping[str, Any], inner: Engine) -> None:
+    def __init__(self, child: Child, name: str, loaded: Mapping[str, Any], inner: Engine) -> None:
+        self.name = name
         self._child, self._inner = child, inner
         self.definition = inner.definition
         self.framing = framing_of(loaded["empty"], loaded["sample"])
@@ -70,9 +72,10 @@ class ClassEngine:
 
 @contextmanager
 def own_class(
-    files: SourceFiles, target: str, trust: Trust, fast: FastEngine | None
+    files: SourceFiles, settings: Settings, trust: Trust, fast: FastEngine | None
 ) -> Iterator[ClassEngine]:
-    """The class that `auto_map` names as `target`. `fast` lends a vocabulary to a class that shows none."""
+    """The class that `auto_map` names. `fast` lends a vocabulary to a class that shows none."""
+    target = settings.own_class or ""
     module, _, name = target.rpartition("--")[2].rpartition(".")
     code = _code_files(files, module, target)
     trust.require(files, code, f"its tokenizer, {name}")
@@ -83,7 +86,7 @@ def own_class(
                 child.call(class_child.hide_torch)
             loaded = child.call_within(SECONDS_A_CALL, class_child.load_own, str(folder), module, name)
         with reading(f"The class {name}"):
-            engine = ClassEngine(child, loaded, _inner_engine(loaded, name, fast))
+            engine = ClassEngine(child, name, loaded, _inner_engine(loaded, name, settings, fast))
         yield engine
 
 
@@ -134,8 +137,6 @@ def _code_files(files: SourceFiles, module: str, target: str) -> list[str]:
 def _copy_files(files: SourceFiles, code: Sequence[str], folder: Path) -> None:
     """The class sees no other code than `code`, so it cannot import what nobody trusted."""
     for name in (*code, *(name for name in tokenizer_files(files.sizes) if not name.endswith(".py"))):
-        if name.count("/") > 1:
-            continue
         data = (
             read_text(files, name).encode()
             if name.endswith((".json", ".txt", ".jinja"))
@@ -146,10 +147,15 @@ def _copy_files(files: SourceFiles, code: Sequence[str], folder: Path) -> None:
         (folder / name).write_bytes(data)
 
 
-def _inner_engine(loaded: Mapping[str, Any], name: str, fast: FastEngine | None) -> Engine:
+def _inner_engine(
+    loaded: Mapping[str, Any], name: str, settings: Settings, fast: FastEngine | None
+) -> Engine:
     added = [added_token(fields["id"], fields) for fields in loaded["added"]]
     if "ranks" in loaded:
         ranks = {bytes.fromhex(token): rank for token, rank in loaded["ranks"].items()}
+        # tiktoken calls them all special, and only the config knows which are tags to be printed.
+        printed = {token.text for token in settings.declared if not token.special}
+        added = [replace(token, special=token.special and token.text not in printed) for token in added]
         return RankEngine(ranks, loaded["pattern"], added, name)
     if "proto" in loaded:
         from .sentence_piece import SentencePieceEngine

@@ -2,12 +2,14 @@
 
 import base64
 import os
+import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
 import tiktoken
+import tokenizers
 
 from ...core.tokenizer import AddedToken, Definition, Ids
 from ..added import AddedTokens
@@ -48,6 +50,7 @@ class RankEngine:
             self._encoding = tiktoken.Encoding(
                 name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=specials
             )
+            self._split = split_step(_for_tokenizers(pattern))
             self._spelled = {spell_bytes(data): rank for data, rank in ranks.items()}
             self._tokens = token_list([*self._spelled.items(), *specials.items()])
         self._pattern, self._added_tokens = pattern, tuple(sorted(added, key=lambda token: token.id))
@@ -59,7 +62,8 @@ class RankEngine:
             tokens=self._tokens,
             merges=merges_of(self._spelled),
             added=self._added_tokens,
-            splitters=(split_step(self._pattern), BYTES_ONLY),
+            splitters=(self._split, BYTES_ONLY),
+            tiktoken_pattern=self._pattern,
             ignore_merges=True,
         )
 
@@ -75,6 +79,14 @@ class RankEngine:
 
     def decode(self, batch: Sequence[Sequence[int]]) -> list[str]:
         return [self._encoding.decode(ids) for ids in batch]
+
+
+def _for_tokenizers(pattern: str) -> str:
+    """There, `{1,3}+` would repeat the group where tiktoken makes it possessive, and `$` would end any line."""
+    parts = re.compile(r"\\[pP]\{\w+\}|\\.|\[(?:\\.|[^\]])*\]|(\{[\d,]+\})\+|(\$)")
+    translated = parts.sub(lambda part: r"\z" if part[2] else part[1] or part[0], pattern)
+    tokenizers.Regex(translated)  # Fails here, where the source can be blamed.
+    return translated
 
 
 def merges_of(ranks: Mapping[str, int]) -> tuple[str, ...]:

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+import regex
+
 from ...convert.vocab.metadata import source_patterns
 from ...core.tokenizer import Definition
 from ...runtime.vocab import Case
@@ -12,6 +14,7 @@ from ...text.samples import SPACES, WORDS, Dice, beside_tokens, hard_texts, natu
 from .truth import Truth
 
 SURROGATES = range(0xD800, 0xE000)
+UNASSIGNED = regex.compile(r"[\p{Cn}\p{Co}]")
 LAST_TOKENS = 256
 ALL_FOUR_WAYS = 24
 RUN_THAT_CRASHES = 30_000
@@ -96,9 +99,10 @@ def _from_patterns(definition: Definition, dice: Dice) -> Iterator[str]:
 
 def _deep(truth: Truth, dice: Dice) -> Iterator[str]:
     definition = truth.tokenizer.definition
-    letters = [chr(code) for code in range(sys.maxunicode + 1) if code not in SURROGATES]
+    letters = "".join(chr(code) for code in range(sys.maxunicode + 1) if code not in SURROGATES)
+    yield from _packed(UNASSIGNED.findall(letters), 64)
     # What follows a character shows which class the runtime has put it in.
-    yield from _packed([f"a{letter}'s {letter}1 " for letter in letters], 16)
+    yield from _packed([f"a{letter}'s {letter}1 " for letter in UNASSIGNED.sub("", letters)], 16)
     words = _words(truth, range(len(definition.tokens)))
     yield from _packed([f"{word}\n" for word in words], 8)
     pools = (words, words, SPACES, [token.text for token in definition.added] or WORDS)

@@ -23,6 +23,7 @@ from ...text.engines.fast import Step
 from ...text.engines.sentence_piece import COLLAPSE_SPACES
 from . import limits
 from .limits import RuntimeLimit
+from .new_unicode import NEW_CHARACTERS
 from .rebuilt import steps_of, with_ascii_case
 from .scene import Scene
 from .truth import Encoder
@@ -62,7 +63,15 @@ def _inexact_regex(scene: Scene) -> Reading:
     pre = BY_NAME.get(scene.header.get(keys.PRE, "default"))
     if scene.definition.kind != "byte_bpe" or pre is None:
         return None
-    return limits.INEXACT_REGEX, _split_by(scene, steps_of(pre), pre.ignore_merges)
+    split = _split_by(scene, steps_of(pre), pre.ignore_merges)
+
+    def experiment(cases: Sequence[Case], actual: Sequence[Ids]) -> list[bool]:
+        # On the newest digits the steps of the tokenizers library disagree among themselves. Such a probe
+        # comes back here once those characters are out.
+        results = zip(cases, split(cases, actual), strict=True)
+        return [holds and not NEW_CHARACTERS.search(case.text) for case, holds in results]
+
+    return limits.INEXACT_REGEX, experiment
 
 
 def _stretch_by_stretch(

@@ -44,7 +44,8 @@ class TikTokenTokenizer(PreTrainedTokenizer):
             token.decode("latin-1").translate(letters): rank for token, rank in ranks.items()
         } | specials
         self.spellings = {token_id: text for text, token_id in self.ids.items()}
-        super().__init__(added_tokens_decoder=added_tokens_decoder or {}, **options)
+        options.setdefault("additional_special_tokens", ["<|im_end|>"])
+        super().__init__(**options)
 
     @property
     def vocab_size(self):

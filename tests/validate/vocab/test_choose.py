@@ -35,7 +35,7 @@ def chosen(folder, scratch, **table):
 
 
 def assert_round_trips(vocab, runtime):
-    @settings(max_examples=150, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=150)
     @given(OLD_TEXT)
     def holds(text):
         rows = runtime.tokenize([Case(text)])
@@ -115,6 +115,15 @@ def test_tekken(tmp_path):
     )
     assert metadata[PRE] == "tekken" and metadata[PREFIX + "add_bos_token"]
     assert not failures(checks) and "ascii_case" in limits_of(checks)
+
+
+def test_a_rank_file_with_a_regex_in_tiktokens_dialect(tmp_path):
+    (plain,) = BY_NAME["llama-bpe"].patterns
+    pattern = plain.replace(r"\p{L}+", r"\p{L}++").replace("{1,3}", "{1,3}+")
+    trained.save_ranks(trained.byte_bpe([plain], size=1000), tmp_path / "tokenizer.model")
+    metadata, notes, checks = chosen(tmp_path, tmp_path, pattern=pattern)
+    assert metadata[PRE] == "llama-bpe" and "as the source does" in notes[0] and not failures(checks)
+    assert metadata["ggufpress.tokenizer.regexes"] == (pattern,)
 
 
 def with_extra_split(pattern, folder):

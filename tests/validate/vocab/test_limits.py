@@ -44,9 +44,10 @@ def test_a_probe_is_not_excused_for_merely_holding_a_new_character(tmp_path):
     assert found == [["new_unicode"], [], None]
 
 
-def test_bytes_without_a_token(tmp_path):
-    found = verdicts(hub_folder(SMOLLM2, weights=False), tmp_path, Encoding("smollm"), ["(\x04)", "()"])
-    assert found == [["missing_bytes"], None]
+def test_bytes_without_a_token_and_the_newest_digits(tmp_path):
+    texts = ["(\x04)", "()", "\U00011de9's"]
+    found = verdicts(hub_folder(SMOLLM2, weights=False), tmp_path, Encoding("smollm"), texts)
+    assert found == [["missing_bytes"], None, ["new_unicode"]]
 
 
 def test_wordpiece(tmp_path):
