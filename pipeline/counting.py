@@ -6,6 +6,7 @@ from typing import IO, Unpack
 
 from ..core.documents import MAX_DOCUMENT_BYTES, decode_text, read_user_text
 from ..core.errors import UsageError, system_errors_explained
+from ..formats.header_reader import read_header
 from ..formats.usage import Counts
 from ..runtime.vocab import VocabRuntime
 from ..text.chat.roles import find_roles
@@ -34,9 +35,9 @@ def count(
     threads = thread_count(options)
     counted = partial(count_rows, *_read(file), ids=ids, max_tokens=max_tokens, threads=threads)
     if Path(source).suffix.lower() == ".gguf" and not Path(source).is_dir():
-        output = local_output(Path(source).expanduser())
+        path = local_output(Path(source).expanduser()).paths[0]
         with VocabRuntime(threads) as runtime:
-            loaded = LoadedFile(runtime, output.headers()[0], runtime.load(output.paths[0]))
+            loaded = LoadedFile(runtime, path, read_header(path), runtime.load(path))
             return counted(loaded.tokenizer, loaded.roles(), encode_chats=loaded.encode_chats)
     job = open_job(source, options)
     with job.open_tokenizer() as tokenizer:

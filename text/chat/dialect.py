@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Literal
 
-from .conversations import TIDES, assistant, call, parts, system, user
+from .conversations import TIDES, assistant, call, parts, result, system, user
 from .render import Chat, Message, Renderer
 
 # Words that no template holds, to be found again in its output.
 QUESTION, THOUGHT, ANSWER, ARGUMENT = "Qzquestion", "Qzthought", "Qzanswer", "Qzargument"
+
+ROLES, OTHER_ROLE = ("system", "developer", "user", "assistant", "tool"), "other"
 
 NoContent = Literal["absent", "null", "empty"]
 NO_CONTENT: tuple[NoContent, ...] = ("absent", "empty", "null")
@@ -25,6 +27,18 @@ class Dialect:
     arguments_as_text: bool = False
     shows_calls: bool = False
     shows_tools: bool = False
+    skipped_roles: frozenset[str] = frozenset()
+
+    def omissions(self, chat: Chat) -> list[str]:
+        """What the chat holds and the template will leave out."""
+        roles = dict.fromkeys(message["role"] for message in chat.messages) if self.skipped_roles else {}
+        skipped = [role for role in roles if (role if role in ROLES else OTHER_ROLE) in self.skipped_roles]
+        calls = not self.shows_calls and any(message.get("tool_calls") for message in chat.messages)
+        return [
+            *["tools"] * bool(chat.tools and not self.shows_tools),
+            *["tool_calls"] * calls,
+            *(f"the role {role[:40]!r}" for role in skipped),
+        ]
 
     def adapt(self, chat: Chat) -> Chat:
         """The same chat in this dialect. Parts must be text, and arguments must be parsed."""
@@ -75,11 +89,25 @@ def find_dialect(renderer: Renderer) -> Dialect:
         part_roles=_part_roles(renderer),
         shows_calls=form is not None,
         shows_tools=TIDES["function"]["name"] in renderer.text(Chat([user(QUESTION)], [TIDES])),
+        skipped_roles=_skipped_roles(renderer, form or Dialect()),
     )
 
 
 def _writes_call(text: str) -> bool:
     return ARGUMENT in text and "None" not in text.partition(QUESTION)[2]
+
+
+def _skipped_roles(renderer: Renderer, form: Dialect) -> frozenset[str]:
+    """The roles that the template accepts and leaves out. `OTHER_ROLE` stands for any unknown one."""
+    question = user(QUESTION)
+    chats = {
+        role: Chat([{"role": role, "content": ANSWER}, question])
+        for role in ("system", "developer", OTHER_ROLE)
+    }
+    chats["tool"] = form.adapt(Chat([*calling().messages, result(1, ANSWER)], [TIDES]))
+    return frozenset(
+        role for role, chat in chats.items() if (text := renderer.text(chat)) and ANSWER not in text
+    )
 
 
 def _part_roles(renderer: Renderer) -> frozenset[str]:

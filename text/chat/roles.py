@@ -10,13 +10,14 @@ from ...formats.header import string
 from ...formats.vocab import TokenRoles
 from ...recipes.chat_tables import ChatTable, InfillTable
 from ..infill import EXTRAS, ORDER_KEY, Infill, find_infill
+from ..naming import recipe_token
 from .conversations import CONVERSATIONS
 from .dialect import Dialect, find_dialect
 from .embedded import template_keys, unsupplied_tokens, with_variables
 from .markup import Markup
 from .reasoning import Reasoning, find_reasoning
 from .render import Renderer, Rendering
-from .stops import END_SLOTS, Stops, assign_slots, describe, listed_eos, named_token
+from .stops import END_SLOTS, Stops, assign_slots, describe, listed_eos
 from .turns import Turn, find_turn
 
 EXTENSIONS = re.compile(r"\{%[-+]?\s*(generation|break|continue)\s*[-+]?%\}")
@@ -63,13 +64,11 @@ def roles_of(tokenizer: Tokenizer, eos: Mapping[int, str], chat: ChatTable, infi
     if "eos" in tokenizer.special_ids:
         eos = {tokenizer.special_ids["eos"]: "it is the tokenizer's EOS", **eos}
     behaviour = _observe(tokenizer, eos, chat)
+    named_stops = [recipe_token(tokenizer.definition, text, "chat.stop_tokens") for text in chat.stop_tokens]
     wanted = [
         (behaviour.turn.answer_end, "the template ends an answer with it"),
         (infill and infill.end, "it ends an infill"),
-        *(
-            (named_token(tokenizer, text, "chat.stop_tokens"), "the recipe names it")
-            for text in chat.stop_tokens
-        ),
+        *((token, "the recipe names it") for token in named_stops),
         *eos.items(),
         *((token, "the template ends a tool call with it") for token in behaviour.turn.call_ends),
     ]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...core.documents import read_json
-from ...core.errors import SourceError, UsageError, did_you_mean
+from ...core.errors import SourceError
 from ...core.source import SourceFiles
 from ...core.tokenizer import Tokenizer
 
@@ -26,14 +26,6 @@ class Stops:
     reasons: Mapping[int, str] = field(default_factory=dict)
     slots: Mapping[str, int] = field(default_factory=dict)
     left_over: tuple[int, ...] = ()
-
-
-def named_token(tokenizer: Tokenizer, text: str, key: str) -> int:
-    """The id of a token that the recipe names under `key`."""
-    if (token := tokenizer.token_id(text)) is None:
-        nearest = did_you_mean(text, (added.text for added in tokenizer.added_tokens))
-        raise UsageError(f"{key}: {text!r} is not a token.", f"{nearest}Spell it as the tokenizer does.")
-    return token
 
 
 def describe(tokenizer: Tokenizer, ids: Iterable[int]) -> str:

@@ -79,11 +79,8 @@ class Counter:
             return
         if not self._tokenizer.templates:
             raise RowError("the model has no chat template, so messages cannot be counted")
-        dialect = self._roles.behaviour.dialect
-        if chat.tools and not dialect.shows_tools:
-            warnings.append("the template leaves tools out of the prompt")
-        if not dialect.shows_calls and any(message.get("tool_calls") for message in chat.messages):
-            warnings.append("the template leaves tool_calls out of the prompt")
+        for omitted in self._roles.behaviour.dialect.omissions(chat):
+            warnings.append(f"the template leaves {omitted} out of the prompt")
 
     def _render(self, chats: Sequence[Any], renderer: Renderer) -> Sequence[Rendering]:
         chats = [self._roles.behaviour.dialect.adapt(chat) for chat in chats]
@@ -100,10 +97,8 @@ class Counter:
         row.prompt_text = _checked(rendering)
 
     def _encode_prompts(self, rows: Sequence[_Work]) -> None:
-        for kind, encode in (
-            (Chat, self._encode_chats),
-            (str, partial(self._tokenizer.encode, add_special=True)),
-        ):
+        encode_texts = partial(self._tokenizer.encode, add_special=True)
+        for kind, encode in ((Chat, self._encode_chats), (str, encode_texts)):
             chosen = _having(rows, "prompt", kind)
             for row, ids in self._encode(encode, [(row, row.prompt_text) for row in chosen]):
                 row.prompt_ids = ids
@@ -159,29 +154,28 @@ class Counter:
         return tags.is_open(text.rpartition(header.strip())[2] if header.strip() else text)
 
     def _pieces(self, ids: Ids) -> list[bytes]:
-        with self._lock:
-            return list(map(self._piece, ids))
+        return list(map(self._piece, ids))
+
+    def _details(self, row: _Work, ids: Ids) -> CompletionDetails | None:
+        if (tags := self._roles.behaviour.reasoning) is None:
+            return None
+        tool_tags = [tag for tag in self._roles.tags if tag not in (tags.opening, tags.closing)]
+        opened = bool(ids) and self._opens_block(row)
+        count = reasoning_tokens(self._pieces(ids), tags, tool_tags, opened=opened)
+        return CompletionDetails(reasoning_tokens=count)
 
     def _result(self, row: _Work) -> Row:
         if row.error is not None:
             return Row(line=row.line, error=f"line {row.line}: {row.error}")
-        ids, details = row.completion_ids, None
+        ids = row.completion_ids
         if ids and ids[-1] in self._roles.stops.reasons:
             ids = ids[:-1]
-        if tags := self._roles.behaviour.reasoning:
-            tool_tags = [tag for tag in self._roles.tags if tag not in (tags.opening, tags.closing)]
-            opened = bool(ids) and self._opens_block(row)
-            details = CompletionDetails(
-                reasoning_tokens=reasoning_tokens(self._pieces(ids), tags, tool_tags, opened=opened)
-                if ids
-                else 0
-            )
         return Row(
             line=row.line,
             prompt_tokens=len(row.prompt_ids),
             completion_tokens=len(ids),
             total_tokens=len(row.prompt_ids) + len(ids),
-            completion_tokens_details=details,
+            completion_tokens_details=self._details(row, ids),
             prompt_ids=tuple(row.prompt_ids) if self._with_ids else None,
             warnings=tuple(row.request.warnings),
         )

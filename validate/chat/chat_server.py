@@ -32,17 +32,14 @@ def check_chat_server(scene: ChatScene, chat_check: Check, scratch: Path) -> Che
     if (program := find_server()) is None:
         reason = f"{PROGRAM} is not on PATH, so llama.cpp's own template engine was not tried."
         return Check(name=NAME, status="not_run", summary=reason, needs="llama-server")
-    if "conversations" not in chat_check.figures:
-        return Check(name=NAME, status="not_run", summary=f"No chat can be rendered. {chat_check.summary}")
-    version, accepted = (
-        server_version(program),
-        zip(CONVERSATIONS.items(), scene.roles.behaviour.renderings, strict=True),
-    )
+    renderings = dict(zip(CONVERSATIONS, scene.roles.behaviour.renderings, strict=False))
     chats = {
-        name: replace(c, variables={**DATES, **c.variables})
-        for (name, c), text in accepted
-        if isinstance(text, str)
+        name: replace(chat, variables={**DATES, **chat.variables})
+        for name, chat in CONVERSATIONS.items()
+        if isinstance(renderings.get(name), str)
     }
+    if not chats or "conversations" not in chat_check.figures:
+        return Check(name=NAME, status="not_run", summary=f"No chat can be rendered. {chat_check.summary}")
     try:
         replies = _ask(program, scene, chats, scratch)
     except ServerFailed as failure:
@@ -51,7 +48,7 @@ def check_chat_server(scene: ChatScene, chat_check: Check, scratch: Path) -> Che
         check = _compare(scene, chats, replies)
     return check.model_copy(
         update={
-            "figures": {"server": version, **check.figures},
+            "figures": {"server": server_version(program), **check.figures},
             "effect": "chat" if check.status == "failed" else None,
             "repairable": check.status == "failed" and chat_check.repairable,
         }
@@ -74,13 +71,11 @@ def _ask(program: str, scene: ChatScene, chats: Mapping[str, Chat], scratch: Pat
 
 
 def _not_answered(failure: ServerFailed) -> Check:
-    if failure.started or TEMPLATE_ERROR.search(failure.output):
-        return Check(
-            name=NAME, status="failed", summary=f"{PROGRAM} cannot use the template: {failure.cause}"
-        )
-    return Check(
-        name=NAME, status="not_run", summary=f"This {PROGRAM} does not load the file: {failure.cause}"
-    )
+    """A server that is older than the pinned runtime may not know the vocabulary. That is no fault."""
+    at_fault = failure.started or TEMPLATE_ERROR.search(failure.output)
+    what = "cannot use the template" if at_fault else "does not load the file"
+    summary = f"This {PROGRAM} {what}: {failure.cause}"
+    return Check(name=NAME, status="failed" if at_fault else "not_run", summary=summary)
 
 
 def _compare(scene: ChatScene, chats: Mapping[str, Chat], replies: Mapping[str, Reply]) -> Check:
@@ -93,20 +88,16 @@ def _compare(scene: ChatScene, chats: Mapping[str, Chat], replies: Mapping[str, 
             if reply == scene.file.without_framing(text):
                 continue
             expected, actual = scene.file.encode_chats([text, reply if isinstance(reply, str) else ""])
-            if found := _explain(scene, renderer, chat, reply):
+            if isinstance(reply, Refusal):
+                reason = reply.message.strip().rpartition("\n")[2][-200:]
+                faults.append(scene.example(expected, actual, f'{PROGRAM} refuses "{name}": {reason}'))
+            elif found := _explain(scene, renderer, chat, reply):
                 limits += [(limit, scene.example(expected, actual)) for limit in found]
                 limited += 1
             else:
-                what = (
-                    f"refuses it: {reply.message[-200:].strip()}"
-                    if isinstance(reply, Refusal)
-                    else "writes other text."
-                )
-                faults.append(scene.example(expected, actual, f'For "{name}", {PROGRAM} {what}'))
+                faults.append(scene.example(expected, actual, f'{PROGRAM} writes other text for "{name}".'))
     if faults:
-        summary = (
-            f"{len(faults)} of {len(chats)} conversations differ in llama.cpp's engine. {faults[0].cause}"
-        )
+        summary = f"{len(faults)} of {len(chats)} conversations differ. {faults[0].cause}"
     else:
         rest = f"; its known rewriting of requests explains the other {limited}" if limited else ""
         summary = f"{PROGRAM} writes the source's text for {len(chats) - limited} conversations{rest}."
@@ -120,11 +111,11 @@ def _compare(scene: ChatScene, chats: Mapping[str, Chat], replies: Mapping[str, 
     )
 
 
-def _explain(scene: ChatScene, renderer: Renderer, chat: Chat, reply: Reply) -> tuple[RuntimeLimit, ...]:
+def _explain(scene: ChatScene, renderer: Renderer, chat: Chat, reply: str) -> tuple[RuntimeLimit, ...]:
     """The fewest rewrites of the request under which the source's template does what the server did."""
     candidates = list(rewritings(chat))
     for (limits, _), text in zip(candidates, renderer.render([chat for _, chat in candidates]), strict=True):
-        if isinstance(text, Rejection) or isinstance(reply, Refusal):
+        if isinstance(text, Rejection):
             continue
         text = scene.file.without_framing(text)
         if text == reply:
@@ -136,8 +127,5 @@ def _explain(scene: ChatScene, renderer: Renderer, chat: Chat, reply: Reply) -> 
 
 def _closed_as_history(scene: ChatScene, text: str) -> str:
     turn = scene.roles.behaviour.turn
-    return (
-        text.removesuffix(turn.footer) + turn.earlier_end
-        if turn.footer and text.endswith(turn.footer)
-        else text
-    )
+    finished = turn.footer and text.endswith(turn.footer)
+    return text.removesuffix(turn.footer) + turn.earlier_end if finished else text

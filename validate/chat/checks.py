@@ -38,7 +38,7 @@ def chat_checks(
     hearing = Hearing(tokenizer, table, roles.tokens, options)
     try:
         with step("Proving chats and stop tokens"), judging(path, tokenizer, table, roles.tokens) as judge:
-            file = LoadedFile(judge.runtime, judge.scene.header, judge.scene.loaded)
+            file = LoadedFile(judge.runtime, path, judge.scene.header, judge.scene.loaded)
             scene = ChatScene(tokenizer, roles, judge, file)
             rendered = chat.check_chat(scene, partial(_is_mendable, hearing, file))
             checks = [

@@ -1,14 +1,16 @@
 """A GGUF file as a `Tokenizer`: ids from libllama, and templates and roles from the header."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
 from ...core.child import ChildFailed
 from ...core.tokenizer import AddedToken, Definition, Ids, Kind, Tokenizer
 from ...formats import vocab as keys
 from ...formats.header import Header
 from ...recipes.chat_tables import ChatTable
-from ...runtime.vocab import CONTROL, UNKNOWN, USER_DEFINED, Case, LoadedVocab, VocabRuntime
+from ...runtime.vocab import CONTROL, UNKNOWN, USER_DEFINED, Case, KeepsCrashing, LoadedVocab, VocabRuntime
 from ...text.chat.embedded import GIVEN_TOKENS, embedded_templates
 from ...text.chat.roles import REASONING_KEY, Roles, roles_of
 from ...text.engines.engine import framing_of
@@ -24,8 +26,8 @@ SENTINEL = "\U0010fffd"
 class LoadedFile:
     """An `Engine` over the vocabulary that `runtime` holds. A text that crashes libllama is `ChildFailed`."""
 
-    def __init__(self, runtime: VocabRuntime, header: Header, loaded: LoadedVocab) -> None:
-        self.runtime, self.header, self.loaded = runtime, header, loaded
+    def __init__(self, runtime: VocabRuntime, path: Path, header: Header, loaded: LoadedVocab) -> None:
+        self.runtime, self.path, self.header, self.loaded = runtime, path, header, loaded
         empty, sample, words = self._tokenize([Case("", True), Case("a", True), Case("a b")])
         self.framing = framing_of(empty, sample)
         tokens = tuple(_printable(token) for token in header.get(keys.TOKENS))
@@ -86,10 +88,12 @@ class LoadedFile:
         return self.runtime.detokenize(batch)
 
     def _tokenize(self, cases: Sequence[Case]) -> list[Ids]:
-        rows = self.runtime.tokenize(cases)
-        if None in rows:
-            raise ChildFailed("llama.cpp crashes on the text.")
-        return [ids for ids in rows if ids is not None]
+        with suppress(KeepsCrashing):
+            rows = [ids for ids in self.runtime.tokenize(cases) if ids is not None]
+            if len(rows) == len(cases):
+                return rows
+        self.runtime.load(self.path)  # The runtime gives up after a few crashes, and other texts are to come.
+        raise ChildFailed("llama.cpp crashes on the text.")
 
 
 def _printable(token: str) -> str:

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ggufpress.core.child import ChildFailed
 from ggufpress.core.errors import UsageError
 from ggufpress.text.chat.conversations import TIDES, assistant, call, parts, result, user
 from ggufpress.text.count import batch, lines
@@ -132,6 +133,32 @@ def test_what_a_template_leaves_out_is_not_counted_in_silence(tmp_path):
     assert "no template that writes them" in rows[1]["error"]
 
 
+def test_a_role_that_the_template_skips_is_flagged(tmp_path):
+    source = source_of(
+        write_source(tmp_path, PLAIN.replace("in messages", "in messages if m.role in ['user', 'system']"))
+    )
+    rows = source.count(
+        *({"messages": [{"role": role, "content": "a"}]} for role in ("system", "User", "tool"))
+    )
+    assert [row.get("warnings") for row in rows] == [
+        None,
+        ["the template leaves the role 'User' out of the prompt"],
+        ["the template leaves the role 'tool' out of the prompt"],
+    ]
+
+
+def test_a_row_on_which_the_tokenizer_fails_spoils_no_other(thinker):
+    def encode(texts):
+        if any("boom" in text for text in texts):
+            raise ChildFailed("It crashed.")
+        return thinker.tokenizer.encode(texts)
+
+    rows = thinker.count(
+        *({"messages": [user(text)]} for text in ("a", "b", "boom", "c", "d")), encode_chats=encode
+    )
+    assert [row.get("error") for row in rows] == [None, None, "line 3: It crashed.", None, None]
+
+
 def test_a_prompt_gets_bos_and_a_space_but_a_completion_neither(tmp_path):
     source = source_of(write_infill_source(tmp_path))
     rows = source.count(
@@ -216,7 +243,6 @@ def test_too_few_or_too_many_rows(text, cause, monkeypatch):
         split_rows(text, "f")
 
 
-@settings(derandomize=True, deadline=None)
 @given(
     st.lists(st.dictionaries(st.text(max_size=3), JSON, min_size=1, max_size=2), min_size=1),
     st.sampled_from([None, 0, 2]),
@@ -228,7 +254,7 @@ def test_any_rows_are_read_back(rows, indent, escape):
         assert [line.value() for line in split_rows(text, "f")] == rows
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(max_examples=300)
 @given(st.dictionaries(st.sampled_from(ROW_KEYS), JSON))
 def test_any_row_is_a_request_or_an_error(row):
     try:
