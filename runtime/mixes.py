@@ -51,4 +51,9 @@ def _dry_run(outline: Path, params: ctypes.Structure, wanted: str) -> dict[str, 
             f"llama.cpp cannot make {wanted} of this model: {' '.join(FAILURE.findall(log))}.",
             "Choose another quant; if all fail, check the model's config.json.",
         )
-    return {name: tensor_type.upper() for name, tensor_type in CONVERTED.findall(log)}
+    if not (converted := CONVERTED.findall(log)):  # Else every tensor would quietly stay F32.
+        raise SourceError(
+            f"llama.cpp's dry run names no tensor to convert to {wanted}.",
+            "If you chose another libllama, its log has changed: use the pinned one.",
+        )
+    return {name: tensor_type.upper() for name, tensor_type in converted}

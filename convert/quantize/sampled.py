@@ -68,10 +68,12 @@ class SampledKernels:
                 note(f"{self._blocks:,} sampled blocks have the same bytes as ggml's.")
             return ()
         compared = ", ".join(f"{ratio:.3f} for {tensor_type}" for tensor_type, ratio in ratios.items())
-        return (
+        disclosure = (
             "This ggml was compiled with fused multiply-add, so some of its blocks differ from those of "
-            f"other builds and of ggufpress. In such blocks the error is, relative to ggml's, {compared}.",
+            f"other builds and of ggufpress. In such blocks the error is, relative to ggml's, {compared}."
         )
+        note(disclosure)
+        return (disclosure,)
 
     def _compare(
         self, tensor_type: str, sample: NDArray[Any], importance: Floats | None, ours: Bytes

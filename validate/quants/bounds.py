@@ -26,7 +26,7 @@ SEGMENT_WEIGHTS = 256
 # An outlier in every block, which rounds all its neighbours away, costs 17 times the typical error.
 SEGMENT_MARGIN = 30
 CHUNK_MARGIN = 2
-# Importance values trade plain error away, without limit in a few blocks and up to 7 times in many.
+# Importance values trade plain error away, without limit in a few blocks and several times in many.
 IMATRIX_MARGIN = 20
 FEW_SEGMENTS = 64
 # Another converter may compute a tensor, such as RoPE's factors, in another order.
