@@ -60,7 +60,8 @@ def family_settings(family, width):
         | {"num_hidden_layers": 6, "layer_types": [SLIDING, SLIDING, FULL] * 2, "global_head_dim": 4 * head}
         | {"rope_parameters": two_ropes | {FULL: proportional}}
         | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 3, "use_double_wide_mlp": True},
-        "gemma4_unified_text": gemma | {"layer_types": [SLIDING, FULL], "global_head_dim": 4 * head},
+        "gemma4_unified_text": gemma
+        | {"layer_types": [SLIDING, FULL], "global_head_dim": 4 * head, "rope_parameters": two_ropes},
         "phi3": decoder | rope(partial_rotary_factor=0.75),
         "gpt2": {"n_embd": width, "n_layer": 2, "n_head": 4, "n_positions": 320, "n_inner": 3 * width}
         | {"layer_norm_epsilon": 1e-4},

@@ -77,7 +77,7 @@ def _wrong_keys(model: MappedModel, metadata: Metadata) -> Iterator[tuple[str, s
         if key in model.free_keys:
             continue
         if not _same(value, theirs):
-            yield key, f"{key} is {_shown(theirs) if key in metadata else 'absent'}, not {_shown(value)}"
+            yield key, f"{key} {_how(key in metadata, theirs)}, not {_shown(value)}"
         elif key in metadata and key in model.metadata:
             ours, given = model.metadata[key], metadata[key]
             if ours.kind != given.kind and not isinstance(given.data, tuple) and short != WINDOW_PATTERN:
@@ -166,6 +166,10 @@ def _same(ours: Any, theirs: Any) -> bool:
     if isinstance(ours, float) and isinstance(theirs, float):
         return math.isclose(ours, theirs, rel_tol=FLOAT_TOLERANCE)
     return bool(ours == theirs)
+
+
+def _how(written: bool, value: Any) -> str:
+    return "is absent" if value is None else f"{'is' if written else 'is taken as'} {_shown(value)}"
 
 
 def _shown(value: Any) -> str:

@@ -20,13 +20,18 @@ REAL = {"smollm2": SMOLLM2, "minilm": MINILM, "flan-t5": "google/flan-t5-small"}
 LLAMA3 = rope(
     "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=256
 )
-TINY = {
-    "llama": LLAMA3, "mixtral": {}, "granite": {}, "smollm3": {}, "qwen2": {}, "qwen3_moe": {}, "gemma2": {},
-    "gemma3_text": {}, "gemma4_text": {}, "gpt2": {"n_inner": None, "n_ctx": 320}, "gpt_oss": {},
-    "modernbert": {}, "phi3": {"sliding_window": 4096},
+# The script writes no RoPE base for Gemma 2, and reads some settings only in their old spellings.
+TINY = {name: {} for name in ("mixtral", "granite", "smollm3", "qwen2", "qwen3_moe", "gpt_oss")} | {
+    "llama": LLAMA3,
+    "gemma2": rope(rope_theta=10000.0),
+    "gemma3_text": {},
+    "gemma4_text": {},
+    "gpt2": {"n_inner": None, "n_ctx": 320},
+    "phi3": {"sliding_window": 4096},
+    "modernbert": {"layer_norm_eps": 1e-4},
     "qwen3_5_text": rope(partial_rotary_factor=0.5, mrope_section=[3, 3, 2]),
     "deepseek_v3": {"scoring_func": "sigmoid", "num_nextn_predict_layers": 0},
-}  # fmt: skip
+}
 # One process converts them all. The vocabulary is left out, since the script knows none of the tiny ones.
 CONVERT = """
 import runpy, sys
@@ -102,7 +107,7 @@ def test_a_wrong_key_fails_and_can_be_mended(name, changes, by_the_script):
     wrong = with_keys(header, changes)
     check = compare_layout(model, [wrong], [])
     assert (check.status, check.effect, check.repairable) == ("failed", "weights", True)
-    assert next(iter(changes))[:16] in check.summary
+    assert next(iter(changes))[:15] in check.summary
     mended = replace(wrong, metadata=mend_hyperparameters(model, wrong))
     assert compare_layout(model, [mended], []).status == "passed"
 

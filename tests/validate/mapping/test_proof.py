@@ -106,7 +106,8 @@ def test_close_choices_of_a_router_pass_and_a_fault_in_a_rare_expert_does_not(tm
 
     def twin_experts(tensors):
         router = tensors["model.layers.1.router.proj.weight"]
-        router[1] = router[0] + 1e-4 * router[2]
+        router[0] *= 2
+        router[1:4] = router[0] + 1e-4 * router[4:7]
 
     edit_weights(folder, twin_experts)
     model, name = mapped(folder), "blk.1.ffn_down_exps.weight"
