@@ -36,21 +36,12 @@ def _detail(check: Check) -> str:
 
 
 def _show_qualities(qualities: Sequence[findings.Quality], stderr: bool) -> None:
-    layouts = {"kl": ("KL>", ".2g"), "top1": ("Same top token>", ".1%"), "cosine": ("Cosine>", ".5f")}
-    shown = {
-        name: layout
-        for name, layout in layouts.items()
-        if any(getattr(q, name) is not None for q in qualities)
-    }
+    columns = findings.quality_columns(qualities)
     rows = [
-        [q.quant, human_size(q.size)]
-        + [
-            "-" if getattr(q, name) is None else format(getattr(q, name), form)
-            for name, (_, form) in shown.items()
-        ]
+        (q.quant, human_size(q.size), *(cells.get(q.quant, "-") for cells in columns.values()))
         for q in qualities
     ]
-    show_table(["Quant", "Size>", *(title for title, _ in shown.values())], rows, stderr=stderr)
+    show_table(["Quant", "Size>", *(f"{title}>" for title in columns)], rows, stderr=stderr)
 
 
 def _show_example(check: Check, example: Example, stderr: bool) -> None:

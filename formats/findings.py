@@ -1,22 +1,27 @@
 """Views of a report that the terminal, the card and the report page share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .report import Check, Limit, Report, Status
 
 WORST_FIRST: tuple[Status, ...] = ("failed", "waived", "not_run", "limited", "passed")
+MEASURES = {
+    "kl": ("KL", ".2g"),
+    "top1": ("Same top token", ".1%"),
+    "cosine": ("Cosine", ".5f"),
+    "score_difference": ("Score difference", ".2g"),
+}
 
 
 @dataclass(frozen=True)
 class Quality:
-    """One quant against the unquantized model."""
+    """One quant against the `baseline`, by whichever `MEASURES` suit the model."""
 
     quant: str
     size: int
-    kl: float | None
-    top1: float | None
-    cosine: float | None
+    baseline: str
+    measures: Mapping[str, float]
 
 
 def rows(report: Report) -> list[Check]:
@@ -31,12 +36,7 @@ def _folded(checks: list[Check]) -> list[Check]:
     passed = [check for check in checks if check.status == "passed"]
     if len(passed) < 2:
         return checks
-    summaries = {check.summary for check in passed}
-    summary = (
-        f"Each of {len(passed)} quants: {passed[0].summary}"
-        if len(summaries) == 1
-        else f"On {len(passed)} quants."
-    )
+    summary = f"All {len(passed)} quants pass. {passed[-1].summary}"
     together = Check(name=passed[0].name, status="passed", summary=summary)
     return [*(check for check in checks if check.status != "passed"), together]
 
@@ -53,13 +53,18 @@ def limits(checks: Iterable[Check]) -> list[Limit]:
 def qualities(report: Report) -> list[Quality]:
     """Largest first."""
     found = []
-    for check in report.checks:
-        quant, size = check.figures.get("quant"), check.figures.get("size")
-        if check.name == "quality" and isinstance(quant, str) and isinstance(size, int):
-            found.append(Quality(quant, size, *(_number(check, name) for name in ("kl", "top1", "cosine"))))
+    for figures in (check.figures for check in report.checks if check.name == "quality"):
+        quant, size = figures.get("quant"), figures.get("size")
+        measures = {name: value for name in MEASURES if isinstance(value := figures.get(name), int | float)}
+        if isinstance(quant, str) and isinstance(size, int):
+            found.append(Quality(quant, size, str(figures.get("baseline", "")), measures))
     return sorted(found, key=lambda quality: -quality.size)
 
 
-def _number(check: Check, name: str) -> float | None:
-    value = check.figures.get(name)
-    return float(value) if isinstance(value, int | float) else None
+def quality_columns(qualities: Sequence[Quality]) -> dict[str, dict[str, str]]:
+    """For each measure that was taken, its title and each quant's figure as text."""
+    columns = {
+        title: {q.quant: format(q.measures[name], layout) for q in qualities if name in q.measures}
+        for name, (title, layout) in MEASURES.items()
+    }
+    return {title: cells for title, cells in columns.items() if cells}

@@ -25,6 +25,7 @@ def render_card(manifest: Manifest, source: SourceCard, text: str, repo: str | N
     quants = {q: manifest.of_quant(q) for q in manifest.quants}
     quants = dict(sorted(quants.items(), key=lambda item: -sum(entry.size for entry in item[1])))
     runnable = [quant for quant, entries in quants.items() if entries[0].role == "model"]
+    qualities = findings.qualities(report) if report else []
     body = render(
         "card.md.jinja",
         manifest=manifest,
@@ -33,7 +34,8 @@ def render_card(manifest: Manifest, source: SourceCard, text: str, repo: str | N
         repo=repo,
         quants=quants,
         suggested=next((quant for quant in (*SUGGESTED, *runnable) if quant in runnable), None),
-        qualities={quality.quant: quality for quality in findings.qualities(report)} if report else {},
+        columns=findings.quality_columns(qualities),
+        baselines=sorted({quality.baseline for quality in qualities} - {""}),
         plot=PLOT if report and plot_quality(report) else None,
         rows=findings.rows(report) if report else [],
         limits=findings.limits(report.checks) if report else [],

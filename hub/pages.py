@@ -31,10 +31,6 @@ def shell_word(text: str) -> Markdown:
     return Markdown(shlex.quote(visible(text)))
 
 
-def figure(value: object) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else "–" if value is None else str(value)
-
-
 def render(template: str, **values: Any) -> str:
     return _environment(template.endswith(".md.jinja")).get_template(template).render(values)
 
@@ -54,7 +50,6 @@ def _environment(is_markdown: bool) -> Environment:
         "size": human_size,
         "visible": visible,
         "shell": shell_word,
-        "figure": figure,
         "markdown": Markdown,
     }
     return environment

@@ -16,7 +16,8 @@ LEAST_KL = 1e-7
 
 def plot_quality(report: Report) -> str | None:
     """None where no quant has a divergence to show: an embedding model, or a lone baseline."""
-    points = [(q.quant, q.size, q.kl) for q in qualities(report) if q.kl and LEAST_KL < q.kl < math.inf]
+    measured = [(q.quant, q.size, q.measures.get("kl", 0)) for q in qualities(report)]
+    points = [(quant, size, kl) for quant, size, kl in measured if LEAST_KL < kl < math.inf]
     if not points:
         return None
     low = math.floor(math.log10(min(kl for _, _, kl in points)))

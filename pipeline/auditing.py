@@ -63,9 +63,9 @@ def _gather(targets: Sequence[str]) -> Iterator[Shelved | AuditedFile]:
 
 def _audit_one(shelved: Shelved, examiners: Examiners, options: AuditOptions) -> AuditedFile | None:
     row = AuditedFile(path=shelved.path, advice="unknown", reason="", shards=len(shelved.names))
-    named = str(options.get("source") or read_source_card(shelved.files).base_model)
-    memo = cache_folder() / "audit" / digest_of(shelved.path, shelved.identity, named)
     try:
+        named = str(options.get("source") or read_source_card(shelved.files).base_model)
+        memo = cache_folder() / "audit" / digest_of(shelved.path, shelved.identity, named)
         with suppress(OSError, ValidationError):
             known = _Remembered.model_validate_json(memo.read_bytes())
             if examiners.of(known.source).fingerprint == known.fingerprint:
@@ -81,9 +81,7 @@ def _audit_one(shelved: Shelved, examiners: Examiners, options: AuditOptions) ->
         with events.step(f"Auditing {shelved.path}"):
             row = row.model_copy(update=vars(examiner.diagnose(shelved)))
     except GgufpressError as error:
-        return row.model_copy(
-            update={"reason": f"{error.cause} {error.advice.partition(chr(10))[0]}".strip()}
-        )
+        return row.model_copy(update={"reason": " ".join(str(error).split())})
     with suppress(OSError):
         write_atomically(
             memo, encode_record(_Remembered(fingerprint=examiner.fingerprint, source=source, file=row))

@@ -46,8 +46,8 @@ def _update(source: PathLike, options: BuildOptions, *, gated: bool) -> Manifest
 
 def update_folder(folder: FolderDestination, inputs: Inputs, order: Order) -> Manifest:
     """Make whichever of the ordered quants are stale. Others stay for as long as they are current."""
-    old, options = Release.found_in(folder.files), inputs.job.options
-    extra = _still_current(old, inputs, order.quants) if old and not options.get("prune") else []
+    old = Release.found_in(folder.files)
+    extra = _still_current(old, inputs, order.quants) if old else []
     stale = assess(old, inputs, order.quants, gated=order.gated, repo=None)
     stale = replace(stale, remove=tuple(quant for quant in stale.remove if quant not in extra))
     if old and not stale.reasons:
@@ -93,6 +93,8 @@ def failure_reported(out: Path) -> Iterator[None]:
 
 def _still_current(old: Release, inputs: Inputs, wanted: Sequence[str]) -> list[str]:
     others = [quant for quant in old.manifest.quants if quant not in (*wanted, VOCAB)]
+    if inputs.job.options.get("prune"):
+        others = [quant for quant in others if quant in inputs.job.quants]
     if others and VOCAB in wanted:
         raise UsageError(
             f"The build folder holds {', '.join(others)}, which a vocabulary alone would replace.",

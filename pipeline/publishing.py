@@ -55,7 +55,7 @@ def publish_job(job: Job, to: str | None = None) -> Publication:
         assert manifest.report
         require_proof(manifest.report.checks)
         url = hand_over(manifest, inputs, destination, old)
-    events.note(f"Published: {url}")
+    events.note(f"Published: {url}" if destination.repo else f"Published to the folder {url}.")
     names = tuple(entry.name for entry in manifest.files)
     return publication.model_copy(update={"url": url, "files": names, "report": manifest.report})
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -48,7 +49,7 @@ def repair(target: PathLike, **options: Unpack[RepairOptions]) -> Repair:
         always = Path(target).is_file() and not options.get("publish")
         files = [
             _repair_one(shelved, examiners, destination, scratch, always=always)
-            for shelved in shelf
+            for shelved in map(replace, shelf)  # Copies, so that each file's headers are let go in turn.
             if _is_model(shelved)
         ]
         if not files:
@@ -83,7 +84,7 @@ def _open(stack: ExitStack, target: str, options: RepairOptions) -> tuple[list[S
         shelf = list(on_shelf(destination.files or open_repository(repo), f"hf://{repo}"))
     else:
         destination = stack.enter_context(open_folder(home)) if publish and home and home.is_dir() else None
-        shelf = at_path(Path(target))
+        shelf = list(at_path(Path(target)))
     if options.get("dry_run"):
         return shelf, None
     if not publish:

@@ -1,6 +1,6 @@
 """Published GGUF files, wherever they stand: a file, a folder, a repository or all of an owner's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -91,9 +91,9 @@ def on_shelf(files: SourceFiles, address: str) -> Iterator[Shelved]:
         yield Shelved(files, address, names)
 
 
-def at_path(path: Path) -> list[Shelved]:
+def at_path(path: Path) -> Iterable[Shelved]:
     if path.is_dir():
-        return list(on_shelf(FolderFiles(path, SEARCH_DEPTH), str(path)))
+        return on_shelf(FolderFiles(path, SEARCH_DEPTH), str(path))
     if not path.is_file():
         raise UsageError(f"{path} is not a file or a folder.", "For a repository, write hf://owner/repo.")
     files = FolderFiles(path.parent, depth=0)

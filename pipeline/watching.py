@@ -1,5 +1,6 @@
 """`watch`: which publications are stale, and which new upstream models match a recipe."""
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -103,6 +104,9 @@ def run_task(found: Found, options: Options, action: Callable[[Job, Task], Task]
             return action(job, task)
     except GgufpressError as error:
         return failed(task, error)
+    except Exception as error:
+        where = traceback.format_exception(error)[-2].splitlines()[0].strip()
+        return failed(task, GgufpressError(f"A bug in ggufpress: {error!r}", f"Please report it. {where}"))
 
 
 def blank_task(found: Found) -> Task:

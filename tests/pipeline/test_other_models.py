@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from ggufpress.formats.header_reader import read_header
 from ggufpress.runtime.library import runtime_version
@@ -77,10 +78,17 @@ def test_a_projector_is_loaded_before_it_is_published(tmp_path):
 
     program("llama-server")
     text = SIZES | TOKENS | {"num_key_value_heads": 2, "head_dim": 32, "query_pre_attn_scalar": 32}
+    text |= {"num_hidden_layers": 6, "sliding_window": 64}
     vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"image_size": 56, "patch_size": 14, "vision_use_head": False}
     config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=1)
     source = saved(Gemma3ForConditionalGeneration(config), tmp_path / "seeing")
+    # Published checkpoints have a level in these names that transformers 5 no longer saves.
+    tensors = load_file(source / "model.safetensors")
+    published = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): t.copy() for name, t in tensors.items()
+    }
+    save_file(published, source / "model.safetensors", {"format": "pt"})
     (source / "preprocessor_config.json").write_text(
         json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "image_seq_length": 256})
     )

@@ -38,15 +38,15 @@ class Maintainer:
 
     def recipe(self, text):
         Path("recipes").mkdir(exist_ok=True)
-        Path("recipes/small.toml").write_text(text)
+        Path("recipes/ours.toml").write_text(text)
 
     def why(self):
-        return " ".join(reason for task in run_json("watch", "small")["stale"] for reason in task["reasons"])
+        return " ".join(reason for task in run_json("watch", "ours")["stale"] for reason in task["reasons"])
 
     def publish(self, *options):
         """What was quantized, which GGUF files changed, and whether the gate ran."""
         before, self.quantized = dict(self.hub.repos[REPO].files if REPO in self.hub.repos else {}), set()
-        self.said = run("publish", "small", "--out", f"out-{next(self.runs)}", *options).stderr
+        self.said = run("publish", "ours", "--out", f"out-{next(self.runs)}", *options).stderr
         after = self.hub.repos[REPO].files
         changed = {
             n[6:-5] for n in {*before, *after} if n.endswith(".gguf") and before.get(n) != after.get(n)

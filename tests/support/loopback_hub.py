@@ -218,6 +218,7 @@ class Handler(BaseHTTPRequestHandler):
         has_gguf = {
             name: any(path.endswith(".gguf") for path in self.hub.repos[name].files) for name in names
         }
+        names = [name for name in names if has_gguf[name] or self.query.get("filter") != "gguf"]
         return self.paged([{"id": name, "tags": ["gguf"] * has_gguf[name]} for name in names])
 
     def info(self, name, revision):
