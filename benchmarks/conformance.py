@@ -60,7 +60,7 @@ def known_ids(folder, tokenizer, runtime):
 
 
 def wrong_probes(vocab, texts, actual, folder):
-    """Also against tokenizer.model, where that gives other ids than the reference and the runtime is nearer."""
+    """Also against tokenizer.model, where the source has both files."""
     wrong = len(texts) - count_equal(actual, vocab.tokenizer.encode(texts))
     cell = f"{wrong} of {len(texts):,}"
     if wrong and vocab.tokenizer.reference == "tokenizer.json" and (folder / "tokenizer.model").exists():

@@ -56,10 +56,8 @@ def main(tokenizer, runs):
         size, wall, cpu = map(
             statistics.median, zip(*(run(folder, trusted) for _ in range(runs)), strict=True)
         )
-    print(
-        f"{size:,.0f} tokens on {os.cpu_count()} cores: {wall:.1f} s ({cpu:.1f} processor seconds), median of {runs}"
-    )
-    print(f"The target is {TARGET_SECONDS} s for 150,000 tokens.")
+    print(f"{size:,.0f} tokens on {os.cpu_count()} cores: {wall:.1f} s ({cpu:.1f} processor seconds)")
+    print(f"That is the median of {runs}. The target is {TARGET_SECONDS} s for 150,000 tokens.")
     sys.exit(wall >= TARGET_SECONDS)
 
 

@@ -8,8 +8,8 @@ from .table import Table
 class TokenizerTable(Table):
     """Tokens are named by their text.
 
-    `reference`, `pattern`, the framing and the named tokens say what the truth is, so the gate follows them. The
-    fields from `pre` on only set keys of the file, which must still agree with the reference.
+    `reference`, `pattern`, the framing and the named tokens say what the truth is, so the gate follows
+    them. The fields from `pre` on only set keys of the file, which must still agree with the reference.
     """
 
     reference: Literal["class", "tokenizer.json", "tokenizer.model", "tekken.json"] | None = None

@@ -32,7 +32,7 @@ class Case(NamedTuple):
 class LoadedVocab:
     """What libllama made of a file. It changes types and finds roles by the spelling of tokens.
 
-    `attributes` leaves out the tokens that are just NORMAL. `special_ids` is keyed by role, as in `TokenRoles`.
+    `attributes` leaves out the tokens that are just NORMAL. `special_ids` is keyed as in `TokenRoles`.
     """
 
     size: int

@@ -83,7 +83,7 @@ def _class_or_fast(
     elif engine.framing != fast.framing:
         reason = "the fast conversion frames a text differently"
     else:
-        note = f"The reference is {FAST_FILE}, which gives the ids of the repository's class {name} on every probe."
+        note = f"The reference is {FAST_FILE}, which agrees with the class {name} on every probe."
         return Choice(fast, FAST_FILE, (note,), engine)
     return Choice(engine, name, (f"The reference is the repository's class {name}: {reason}.",), engine)
 

@@ -50,7 +50,7 @@ def recipe_token(definition: Definition, text: str, key: str) -> int:
 def choose_framing(
     engine: Engine, flags: Mapping[str, object], ids: Mapping[str, int], table: TokenizerTable
 ) -> tuple[Framing, list[str]]:
-    """The recipe wins over the config's `flags`, and they win over the engine. Also returns where they did."""
+    """The recipe wins over the config's `flags`, and they win over the engine. Notes say where they did."""
     sides, overruled = [], []
     for role, own, chosen in zip(("bos", "eos"), engine.framing, (table.add_bos, table.add_eos), strict=True):
         flag = flags.get(f"add_{role}_token")
@@ -64,8 +64,9 @@ def choose_framing(
         sides.append((ids[role],) if replaced else own if wanted else ())
         if chosen is None and wanted != bool(own):
             overruled.append(
-                f"add_{role}_token is {str(wanted).lower()} in {CONFIG}, but the post-processor of tokenizer.json "
-                f"adds {'no' if wanted else 'a'} {role.upper()} token; {CONFIG} wins, unless the recipe sets add_{role}."
+                f"add_{role}_token is {str(wanted).lower()} in {CONFIG}, but the post-processor of "
+                f"tokenizer.json adds {'no' if wanted else 'its'} {role.upper()} token; {CONFIG} wins, "
+                f"unless the recipe sets add_{role}."
             )
     return (sides[0], sides[1]), overruled
 

@@ -25,11 +25,12 @@ def compare(truth: Engine, rival: Engine) -> str | None:
     count = f"other ids on {wrong:,} of {len(texts):,} probes"
     if abs(growth[worst]) < WORTH_A_FIGURE:
         return f"gives {count}"
-    return f"gives {abs(growth[worst]):.0%} {'more' if growth[worst] > 0 else 'fewer'} tokens on {worst}, and {count}"
+    direction = "more" if growth[worst] > 0 else "fewer"
+    return f"gives {abs(growth[worst]):.0%} {direction} tokens on {worst}, and {count}"
 
 
 def scores_fit_merges(scored: Definition, merged: Definition) -> bool:
-    """Whether the merges are what a conversion makes of these scores, so that the scores can stand for them."""
+    """Whether the merges are what a conversion makes of these scores, which can then stand for them."""
     if not merged.merges or scored.tokens != merged.tokens:
         return False
     made = [merged.ids[merge.replace(" ", "")] for merge in merged.merges if merge.count(" ") == 1]

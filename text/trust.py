@@ -11,7 +11,7 @@ from ..core.source import SourceFiles
 
 @dataclass(frozen=True)
 class Trust:
-    """`everything` is --trust-remote-code. `pinned` maps a file's name to the SHA-256 that a recipe trusts."""
+    """`everything` is --trust-remote-code. `pinned` maps file names to the SHA-256 that a recipe trusts."""
 
     everything: bool = False
     pinned: Mapping[str, str] = field(default_factory=dict)

@@ -101,8 +101,8 @@ def _strip_switch(definition: Definition, table: TokenizerTable) -> str:
             return switch
     if table.lstrip or table.rstrip:
         raise UsageError(
-            f"tokenizer.{'lstrip' if table.lstrip else 'rstrip'} is set, but llama.cpp has no switch that strips "
-            "beside this vocabulary's tokens.",
+            f"tokenizer.{'lstrip' if table.lstrip else 'rstrip'} is set, but llama.cpp has no switch "
+            "that strips beside this vocabulary's tokens.",
             "Remove it from the recipe.",
         )
     return ""

@@ -53,7 +53,8 @@ def fit_size(
     if not needed:
         dropped = list_tokens(tokenizer, list(range(size, count)))
         return size, (f"These tokens have no embedding row and no use, and were dropped: {dropped}.",)
-    cause = f"The tokenizer has {count:,} tokens, but the embedding has {size:,} rows: none for {list_tokens(tokenizer, needed)}."
+    surplus = list_tokens(tokenizer, needed)
+    cause = f"The tokenizer has {count:,} tokens, but the embedding has {size:,} rows: none for {surplus}."
     if vocab_only:
         warn(cause)
         return count, (cause,)
@@ -76,8 +77,8 @@ def _wanted_size(tokenizer: Tokenizer, table: TokenizerTable, rows: int | None) 
         raise SourceError(f"vocab_size is {size:,}; the limit is {MAX_TOKENS:,}.", "Check config.json.")
     if kept := sorted(token for token in dropped if token < size):
         raise UsageError(
-            f"tokenizer.drop names {list_tokens(tokenizer, kept)}, but only tokens after the embedding's last row "
-            "can be dropped.",
+            f"tokenizer.drop names {list_tokens(tokenizer, kept)}, but only tokens after the embedding's "
+            "last row can be dropped.",
             "Take them out of that list.",
         )
     return size

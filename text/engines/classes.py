@@ -27,8 +27,8 @@ SECONDS_A_CALL = 120
 TEXTS_A_CALL = 2000
 OFFLINE = {"HF_HUB_OFFLINE": "1", "TIKTOKEN_CACHE_DIR": "", "PYTHONDONTWRITEBYTECODE": "1"}
 WITHOUT_CODE = (
-    'If tokenizer.json is right without it, set reference = "tokenizer.json" in the recipe\'s [tokenizer] table. '
-    'For a tiktoken rank file, set reference = "tokenizer.model" there, and its regex as pattern.'
+    'If tokenizer.json is right without it, set reference = "tokenizer.json" in the recipe\'s '
+    '[tokenizer] table. For a tiktoken rank file, set reference = "tokenizer.model" and give its pattern.'
 )
 
 

@@ -82,7 +82,7 @@ class RankEngine:
 
 
 def _for_tokenizers(pattern: str) -> str:
-    """There, `{1,3}+` would repeat the group where tiktoken makes it possessive, and `$` would end any line."""
+    """There, `{1,3}+` would be a repeat and not possessive, and `$` would end any line."""
     parts = re.compile(r"\\[pP]\{\w+\}|\\.|\[(?:\\.|[^\]])*\]|(\{[\d,]+\})\+|(\$)")
     translated = parts.sub(lambda part: r"\z" if part[2] else part[1] or part[0], pattern)
     tokenizers.Regex(translated)  # Fails here, where the source can be blamed.

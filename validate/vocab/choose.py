@@ -54,14 +54,12 @@ def disclosures(hearing: Hearing, best: Trial, header: Header, name: str) -> Ite
         )
         yield f"The pre-tokenizer is {pre}, a name borrowed for its behaviour: {how}."
     if pre == LSTRIP_IN_PRE:
-        yield f"pre is {pre} because that word makes llama.cpp strip white space before <mask>, as the source does."
+        yield f"pre is {pre}, which makes llama.cpp strip white space before <mask>, as the source does."
     if (written := header.get(keys.NAME)) != name:
-        why = (
-            "strip white space beside special tokens only"
-            if best.encoding.strip
-            else "wrongly strip white space"
+        yield (
+            f"general.name is {written!r} and not {name!r}: words in the name decide whether llama.cpp "
+            "strips white space beside special tokens."
         )
-        yield f"general.name is {written!r} and not {name!r}: llama.cpp would {why} if it finds certain words there."
     limited = best.outcome and any(SPACE_PREFIX in found for found in best.outcome.ids.values())
     if limited and definition.space_prefix == "first":
         yield (
@@ -83,6 +81,6 @@ def _hidden_tokens(hearing: Hearing, size: int) -> Iterator[str]:
     ]  # fmt: skip
     if hidden:
         yield (
-            f"These special tokens are never printed, and no template uses them: {list_tokens(tokenizer, hidden)}. "
-            "To print one, list it as visible in the recipe's [tokenizer] table."
+            "These special tokens are never printed, and no template uses them: "
+            f"{list_tokens(tokenizer, hidden)}. To print one, list it as tokenizer.visible in the recipe."
         )

@@ -10,7 +10,7 @@ from .limits import RuntimeLimit
 
 
 def explain_decoding(judge: Judge, cases: Sequence[Case]) -> Verdicts:
-    """A text must come back as it was, or as the source gives it back: a lossy source is not the file's fault."""
+    """A text must come back as it was, or as the source gives it back, since sources can be lossy."""
     size = len(judge.scene.definition.tokens)
     # Ids that the source does not have are a fault of the encoding, and are reported there.
     ids = {c: row for c, row in zip(cases, judge.ids(cases), strict=True) if row and max(row) < size}

@@ -101,7 +101,8 @@ def made_for_another(header: Header, hearing: Hearing, entries: Entries) -> str 
     added = {token.id for token in definition.added}
     wrong = [token for token in misspelled(header, definition, entries) if token not in added]
     if len(wrong) > DAMAGED_TOKENS:
-        return f"{len(wrong):,} tokens differ: {wrong[0]} is {tokens[wrong[0]]!r}, and {entries.tokens[wrong[0]]!r} in the source."
+        found, wanted = tokens[wrong[0]], entries.tokens[wrong[0]]
+        return f"{len(wrong):,} tokens differ: {wrong[0]} is {found!r}, and {wanted!r} in the source."
     return None
 
 

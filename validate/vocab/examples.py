@@ -1,4 +1,4 @@
-"""Turning differences into what a report shows: the shortest text, both sides' tokens and the likely cause."""
+"""What a report shows of a difference: the shortest text, both sides' tokens and the likely cause."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -86,7 +86,8 @@ def decoding_example(judge: Judge, case: Case) -> Example:
     else:
         spaces = decoded.replace(" ", "") == wanted.replace(" ", "")
         suspect = "clean_spaces and add_space_prefix" if spaces else "the tokens' types"
-        cause = f"llama.cpp decodes it as {decoded[:LONGEST_SHOWN]!r}, the source as {wanted[:LONGEST_SHOWN]!r}: check {suspect}."
+        decoded, wanted = decoded[:LONGEST_SHOWN], wanted[:LONGEST_SHOWN]
+        cause = f"llama.cpp decodes it as {decoded!r}, the source as {wanted!r}: check {suspect}."
     return ids_example(judge, case).model_copy(update={"cause": cause})
 
 
@@ -105,9 +106,11 @@ def _cause(judge: Judge, case: Case) -> str:
         if token.id != definition.unknown_id and token.text in case.text:
             if (token.id in expected) != (token.id in actual):
                 mode = "on" if case.parse_special else "off"
-                return f"Only one side finds the added token {token.text!r} ({token.id}) with parsing {mode}: check its type."
+                return (
+                    f"With parsing {mode}, only one side finds {token.text!r} ({token.id}): check its type."
+                )
             if token.id in expected and case.text != token.text:
-                return f"The sides differ on the white space beside {token.text!r}: lstrip, rstrip or the space prefix."
+                return f"The text beside {token.text!r} differs: check lstrip, rstrip and the space prefix."
     if definition.unknown_id in expected and definition.unknown_id not in actual:
         return "The source gives its unknown token: check unknown_token_id."
     if definition.kind == "wordpiece":

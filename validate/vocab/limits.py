@@ -52,7 +52,7 @@ ASCII_STRIP = RuntimeLimit(
 )
 TOKEN_RULES = RuntimeLimit(
     "token_rules",
-    "GGUF cannot say which added tokens strip white space, match only whole words or match after normalizing.",
+    "GGUF cannot say which added tokens strip spaces, match whole words only or match after normalizing.",
     False,
 )
 SPACE_PREFIX = RuntimeLimit(
@@ -69,7 +69,7 @@ UNIGRAM_TIES = RuntimeLimit(
 )
 WORDPIECE_MARKS = RuntimeLimit(
     "wordpiece_marks",
-    "With accents stripped, llama.cpp also loses the vowel signs of Indic scripts and most of each Hangul syllable.",
+    "With accents stripped, llama.cpp also loses Indic vowel signs and most of each Hangul syllable.",
 )
 WORDPIECE_CHARACTERS = RuntimeLimit(
     "wordpiece_characters",

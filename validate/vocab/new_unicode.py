@@ -1,6 +1,6 @@
 """The characters that Unicode has assigned since 15.1, the version of llama.cpp's tables.
 
-Python's own tables differ between its versions, so they cannot say. A test compares this list with llama.cpp's.
+Python's own tables differ between its versions, so they cannot say. A test compares it with llama.cpp's.
 """
 
 import re

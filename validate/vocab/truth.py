@@ -39,7 +39,7 @@ class Truth:
         return [found[case] for case in cases]
 
     def parses_regardless(self, case: Case, ids: Ids) -> bool:
-        """A Unigram model matches `</s>` as a piece even with parsing off. That is nothing to hold a file to."""
+        """A Unigram model matches `</s>` as a piece even with parsing off. No file is held to that."""
         before, after = map(len, self.tokenizer.framing) if case.add_special else (0, 0)
         inner = ids[before : len(ids) - after]
         return not case.parse_special and any(
