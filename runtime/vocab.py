@@ -1,5 +1,6 @@
 """A GGUF's vocabulary in libllama, which runs in a child process."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,11 +42,16 @@ class LoadedVocab:
     special_ids: Mapping[str, int]
 
 
+def _cause(failure: ChildFailed) -> str:
+    """A failed assertion names the folder that llama.cpp was compiled in, which has no place in a report."""
+    return re.sub(r"/\S*/(?=[\w-]+\.\w+:\d+)", "", failure.cause)
+
+
 class KeepsCrashing(ChildFailed):
     """`case` is the first text that libllama crashed on."""
 
     def __init__(self, case: Case, failure: ChildFailed) -> None:
-        super().__init__(failure.cause, output=failure.output)
+        super().__init__(_cause(failure), output=failure.output)
         self.case = case
 
 
@@ -66,8 +72,12 @@ class VocabRuntime:
 
     def load(self, path: Path) -> LoadedVocab:
         self._path, self._crashed = path, []
-        self._child.call_within(SECONDS_A_CALL, vocab_child.load, path)
-        return LoadedVocab(*self._child.call(vocab_child.describe, NORMAL))
+        try:
+            if reason := self._child.call_within(SECONDS_A_CALL, vocab_child.load, path):
+                raise ChildFailed(f"llama.cpp refuses the file: {reason}.")
+            return LoadedVocab(*self._child.call(vocab_child.describe, NORMAL))
+        except ChildFailed as failure:
+            raise ChildFailed(_cause(failure), output=failure.output) from None
 
     def tokenize(self, cases: Sequence[Case]) -> list[Ids | None]:
         """None for a text that crashes libllama."""

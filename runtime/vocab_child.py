@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,7 +29,8 @@ TEXTS_A_TASK = 64
 _models: list[Any] = []
 
 
-def load(path: Path) -> None:
+def load(path: Path) -> str | None:
+    """llama.cpp's reason, if it refuses the file."""
     api = llama()
     while _models:
         api.llama_model_free(_models.pop())
@@ -36,11 +38,12 @@ def load(path: Path) -> None:
     params.vocab_only = True
     with captured_log() as log:
         model = api.llama_model_load_from_file(os.fsencode(path), params)
-    if not model:
-        reasons = [line for line in "".join(log).splitlines() if "error" in line or "failed" in line]
-        reason = reasons[0].partition(": ")[2] if reasons else "it gave no reason"
-        raise ValueError(reason.replace(str(path), path.name))
-    _models.append(model)
+    if model:
+        _models.append(model)
+        return None
+    reasons = [line for line in "".join(log).splitlines() if "error" in line or "failed" in line]
+    reason = re.sub(r"^\w+: (error loading [\w ]+: )*", "", reasons[0]) if reasons else "it gave no reason"
+    return reason.replace(str(path), path.name)
 
 
 def describe(plain: int) -> tuple[int, dict[int, int], frozenset[int], dict[str, int]]:

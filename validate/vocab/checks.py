@@ -168,7 +168,7 @@ def _not_judged(failure: ChildFailed) -> list[Check]:
             [Example(text=failure.case.text[:400], cause=failure.cause)],
         )
     else:
-        summary, examples = f"The vocabulary does not load: {failure.cause}", []
+        summary, examples = f"The vocabulary does not load. {failure.cause}", []
     return [
         Check(name="token_ids", status="failed", summary=summary, examples=tuple(examples), effect="chat"),
         Check(name="round_trip", status="not_run", summary=summary),

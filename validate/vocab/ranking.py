@@ -1,6 +1,7 @@
 """The order in which values of `pre` are tried: those that split as the source does, then the nearest."""
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import tokenizers
@@ -9,7 +10,7 @@ from ...convert.vocab.pre_tokenizers import PreTokenizer
 from ...core.tokenizer import Ids
 from ...text.engines.fast import Step, assemble
 from ...text.samples import hard_texts, natural_texts
-from .outcome import NATURAL_BOUND, share_affected
+from .outcome import NATURAL_BOUND
 from .rebuilt import steps_of, with_ascii_case
 from .truth import Truth
 
@@ -45,11 +46,16 @@ def nearest(truth: Truth, candidates: Sequence[PreTokenizer], probes: Sequence[s
         wrong = distances(pres, texts, operator.ne)
         return sorted(pres, key=lambda pre: (sum(wrong[pre]), candidates.index(pre)))
 
-    shares = distances(candidates, list(natural_texts().values()), share_affected)
+    shares = distances(candidates, list(natural_texts().values()), _share_lost)
     admitted = [pre for pre in candidates if max(shares[pre]) < NATURAL_BOUND]
     if not admitted:
         return by_wrong_probes(candidates, probes[::4])[:1]
     return by_wrong_probes(by_wrong_probes(admitted, probes[::4])[:NEAREST_TRIED], probes)
+
+
+def _share_lost(expected: Ids, actual: Ids) -> float:
+    """Never more than the share that a trial would find affected, and much quicker to count."""
+    return (Counter(expected) - Counter(actual)).total() / max(len(expected), 1)
 
 
 def _splitter(steps: Sequence[Step]) -> "tokenizers.pre_tokenizers.PreTokenizer":

@@ -113,7 +113,6 @@ ACUTE = spell_bytes("\u0301".encode())
 FAULTS = {
     "another pre": ("bpe", setting(PRE, string("gpt-2")), IDS, "text"),
     "no pre": ("bpe", without(PRE), IDS, "text"),
-    "a pre that does not load": ("bpe", setting(PRE, string("made-up")), IDS, "chat"),
     "BOS added": ("bpe", flipped("add_bos_token"), IDS, "text"),
     "EOS added": ("bpe", flipped("add_eos_token"), IDS, "text"),
     "a turn marker typed NORMAL": ("bpe", entry(TYPES, "<|im_start|>", TokenType.NORMAL), IDS, "chat"),
@@ -189,6 +188,17 @@ def test_a_failure_shows_the_shortest_text_with_both_sides_and_the_cause(good):
     assert (example.text, example.source_ids) == ("<|im_start|>", (2001,))
     assert "".join(example.runtime_pieces) == "<|im_start|>" and len(example.runtime_ids) > 1
     assert "'<|im_start|>' (2001)" in example.cause
+
+
+def test_a_file_that_does_not_load_is_a_finding_with_the_reason_and_no_path(good):
+    vocab, metadata = good("bpe")
+    for plant, reason in (
+        (setting(PRE, string("made-up")), "made-up"),
+        (entry(TOKENS, "a", "b"), "llama-vocab.cpp"),
+    ):
+        checks = vocab.check(plant(metadata))
+        assert (checks[IDS].status, checks[TRIP].status) == ("failed", "not_run")
+        assert reason in checks[IDS].summary and "/" not in checks[IDS].summary
 
 
 def test_a_mend_changes_only_what_is_at_fault_and_then_nothing(good):
