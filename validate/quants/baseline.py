@@ -7,13 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from ...convert.quantize.scratch import estimated_size, stored_quant, write_scratch_model
+from ...core.child import ChildFailed
+from ...core.events import step
 from ...formats.header import Metadata
 from ...formats.mapped import MappedModel
 from ...formats.output import Output
 from ...recipes.quant_tables import QualityTable
 from ...runtime.ggml import Floats
 from ...runtime.model import BATCH
-from .trial import Trial
+from .trial import BadResults, Trial
 
 # A model is trained if its perplexity on ordinary prose is under this share of its vocabulary's size.
 TRAINED_PERPLEXITY = 0.01
@@ -40,10 +42,6 @@ def fits(model: MappedModel | None, size: int, memory: int) -> bool:
     return size + LOGIT_COPIES * _logit_bytes(model, BATCH) <= memory
 
 
-def baseline_quant(model: MappedModel, memory: int) -> str | None:
-    return _first_fitting(model, (stored_quant(model), "BF16", "Q8_0"), memory)
-
-
 def scratch_bytes(
     model: MappedModel, quants: Sequence[str], memory: int, quality: QualityTable | None = None
 ) -> int:
@@ -55,34 +53,41 @@ def scratch_bytes(
     return answers + (0 if quant in quants else estimated_size(model, quant))
 
 
-def run_baseline(
+def find_baseline(
     model: MappedModel,
-    quant: str,
     sound: Sequence[Output],
     trial: Trial,
     prose: Trial,
-    *,
     vocab: Metadata,
     folder: Path,
+    *,
     threads: int,
-) -> Baseline:
-    """One of the `sound` outputs serves if it is of the right type; else a scratch file is written."""
+    memory: int,
+) -> Baseline | str:
+    """The baseline, or the reason why there is none. A `sound` output of its type saves a scratch file."""
+    if not (quant := _first_fitting(model, (stored_quant(model), "BF16", "Q8_0"), memory)):
+        return f"No baseline fits in the {memory / 2**20:,.0f} MiB of memory allowed, not even Q8_0."
     source = next((output for name in (quant, "F32") for output in sound if output.quant == name), None)
-    scratch_file = folder / "baseline.gguf"
-    if source is None:
-        write_scratch_model(model, vocab, quant, scratch_file, threads)
-    paths = source.paths if source else (scratch_file,)
-    batches = []
-    for index, rows in enumerate(trial.answers(paths, threads)):
-        batches.append(folder / f"answers-{index}.npy")
-        np.save(batches[-1], rows)
-    perplexity = trained = None
-    if trial.predicts_tokens:
-        answers = map(np.load, batches) if prose == trial else prose.answers(paths, threads)
-        perplexity = prose.perplexity(answers)
-        trained = perplexity < TRAINED_PERPLEXITY * model.embedding_rows
-    scratch_file.unlink(missing_ok=True)
-    return Baseline(source.quant if source else quant, source, tuple(batches), perplexity, trained)
+    paths = source.paths if source else (folder / "baseline.gguf",)
+    try:
+        if source is None:
+            write_scratch_model(model, vocab, quant, paths[0], threads)
+        with step(f"Running the {quant} baseline"):
+            batches = _keep(trial.answers(paths, threads), folder)
+            answers = map(np.load, batches) if prose == trial else prose.answers(paths, threads)
+            perplexity = prose.perplexity(answers) if prose.predicts_tokens else None
+    except (ChildFailed, BadResults) as error:
+        return f"The {quant} baseline does not run: {error.cause}"
+    trained = None if perplexity is None else perplexity < TRAINED_PERPLEXITY * model.embedding_rows
+    return Baseline(source.quant if source else quant, source, batches, perplexity, trained)
+
+
+def _keep(answers: Iterator[Floats], folder: Path) -> tuple[Path, ...]:
+    paths = []
+    for index, rows in enumerate(answers):
+        paths.append(folder / f"answers-{index}.npy")
+        np.save(paths[-1], rows)
+    return tuple(paths)
 
 
 def _first_fitting(model: MappedModel, quants: Sequence[str], memory: int) -> str | None:

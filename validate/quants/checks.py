@@ -14,7 +14,7 @@ from ...formats.mapped import MappedModel, ModelKind
 from ...formats.output import Output
 from ...formats.report import Check, Status
 from ...recipes.quant_tables import QUALITY_TOKENS, QualityTable
-from .baseline import Baseline, baseline_quant, fits, run_baseline, scratch_bytes
+from .baseline import Baseline, find_baseline, fits, scratch_bytes
 from .quality import is_trained, judge, measured
 from .read_back import read_back
 from .stored import StoredOutput, open_output
@@ -58,7 +58,9 @@ def quant_checks(
         sound = [stored.output for stored in runnable if stored.output.names not in damaged]
         trial, prose = _trials(model, encode, quality)
         with scratch_folder(scratch) as folder:
-            baseline = _baseline(model, sound, trial, prose, vocab, folder, threads, memory)
+            baseline = find_baseline(
+                model, sound, trial, prose, vocab, folder, threads=threads, memory=memory
+            )
             checks += _run_all(runnable, model.kind, encode, trial, baseline, threads)
     else:
         for stored in runnable:
@@ -99,28 +101,6 @@ def _trials(model: MappedModel, encode: Encoder, table: QualityTable) -> tuple[T
         make_trial(model.kind, header, text, encode, table.tokens),
         make_trial(model.kind, header, _prose(), encode, QUALITY_TOKENS),
     )
-
-
-def _baseline(
-    model: MappedModel,
-    sound: Sequence[Output],
-    trial: Trial,
-    prose: Trial,
-    vocab: Metadata,
-    folder: Path,
-    threads: int,
-    memory: int,
-) -> Baseline | str:
-    """The baseline, or the reason why there is none."""
-    if not (quant := baseline_quant(model, memory)):
-        return f"No baseline fits in the {memory / 2**20:,.0f} MiB of memory allowed, not even Q8_0."
-    try:
-        with step(f"Running the {quant} baseline"):
-            return run_baseline(
-                model, quant, sound, trial, prose, vocab=vocab, folder=folder, threads=threads
-            )
-    except (ChildFailed, BadResults) as error:
-        return f"The {quant} baseline does not run: {error.cause}"
 
 
 def _run_all(

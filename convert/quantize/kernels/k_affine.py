@@ -86,16 +86,12 @@ def _put_q2_k(x: Span, units: tuple[Floats, Floats], codes: Span, levels: Span, 
 
 
 @routine
-def _cap_codes(codes: Span) -> None:
-    for j in range(16):
-        codes[j] = where(codes[j] < 63, codes[j], 63)
-
-
-@routine
 def _put_wide(
-    x: Span, top: int, units: tuple[Floats, Floats], codes: Span, levels: Span, block: Span
+    x: Span, top: int, units: tuple[Floats, Floats], codes: Span, cap: int, levels: Span, block: Span
 ) -> None:
     """Q4_K or Q5_K. Four groups' 6-bit codes have a byte each, and lend its top to the other four's."""
+    for j in range(16):
+        codes[j] = where(codes[j] < cap, codes[j], cap)
     packed = block + Q4_K_SCALES
     for j in range(4):
         packed[8 + j] = codes[4 + j] & 0xF | codes[12 + j] << 4
@@ -121,26 +117,20 @@ def q2_k_weighted(x: Span, importance: Span, block: Span) -> None:
 
 def q4_k(x: Span, importance: Span, block: Span) -> None:
     levels, codes = int_span(SUPER_BLOCK), int_span(MOST_CODES)
-    units = _fit_plain(x, 32, 15, Q4_K_GRIDS, 63, levels, codes)
-    _cap_codes(codes)
-    _put_wide(x, 15, units, codes, levels, block)
+    _put_wide(x, 15, _fit_plain(x, 32, 15, Q4_K_GRIDS, 63, levels, codes), codes, 63, levels, block)
 
 
 def q4_k_weighted(x: Span, importance: Span, block: Span) -> None:
     levels, codes = int_span(SUPER_BLOCK), int_span(MOST_CODES)
-    # Alone among the four, ggml's version does not cap its codes.
-    _put_wide(x, 15, _fit_weighted(x, importance, 32, 15, 63, levels, codes), codes, levels, block)
+    # Alone among the four, ggml's version lets a code that has wrapped around stay above 63.
+    _put_wide(x, 15, _fit_weighted(x, importance, 32, 15, 63, levels, codes), codes, 255, levels, block)
 
 
 def q5_k(x: Span, importance: Span, block: Span) -> None:
     levels, codes = int_span(SUPER_BLOCK), int_span(MOST_CODES)
-    units = _fit_plain(x, 32, 31, Q5_K_GRIDS, 63, levels, codes)
-    _cap_codes(codes)
-    _put_wide(x, 31, units, codes, levels, block)
+    _put_wide(x, 31, _fit_plain(x, 32, 31, Q5_K_GRIDS, 63, levels, codes), codes, 63, levels, block)
 
 
 def q5_k_weighted(x: Span, importance: Span, block: Span) -> None:
     levels, codes = int_span(SUPER_BLOCK), int_span(MOST_CODES)
-    units = _fit_weighted(x, importance, 32, 31, 63, levels, codes)
-    _cap_codes(codes)
-    _put_wide(x, 31, units, codes, levels, block)
+    _put_wide(x, 31, _fit_weighted(x, importance, 32, 31, 63, levels, codes), codes, 63, levels, block)
