@@ -115,12 +115,14 @@ class Lazy:
         return _joined(parts)[np.searchsorted(wanted, rows)]
 
 
-def stacked(matrices: Sequence[Lazy]) -> Lazy:
-    """Matrices of one shape, along a new first axis."""
+def stacked(count: int, matrix: Callable[[int], Lazy]) -> Lazy:
+    """Matrices of one shape, along a new first axis. None is kept: a model can have 70,000 of them."""
+    first, *others = (matrix(n).derivation for n in range(count))
+    shape = matrix(0).shape
     return Lazy(
-        (len(matrices), *matrices[0].shape),
-        f"{matrices[0].derivation} to {matrices[-1].derivation}, stacked",
-        _by_matrix(matrices[0].height, lambda matrix, start, stop: matrices[matrix].read(start, stop)),
+        (count, *shape),
+        f"{' to '.join([first, *others[-1:]])}, stacked",
+        _by_matrix(shape[-2], lambda n, start, stop: matrix(n).read(start, stop)),
     )
 
 

@@ -55,6 +55,7 @@ class Weights:
     def __init__(self, files: SourceFiles, names: Sequence[str], packing: Packing | None) -> None:
         self._files, self._packing = files, packing
         self.stored: dict[str, Stored] = {}
+        self.head_is_tied = False
         for tensor in read_stored(files, names):
             if ADAPTER_TENSOR.search(tensor.name):
                 raise SourceError(
@@ -65,6 +66,7 @@ class Weights:
                     f"{twin.name} in {twin.file} is there again, as {tensor.name} in {tensor.file}.",
                     "The files come from different saves. Save the model again into an empty folder.",
                 )
+        self._drop_tied_head()
         self.unused = dict(self.stored)
         self.decoded = False
         if packing:
@@ -91,6 +93,14 @@ class Weights:
             return self._scaled(decoders.fp8_values(self._raw(name, FP8)), scales)
         tensor = self._raw(name, (*FLOATS, "F64"))
         return tensor.apply("rounded to F32", lambda values: values) if dtype == "F64" else tensor
+
+    def _drop_tied_head(self) -> None:
+        """A pickle lists a tied tensor under both its names, with one storage."""
+        head = self.stored.get("lm_head.weight")
+        twins = [t for t in self.stored.values() if head and t.file == head.file and t.offset == head.offset]
+        if len(twins) > 1 and len({tensor.shape for tensor in twins}) == 1:
+            del self.stored["lm_head.weight"]
+            self.head_is_tied = True
 
     def _raw(self, name: str, dtypes: tuple[str, ...]) -> Lazy:
         if name not in self.stored:

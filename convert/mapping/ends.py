@@ -92,6 +92,8 @@ def map_labels(m: Mapper) -> int:
 
 
 def _tied(m: Mapper) -> bool:
+    if m.weights and m.weights.head_is_tied:
+        return True
     # T5's config class overwrites what the file says.
     return bool(m.config.written.get("tie_word_embeddings", m.config.get("tie_word_embeddings")))
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...formats.header import u32
 from ...formats.mapped import IgnoredSetting
-from ..checkpoint.lazy import stacked
+from ..checkpoint.lazy import Lazy, stacked
 from .mapper import Block, Mapper
 
 MAX_EXPERTS = 1024
@@ -56,11 +56,12 @@ def map_experts(
 ) -> None:
     """From a module for each expert, as published, or from the fused tensors that transformers can save."""
     count, width, inner = experts.count, experts.width, experts.inner
+
+    def stack(name: str, shape: tuple[int, int]) -> Lazy:
+        return stacked(count, lambda n: block.take(f"{source}.{n}.{name}.weight", shape))
+
     if any(block.has(f"{source}.0.{name}.weight") for name in names):
-        gate, up, down = (
-            stacked([block.take(f"{source}.{n}.{name}.weight", shape) for n in range(count)])
-            for name, shape in zip(names, ((inner, width), (inner, width), (width, inner)), strict=True)
-        )
+        gate, up, down = map(stack, names, ((inner, width), (inner, width), (width, inner)))
     else:
         fused = block.take(f"{source}.gate_up_proj", (count, 2 * inner, width))
         gate, up = (

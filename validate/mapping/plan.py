@@ -74,7 +74,10 @@ def _whole(model: MappedModel) -> Part:
 def _lengths(model: MappedModel) -> list[int]:
     # A setting that depends on the context shows only on inputs shorter than its threshold.
     longest = min(
-        [model.setting("context_length"), *(s.above_context for s in model.ignored if s.above_context)]
+        [
+            model.setting("context_length", TOKENS),
+            *(s.above_context for s in model.ignored if s.above_context),
+        ]
     )
     windows = [s.agrees_up_to for s in model.ignored if s.agrees_up_to <= LONGEST_IGNORED_WINDOW]
     windows = [n for n in (model.setting("attention.sliding_window", 0), *windows) if n < longest]

@@ -12,6 +12,7 @@ from ...convert.checkpoint.defaults import transformers_config
 from ...core.child import ChildFailed
 from ...formats.mapped import ModelKind
 from .inputs import Input
+from .plan import TOKENS
 from .reference_weights import load_state
 
 MODEL_CLASSES = {
@@ -76,7 +77,8 @@ def _answer(model: Any, kind: ModelKind, given: Input) -> Any:
 
     ids = torch.tensor([given.ids])
     if kind == "causal":
-        return model(ids, logits_to_keep=torch.tensor(given.positions)).logits[0].numpy()
+        some = {"logits_to_keep": torch.tensor(given.positions)} if len(given.ids) > TOKENS else {}
+        return model(ids, **some).logits[0].numpy()
     if kind == "seq2seq":
         start = getattr(model.config, "decoder_start_token_id", None)
         shifted = [model.config.pad_token_id if start is None else start, *given.ids[:-1]]

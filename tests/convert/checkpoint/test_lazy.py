@@ -26,7 +26,7 @@ def numbered(*shape):
 @given(st.data(), SIDES, SIDES, SIDES)
 def test_any_chain_of_operations(data, count, height, width):
     values = numbered(count, height, width)
-    tensor = stacked([lazy(matrix, []) for matrix in values])
+    tensor = stacked(count, [lazy(matrix, []) for matrix in values].__getitem__)
     for step in data.draw(
         st.lists(st.sampled_from(["rows", "columns", "turn", "reshape", "scale"]), max_size=4)
     ):
@@ -61,6 +61,6 @@ def test_a_transposed_matrix_is_read_once_for_all_its_chunks():
 
 def test_a_chunk_of_stacked_or_fused_experts_reads_only_its_own_rows():
     reads = []
-    stacked([lazy(matrix, reads) for matrix in numbered(50, 20, 4)]).read(205, 210)
+    stacked(50, lambda n: lazy(numbered(20, 4), reads)).read(205, 210)
     lazy(numbered(50, 40, 4), reads).outputs(range(20, 40), "second half").read(205, 210)
     assert reads == [5, 5]

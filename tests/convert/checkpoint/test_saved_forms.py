@@ -158,6 +158,8 @@ def test_pickles_old_and_new_with_shared_and_transposed_storage(folder, original
     tensors[name] = tensors[name].T.contiguous().T
     tensors["model.norm.weight"] = torch.cat([torch.ones(5).bfloat16(), tensors["model.norm.weight"]])[5:]
     places = {name: f"pytorch_model-0000{1 + n % 2}-of-00002.bin" for n, name in enumerate(tensors)}
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    places["lm_head.weight"] = places["model.embed_tokens.weight"]
     for zipped, file in enumerate(sorted(set(places.values()))):
         part = {name: tensors[name] for name in tensors if places[name] == file}
         torch.save(part, folder / file, _use_new_zipfile_serialization=bool(zipped))

@@ -1,0 +1,176 @@
+"""Configs at their real sizes, in the spellings and with the leftover keys that their makers published."""
+
+import json
+import math
+from dataclasses import dataclass
+
+import pytest
+
+from ggufpress.convert.architectures import map_model
+from ggufpress.core.errors import SourceError
+from ggufpress.validate.mapping.plan import plan_proof
+from support.packed_models import compressed_tensors_config
+from support.proofs import mapped
+from support.tiny_models import write_json
+
+INT4 = compressed_tensors_config("pack-quantized", type="int", num_bits=4, strategy="group", group_size=32)
+KIMI = {
+    "model_type": "kimi_k2",
+    "hidden_size": 7168,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "vocab_size": 163840,
+    "max_position_embeddings": 131072,
+    "n_routed_experts": 384,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.827,
+    "num_nextn_predict_layers": 0,
+    "ep_size": 1,
+    "aux_loss_alpha": 0.001,
+    "seq_aux": True,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "rope_theta": 50000.0,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 32.0,
+        "beta_fast": 1.0,
+        "beta_slow": 1.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "original_max_position_embeddings": 4096,
+    },
+}
+LONGROPE = {"type": "su", "long_factor": [2.0] * 48, "short_factor": [1.0] * 48}
+CONFIGS = {
+    "gpt_oss": {"experts_per_token": 4, "initial_context_length": 4096, "swiglu_limit": 7.0},
+    "kimi_k2": KIMI,
+    "qwen2": {
+        "sliding_window": 32768,
+        "use_sliding_window": False,
+        "max_window_layers": 21,
+        "use_mrope": False,
+    },
+    "smollm3": {"max_window_layers": 28, "pretraining_tp": 2, "no_rope_layer_interval": 4},
+    "gemma2": {
+        "hidden_act": "gelu_pytorch_tanh",
+        "sliding_window_size": 4096,
+        "cache_implementation": "hybrid",
+    },
+    "gemma3": {
+        "text_config": {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    },
+    "gemma3_text": {"rope_local_base_freq": 10000, "rope_theta": 1000000, "sliding_window_pattern": 6},
+    "gemma4_text": {
+        "global_head_dim": 512,
+        "num_global_key_value_heads": None,
+        "expert_intermediate_size": None,
+    },
+    "phi3": {
+        "max_position_embeddings": 131072,
+        "sliding_window": 262144,
+        "rope_scaling": LONGROPE,
+        "full_attn_mod": 1,
+    },
+    "qwen3_5_moe_text": {
+        "attn_output_gate": True,
+        "mlp_only_layers": [],
+        "mtp_num_hidden_layers": 1,
+        "mamba_ssm_dtype": "float32",
+        "rope_parameters": {
+            "mrope_interleaved": True,
+            "mrope_section": [11, 11, 10],
+            "partial_rotary_factor": 0.25,
+        },
+    },
+    "modernbert": {
+        "global_rope_theta": 160000.0,
+        "local_rope_theta": 10000.0,
+        "global_attn_every_n_layers": 3,
+        "layer_norm_eps": 1e-5,
+        "position_embedding_type": "absolute",
+        "classifier_pooling": "mean",
+    },
+}
+
+
+@pytest.mark.parametrize("model_type", CONFIGS)
+def test_passes_the_config_and_goes_on_to_the_weights(model_type, tmp_path):
+    write_json(tmp_path / "config.json", CONFIGS[model_type] | {"model_type": model_type})
+    with pytest.raises(SourceError, match="has no weights"):
+        mapped(tmp_path)
+
+
+@dataclass
+class HeadersOnly:
+    """A source whose files end, for a reader, where their tensor data would start."""
+
+    starts: dict
+    sizes: dict
+    label = "headers"
+
+    def read(self, name, offset=0, length=None):
+        assert offset + (length or self.sizes[name]) <= len(self.starts[name])
+        return self.starts[name][offset:][:length]
+
+    def add(self, name, start, rest=0):
+        self.starts[name], self.sizes[name] = start, len(start) + rest
+
+    def add_shard(self, name, shapes):
+        entries, offset = {}, 0
+        for key, shape in shapes.items():
+            dtype, size = ("I32", 4) if key.endswith(("_packed", "_shape")) else ("BF16", 2)
+            span = [offset, offset := offset + size * math.prod(shape)]
+            entries[f"language_model.{key}"] = {"dtype": dtype, "shape": shape, "data_offsets": span}
+        header = json.dumps(entries).encode()
+        self.add(name, len(header).to_bytes(8, "little") + header, offset)
+
+
+def kimi_layer(number):
+    shapes = {
+        "input_layernorm": [7168],
+        "post_attention_layernorm": [7168],
+        "self_attn.q_a_proj": [1536, 7168],
+        "self_attn.q_a_layernorm": [1536],
+        "self_attn.q_b_proj": [12288, 1536],
+        "self_attn.kv_a_layernorm": [512],
+        "self_attn.kv_a_proj_with_mqa": [576, 7168],
+        "self_attn.kv_b_proj": [16384, 512],
+        "self_attn.o_proj": [7168, 8192],
+    }
+    inner, dense = (2048, "mlp.shared_experts") if number else (18432, "mlp")
+    matrices = {"gate_proj": [inner, 7168], "up_proj": [inner, 7168], "down_proj": [7168, inner]}
+    shapes |= {f"{dense}.{name}": shape for name, shape in matrices.items()}
+    shapes = {f"{name}.weight": shape for name, shape in shapes.items()}
+    if number:
+        shapes |= {"mlp.gate.weight": [384, 7168], "mlp.gate.e_score_correction_bias": [384]}
+        for expert in range(384):
+            for name, (rows, columns) in matrices.items():
+                parts = {"packed": [rows, columns // 8], "scale": [rows, columns // 32], "shape": [2]}
+                shapes |= {
+                    f"mlp.experts.{expert}.{name}.weight_{part}": shape for part, shape in parts.items()
+                }
+    return {f"model.layers.{number}.{name}": shape for name, shape in shapes.items()}
+
+
+def kimi_k25(layers):
+    source, table = HeadersOnly({}, {}), [163840, 7168]
+    text = KIMI | {"num_hidden_layers": layers, "quantization_config": INT4}
+    source.add("config.json", json.dumps({"model_type": "kimi_k25", "text_config": text}).encode())
+    ends = {"model.embed_tokens.weight": table, "lm_head.weight": table, "model.norm.weight": [7168]}
+    for number, shapes in enumerate([*map(kimi_layer, range(layers)), ends], start=1):
+        source.add_shard(f"model-{number:05}-of-{layers + 1:05}.safetensors", shapes)
+    return source
+
+
+def test_kimi_at_full_width_maps_from_headers_and_has_a_proof_that_fits():
+    model = map_model(kimi_k25(layers=4))
+    shapes = {tensor.name: tensor.shape for tensor in model.tensors}
+    assert shapes["blk.3.ffn_down_exps.weight"] == (384, 7168, 2048)
+    assert [limit.description for limit in model.limits] == [
+        "llama.cpp takes YaRN's beta_fast as 32.0, not 1.0."
+    ]
+    plan = plan_proof(model, 12 << 30)
+    assert (plan.part.layers, plan.part.experts, plan.memory <= 12 << 30) == ((0, 1), 9, True)
