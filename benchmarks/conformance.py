@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests"))
 
 from support.parts import GPT2, MINILM, SMOLLM2, hub_folder  # noqa: E402
-from support.vocabs import failures, limits_of, llama_cpp_vectors, open_vocab, unpack  # noqa: E402
+from support.vocabs import copy_with_class, failures, limits_of, llama_cpp_vectors, open_vocab  # noqa: E402
 
 HUB_MODELS = (
     SMOLLM2, GPT2, MINILM, "google-t5/t5-small", "google-bert/bert-base-cased",
@@ -120,7 +120,7 @@ def main(tokenizers, probes, hub, trust_remote_code):
     for name, folder in folders.items():
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                lent = unpack(folder, Path(scratch, name))
+                lent = copy_with_class(folder, Path(scratch, name))
                 cells, well = judge(Path(scratch, name), lent or trust_remote_code, make_probes)
             except GgufpressError as error:
                 cells, well = ("", "", "", "", "", error.cause), False

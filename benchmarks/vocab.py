@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests"))
 
 from support.trained import save, splitter  # noqa: E402
-from support.vocabs import failures, open_vocab, unpack  # noqa: E402
+from support.vocabs import copy_with_class, failures, open_vocab  # noqa: E402
 
 TARGET_SECONDS = 15
 
@@ -52,7 +52,7 @@ def run(folder, trusted):
 def main(tokenizer, runs):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "model")
-        trusted = unpack(tokenizer, folder) if tokenizer else write_qwen2(folder)
+        trusted = copy_with_class(tokenizer, folder) if tokenizer else write_qwen2(folder)
         size, wall, cpu = map(
             statistics.median, zip(*(run(folder, trusted) for _ in range(runs)), strict=True)
         )

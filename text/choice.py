@@ -1,16 +1,17 @@
 """Which of a source's files or classes is the truth about its ids, and why."""
 
 import re
+import zlib
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from ..core.documents import read_json, read_text, refuse_lfs_pointer
+from ..core.documents import MAX_DOCUMENT_BYTES, decode_text, read_json, read_text, refuse_lfs_pointer
 from ..core.errors import SourceError, UsageError
 from ..core.source import SourceFiles
 from ..core.tokenizer import AddedToken
 from ..recipes.tokenizer_table import TokenizerTable
 from .engines.classes import ClassEngine, own_class, stock_class
-from .engines.engine import Engine
+from .engines.engine import Engine, reading
 from .engines.fast import FastEngine
 from .engines.ranks import RankEngine, read_ranks, tekken_engine
 from .engines.sentence_piece import SentencePieceEngine
@@ -19,6 +20,7 @@ from .settings import CONFIG, Settings
 from .trust import Trust
 
 FAST_FILE = "tokenizer.json"
+GZIP = 16 + zlib.MAX_WBITS
 MODEL_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.model", "tiktoken.model")
 RANK_LINE = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")
 
@@ -71,7 +73,7 @@ def choose_reference(
 def _class_or_fast(
     files: SourceFiles, settings: Settings, table: TokenizerTable, trust: Trust, stack: ExitStack
 ) -> Choice:
-    fast = FastEngine(read_text(files, FAST_FILE), FAST_FILE, settings) if FAST_FILE in files.sizes else None
+    fast = _fast_engine(files, settings)
     engine = stack.enter_context(own_class(files, settings, trust, fast))
     name = engine.name
     if fast is None:
@@ -88,10 +90,25 @@ def _class_or_fast(
     return Choice(engine, name, (f"The reference is the repository's class {name}: {reason}.",), engine)
 
 
-def _fast_file(files: SourceFiles, settings: Settings, _: TokenizerTable) -> Choice | None:
-    if FAST_FILE not in files.sizes:
+def _fast_engine(files: SourceFiles, settings: Settings) -> FastEngine | None:
+    if FAST_FILE in files.sizes:
+        return FastEngine(read_text(files, FAST_FILE), FAST_FILE, settings)
+    # The largest are often kept packed, to get under a host's limit on file size.
+    packed = f"{FAST_FILE}.gz"
+    if packed not in files.sizes:
         return None
-    engine = FastEngine(read_text(files, FAST_FILE), FAST_FILE, settings)
+    with reading(packed):
+        unpacker = zlib.decompressobj(GZIP)
+        data = unpacker.decompress(files.read(packed, 0, MAX_DOCUMENT_BYTES), MAX_DOCUMENT_BYTES)
+        if not unpacker.eof:
+            raise ValueError(f"it is cut short, or unpacks to over {MAX_DOCUMENT_BYTES:,} bytes")
+    return FastEngine(decode_text(data, packed), packed, settings)
+
+
+def _fast_file(files: SourceFiles, settings: Settings, _: TokenizerTable) -> Choice | None:
+    engine = _fast_engine(files, settings)
+    if engine is None:
+        return None
     notes = [f"The reference is {FAST_FILE}, the model's own file."]
     definition = engine.definition
     if stale := [t.text for t in settings.declared if definition.ids.get(t.text) != t.id]:

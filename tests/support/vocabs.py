@@ -1,6 +1,5 @@
 """Tokenizers for tests, and the way from a folder to a judged file without tensors."""
 
-import gzip
 import json
 import shutil
 from contextlib import contextmanager
@@ -78,13 +77,11 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(document | changes))
 
 
-def unpack(folder, copy):
-    """A copy with its .gz files unpacked. If it names a class that it lacks, it gets ours of that name."""
+def copy_with_class(folder, copy):
+    """A writable copy. If it names a class that it lacks, it gets ours of that name; returns whether so."""
     copy.mkdir(parents=True)
     for path in filter(Path.is_file, folder.iterdir()):
-        packed = path.suffix == ".gz"
-        data = gzip.decompress(path.read_bytes()) if packed else path.read_bytes()
-        (copy / (path.stem if packed else path.name)).write_bytes(data)
+        shutil.copyfile(path, copy / path.name)
     module, _, name = (read_settings(FolderFiles(copy)).own_class or "").rpartition(".")
     lent = (
         module.isidentifier() and not (copy / f"{module}.py").exists() and (CLASSES / f"{name}.py").exists()

@@ -1,6 +1,7 @@
 """The loader: which reference it takes, what it makes of the settings, and how it refuses."""
 
 import codecs
+import gzip
 import json
 import shutil
 
@@ -50,6 +51,15 @@ def test_tokenizer_json_wins_over_the_class_that_the_config_names(bpe, folder):
     tokenizer = load(folder)
     assert tokenizer.reference == "tokenizer.json" and "tokenizer.json" in tokenizer.notes[0]
     assert tokenizer.encode(TEXTS) == plain_ids(bpe)
+
+
+def test_a_gzipped_tokenizer_json_is_read(bpe, tmp_path):
+    packed = gzip.compress(bpe.to_str().encode())
+    (tmp_path / "tokenizer.json.gz").write_bytes(packed)
+    assert load(tmp_path).encode(TEXTS) == plain_ids(bpe)
+    (tmp_path / "tokenizer.json.gz").write_bytes(packed[:-100])
+    with pytest.raises(SourceError, match="cut short"):
+        load(tmp_path)
 
 
 def test_saved_truncation_and_padding_do_not_apply():
