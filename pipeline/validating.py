@@ -10,6 +10,7 @@ from ..formats.header_reader import read_header
 from ..formats.output import Output, has_imatrix
 from ..formats.quants import FILE_TYPES
 from ..formats.report import Report
+from ..validate.mapping.fused import fused_like
 from ..validate.same_vocabulary import vocabulary_keys
 from .blueprint import make_gate, try_mapping
 from .job import open_job
@@ -35,6 +36,7 @@ def validate(file: PathLike, source: PathLike, **options: Unpack[GateOptions]) -
                 for name in model.weight_files:
                     job.files.fetch(name)
                 checks += gate.judge_mapping(model, keys)
+                model = fused_like(model, [tensor.name for header in headers for tensor in header.tensors])
             checks += gate.judge_outputs(model, keys, [output])
             checks += gate.judge_stopping([output], checks)
         return make_report(
