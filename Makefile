@@ -5,6 +5,8 @@ RECIPES := $(sort $(basename $(notdir $(wildcard recipes/*.toml))))
 PACKAGES := cli convert core formats hub pipeline recipes runtime text validate
 RUNTIME := $(shell grep '^llama.cpp.python==' constraints.txt)
 
+# Every child process would otherwise compile its modules anew.
+unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
@@ -47,8 +49,9 @@ test: $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test .cache/llama.cpp
 bench: $(VENV)/.reference .cache/llama.cpp
 	$(MAKE) install VENV=.cache/bench-venv
 	$(BIN)/python benchmarks/convert.py .cache/llama.cpp .cache/bench-venv/bin/ggufpress $(ARGS)
+	$(BIN)/python benchmarks/count.py
 
-conformance: $(VENV)/.test
+conformance: $(VENV)/.test .cache/llama.cpp
 	@test -n "$$TOKENIZERS" || { echo 'Name a folder of tokenizers: make conformance TOKENIZERS=DIR' >&2; exit 2; }
 	$(BIN)/python benchmarks/conformance.py "$$TOKENIZERS" $(ARGS)
 

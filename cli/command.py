@@ -52,6 +52,8 @@ def _run(action: Callable[[], Result], as_json: bool) -> int:
 
     # transformers would warn that torch is absent, which is how ggufpress is meant to run.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # The stages have thread pools of their own, and numpy's would only spin beside them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # CI cancels a job with SIGTERM. Ending as for Ctrl-C clears the scratch files.
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -32,7 +32,8 @@ def _version(own_library: str | None) -> str:
 def runtime_child() -> Child:
     """A process for calls into libllama, which aborts on some inputs."""
     runtime_version()  # Refuses a library that the bindings do not fit, before any call reaches it.
-    return Child("llama.cpp")
+    # numpy would start a thread for each core, which takes longer than many a child lives.
+    return Child("llama.cpp", env={"OPENBLAS_NUM_THREADS": "1"})
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)  # type: ignore[untyped-decorator]

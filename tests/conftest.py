@@ -16,6 +16,8 @@ from support.small_source import write_source
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# Two test processes share the cores, so waiting threads must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Compiled kernels outlive the run. Nothing else that tests put in the cache does.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder() / "kernels"))
 

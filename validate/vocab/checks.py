@@ -124,8 +124,10 @@ def _reach(outcome: Outcome) -> Iterator[str]:
     if any(outcome.shares.values()):
         yield _rate(outcome)
     for limit in sorted(outcome.barred, key=lambda limit: limit.name):
-        bound = f", nor in {NATURAL_BOUND:.1%} of ordinary text" if limit == INEXACT_REGEX else ""
-        yield f"{limit.description} That is not accepted in a chat{bound}."
+        if limit == INEXACT_REGEX:
+            yield f"The file's pre-tokenizer splits a chat, or {NATURAL_BOUND:.1%} of ordinary text, differently."
+        else:
+            yield f"{limit.description} That is not accepted in a chat."
 
 
 def _with_rate(limit: Limit, outcome: Outcome) -> Limit:

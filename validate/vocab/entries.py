@@ -114,9 +114,10 @@ def _tokens(header: Header, hearing: Hearing, entries: Entries) -> Iterator[Mism
     tokenizer, tokens = hearing.tokenizer, array(header, keys.TOKENS)
     if wrong := misspelled(header, tokenizer.definition, entries):
         cause = f"Token {wrong[0]} is {tokens[wrong[0]]!r} in the file."
-        yield Mismatch(
-            keys.TOKENS, entries.tokens[wrong[0]], cause, len(wrong), _effect(hearing, wrong, "text")
-        )
+        # Ordinary text holds no markup, such as T5's sentinels.
+        markup = {token.id for token in tokenizer.added_tokens if token.special}
+        effect = _effect(hearing, wrong, "rare" if markup.issuperset(wrong) else "text")
+        yield Mismatch(keys.TOKENS, entries.tokens[wrong[0]], cause, len(wrong), effect)
     if lacking := undroppable(tokenizer, hearing.table, hearing.roles, len(tokens)):
         cause = f"The file has {len(tokens):,} tokens, and lacks {list_tokens(tokenizer, lacking)}."
         yield Mismatch(
