@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
@@ -91,7 +92,7 @@ class Child:
         if self._connection.closed:
             return
         self._connection.close()
-        if self._process.returncode is None:
+        with suppress(ProcessLookupError, PermissionError):  # The whole group has ended already.
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
         self._log.close()

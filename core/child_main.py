@@ -16,8 +16,12 @@ from .errors import GgufpressError
 
 
 def _end_with_parent(lifeline: int) -> None:
-    # Only the parent holds this pipe's other end. The group includes programs that the child started.
-    os.read(lifeline, 1)
+    os.read(lifeline, 1)  # Only the parent holds this pipe's other end.
+    _end_group()
+
+
+def _end_group() -> None:
+    """A plain exit would leave behind any program that the child started."""
     os.killpg(0, signal.SIGKILL)
 
 
@@ -42,10 +46,11 @@ def serve(connection: "Connection[Any, Any]", codec: str) -> None:
     os.environ["GGML_NO_BACKTRACE"] = "1"  # ggml would attach a debugger when it aborts.
     threading.Thread(target=_end_with_parent, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    with suppress(EOFError):
+    with suppress(EOFError, ConnectionError):
         while True:
             reply = _answer(connection.recv_bytes())
             connection.send_bytes(json.dumps(reply).encode() if codec == "json" else pickle.dumps(reply))
+    _end_group()
 
 
 if __name__ == "__main__":

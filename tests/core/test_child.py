@@ -59,10 +59,11 @@ def test_a_child_does_not_import_from_the_working_folder(tmp_path, monkeypatch):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_busy_child_and_its_own_children_end_with_a_killed_parent():
+@pytest.mark.parametrize("doing", ["child.call(os.system, 'sleep 60')", "child.call(os.spawnlp, os.P_NOWAIT, 'sleep', 'sleep', '60'); signal.pause()"], ids=["busy", "idle"])
+def test_a_child_and_its_own_children_end_with_a_killed_parent(doing):
     script = (
-        "import os; from ggufpress.core.child import Child; child = Child('x');"
-        "print(child.call(os.getpid), flush=True); child.call(os.system, 'sleep 60')"
+        "import os, signal; from ggufpress.core.child import Child; child = Child('x');"
+        f"print(child.call(os.getpid), flush=True); {doing}"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
         child = psutil.Process(int(parent.stdout.readline()))
