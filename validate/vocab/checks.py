@@ -125,7 +125,7 @@ def _reach(outcome: Outcome) -> Iterator[str]:
         yield _rate(outcome)
     for limit in sorted(outcome.barred, key=lambda limit: limit.name):
         if limit == INEXACT_REGEX:
-            yield f"The file's pre-tokenizer splits a chat, or {NATURAL_BOUND:.1%} of ordinary text, differently."
+            yield f"The pre-tokenizer differs in a chat, or in over {NATURAL_BOUND:.1%} of ordinary text."
         else:
             yield f"{limit.description} That is not accepted in a chat."
 
