@@ -1,7 +1,7 @@
 """All that can be decided about a build before any weight is downloaded."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,8 @@ from ..convert.quantize.plan import plan_types
 from ..convert.quantize.shards import plan_files
 from ..convert.script.conversion import script_model, write_projector
 from ..core import events
-from ..core.errors import SourceError, UnknownArchitectureError
+from ..core.errors import GgufpressError, SourceError, UnknownArchitectureError
+from ..core.meanwhile import meanwhile
 from ..core.tokenizer import Tokenizer
 from ..formats.header import Header, Metadata, string
 from ..formats.imatrix import ImportanceMatrix, imatrix_metadata
@@ -117,10 +118,16 @@ def try_mapping(job: Job) -> tuple[MappedModel | None, str]:
 
 @contextmanager
 def open_blueprint(job: Job, scratch: Path) -> Iterator[Blueprint]:
-    with events.step("Reading the config and tensor headers"):
-        model, scripted = (None, False) if job.vocab_only else _map(job, scratch)
-    with job.open_tokenizer() as tokenizer:
-        gate = make_gate(job, tokenizer, scratch)
+    mapping = meanwhile(lambda: (None, False) if job.vocab_only else _map(job, scratch), job.threads)
+    with ExitStack() as stack:
+        with events.step("Reading the config, the tensor headers and the tokenizer"):
+            try:
+                tokenizer = stack.enter_context(job.open_tokenizer())
+                gate = make_gate(job, tokenizer, scratch)
+            except GgufpressError:
+                mapping()  # A fault of the checkpoint as a whole says more than one of its tokenizer.
+                raise
+            model, scripted = mapping()
         choice = choose_vocab(
             tokenizer,
             job.recipe.tokenizer,

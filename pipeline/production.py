@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ..core.digests import hash_file
+from ..core.meanwhile import meanwhile
 from ..formats.manifest import FileEntry, Manifest
 from ..formats.output import Output
 from ..formats.report import Check, Report
@@ -47,6 +48,8 @@ def produce(inputs: Inputs, order: Order, destination: Destination, scratch: Pat
     job = inputs.job
     if order.bound_for and not is_installed("torch") and PROOF not in job.recipe.waivers:
         raise unproved(PROOF, "torch is not installed.")
+    if not job.vocab_only:
+        meanwhile(lambda: inputs.weights, job.threads)  # A folder's weights take a while to hash.
     with open_blueprint(job, scratch) as blueprint:
         run = _Run(blueprint, inputs, order, destination)
         planned = blueprint.plan(order.quants)
