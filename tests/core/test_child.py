@@ -59,7 +59,14 @@ def test_a_child_does_not_import_from_the_working_folder(tmp_path, monkeypatch):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("doing", ["child.call(os.system, 'sleep 60')", "child.call(os.spawnlp, os.P_NOWAIT, 'sleep', 'sleep', '60'); signal.pause()"], ids=["busy", "idle"])
+@pytest.mark.parametrize(
+    "doing",
+    [
+        "child.call(os.system, 'sleep 60')",
+        "child.call(os.spawnlp, os.P_NOWAIT, 'sleep', 'sleep', '60'); signal.pause()",
+    ],
+    ids=["busy", "idle"],
+)
 def test_a_child_and_its_own_children_end_with_a_killed_parent(doing):
     script = (
         "import os, signal; from ggufpress.core.child import Child; child = Child('x');"
