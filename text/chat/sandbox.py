@@ -21,6 +21,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 MAX_CPU_SECONDS = 2
+# Compiling gets one more second for each of these. Real templates reach 150,000 characters.
+COMPILED_CHARACTERS_A_SECOND = 25_000
 MAX_MEMORY_BYTES = 1 << 30
 MAX_TEMPLATE_CHARACTERS = 1 << 20
 # Output may be this long, plus `MAX_GROWTH` times the length of the chat as JSON.
@@ -35,6 +37,10 @@ DICT_ATTRIBUTES = frozenset(dir(dict))
 
 class Overreach(BaseException):
     """The template passed a limit. Jinja swallows ordinary exceptions in places, so this is not one."""
+
+
+class _OutOfTime(Overreach):
+    pass
 
 
 class _Generation(Extension):
@@ -93,7 +99,7 @@ def _to_json(
 
 
 def _out_of_time(*_: object) -> NoReturn:
-    raise Overreach(f"it ran for more than {MAX_CPU_SECONDS} s")
+    raise _OutOfTime(f"it ran for more than {MAX_CPU_SECONDS} s")
 
 
 @cache
@@ -123,11 +129,24 @@ def _limits() -> Iterator[None]:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-@cache
-def _compiled(template: str) -> Template:
+@contextmanager
+def _time_to_compile(template: str) -> Iterator[None]:
+    """Inside `_limits`, whose time starts anew afterwards."""
     if len(template) > MAX_TEMPLATE_CHARACTERS:
         raise Overreach(f"it has more than {MAX_TEMPLATE_CHARACTERS:,} characters")
-    return _environment().from_string(template)
+    seconds = MAX_CPU_SECONDS + len(template) // COMPILED_CHARACTERS_A_SECOND
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    except _OutOfTime:
+        raise Overreach(f"it took more than {seconds} s to compile") from None
+    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
+
+
+@cache
+def _compiled(template: str) -> Template:
+    with _time_to_compile(template):
+        return _environment().from_string(template)
 
 
 def _attempt(work: Callable[..., Any], *args: Any) -> Any:
@@ -145,7 +164,8 @@ def _attempt(work: Callable[..., Any], *args: Any) -> Any:
 
 def _inputs(template: str) -> list[str]:
     _compiled(template)
-    return sorted(meta.find_undeclared_variables(_environment().parse(template)))
+    with _time_to_compile(template):
+        return sorted(meta.find_undeclared_variables(_environment().parse(template)))
 
 
 def _render(template: str, variables: Mapping[str, Any]) -> str:

@@ -55,13 +55,14 @@ def test_tools_pick_the_tool_use_template():
     ("template", "cause"),
     [
         ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "more than 2 s"),
+        ("{{ 7 ** (10 ** 9) }}", "more than 2 s to compile"),
         ("{{ messages[0].content * 10**9 }}", "MiB of memory"),
         ("{{ messages[0].content * 10**6 }}", "wrote 5,000,000 characters"),
         ("{{ messages.__class__.__mro__ }}", "Python's __class__"),
         ("{{ messages[0].__class__ }}", "Python's __class__"),
         ("x" * 2_000_000, "more than 1,048,576 characters"),
     ],
-    ids=["time", "memory", "output", "list class", "dict class", "size"],
+    ids=["time", "folded constant", "memory", "output", "list class", "dict class", "size"],
 )
 def test_a_template_past_a_limit_is_refused(template, cause):
     with Renderer({"default": template}, {}) as renderer, pytest.raises(SourceError, match=cause):
@@ -77,6 +78,13 @@ def test_a_template_can_neither_read_files_nor_change_its_input():
     }
     with Renderer(templates, {}) as renderer:
         assert all(isinstance(renderer.render([HELLO], name)[0], Rejection) for name in templates)
+
+
+def test_a_long_template_gets_time_to_compile():
+    template = "{% if messages[0].role == 'user' %}{{ messages[0].content[0] }}{% endif %}" * 4000
+    with Renderer({"default": template}, {}) as renderer:
+        assert renderer.inputs("default") == {"messages"}
+        assert renderer.text(HELLO) == "H" * 4000
 
 
 def test_a_long_chat_may_give_long_output():
