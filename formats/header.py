@@ -9,6 +9,7 @@ import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from gguf.constants import GGUF_DEFAULT_ALIGNMENT
@@ -33,6 +34,17 @@ class Value:
 
     kind: Kind
     data: Any
+
+    @cached_property
+    def encoded(self) -> bytes:
+        """Kept, since one vocabulary goes into every quant's header, to be planned, sized and written."""
+        if isinstance(self.data, tuple):
+            items, prefix = self.data, struct.pack("<IIQ", Kind.ARRAY, self.kind, len(self.data))
+        else:
+            items, prefix = (self.data,), struct.pack("<I", self.kind)
+        if self.kind == Kind.STRING:
+            return prefix + _strings(items)
+        return prefix + struct.pack(f"<{len(items)}{SCALAR_CODES[self.kind]}", *items)
 
 
 Metadata = Mapping[str, Value]
@@ -127,13 +139,7 @@ def encode_header(header: Header) -> bytes:
 
 
 def encode_entry(key: str, value: Value) -> bytes:
-    if isinstance(value.data, tuple):
-        items, prefix = value.data, struct.pack("<IIQ", Kind.ARRAY, value.kind, len(value.data))
-    else:
-        items, prefix = (value.data,), struct.pack("<I", value.kind)
-    if value.kind == Kind.STRING:
-        return _strings([key]) + prefix + _strings(items)
-    return _strings([key]) + prefix + struct.pack(f"<{len(items)}{SCALAR_CODES[value.kind]}", *items)
+    return _strings([key]) + value.encoded
 
 
 def encode_tensor_info(tensor: TensorInfo) -> bytes:
