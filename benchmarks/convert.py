@@ -161,13 +161,14 @@ def target_rows(press, tree, work, layers, speeds):
     source = write_checkpoint(work / "small" / "Llama", layers)
     peer, expected = run_peer(tree, source, work)
     cold = press("convert", source, LADDER, watch_memory=True)
-    five = press("convert", source, LADDER)
+    # Taken in turns, so that a slow spell of the machine does not fall on one side alone.
+    turns = [[press("convert", source, LADDER, threads=n) for n in (1, THREADS)] for _ in range(3)]
+    serial, five = (sorted(runs, key=lambda cost: cost.wall)[1] for runs in zip(*turns, strict=True))
     if differing := [quant for quant in LADDER if tensor_hashes(press.file(quant)) != expected[quant]]:
         print(f"Tensors differ from llama.cpp's in {', '.join(differing)}.")
         if not ggml.fuses_multiply_add():
             sys.exit(1)
     sizes = [press.file(quant).stat().st_size for quant in LADDER]
-    serial = press("convert", source, LADDER, threads=1)
     one = press("convert", source, ["Q4_K_M"], watch_memory=True)
     build = press("build", source, LADDER)
     idle = min(press("build", source, LADDER, fresh=False).wall for _ in range(3))
