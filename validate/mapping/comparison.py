@@ -83,7 +83,9 @@ def bare_vocabulary(model: MappedModel) -> dict[str, Value]:
 def write_f32(model: MappedModel, vocab: Metadata, path: Path, threads: int) -> None:
     metadata = {**(vocab or bare_vocabulary(model)), **model.metadata}
     tensors = lay_out(TensorInfo(tensor.name, tensor.shape, "F32") for tensor in model.tensors)
-    write_files(model, {path: Header(metadata, tensors)}, threads=threads)
+    write_files(
+        model, {path: Header(metadata, tensors)}, threads=threads, title="Writing a scratch file in F32"
+    )
 
 
 def reference_child() -> Child:
