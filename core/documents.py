@@ -1,5 +1,6 @@
 """Text and JSON as people save them, within limits that no real model reaches."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def read_user_text(path: Path) -> str:
     if not path.is_file():
         raise UsageError(f"{path} is not a file.", "Check the path.")
     _check_size(str(path), path.stat().st_size, UsageError)
-    return decode_text(path.read_bytes(), str(path), UsageError).replace("\r\n", "\n")
+    return io.StringIO(decode_text(path.read_bytes(), str(path), UsageError), newline=None).read()
 
 
 def _check_size(name: str, size: int, error: type[GgufpressError]) -> None:

@@ -1,19 +1,24 @@
 """GGUF file names, and which file a tag such as `repo:Q4_K_M` gets from llama.cpp and Ollama."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
+
+import regex
 
 from .quants import FILE_TYPES
 
 # llama.cpp never takes a file as the model if its name has one of these, in this letter case.
 SIDECAR_WORDS = re.compile("imatrix|mmproj|mtp-|dflash-|eagle3-|dspark-")
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
+WORD = regex.compile(r"(?:[\p{L}\p{N}_.]\p{M}*)+")
 MAX_STEM_BYTES = 160
 
 
 def file_stem(name: str, own_mixes: Iterable[str] = ()) -> str:
     """The model's name as its files begin: safe in a shell, and not mistaken for a tag or a sidecar."""
-    stem = re.sub(r"[^\w.]+", "-", name).encode()[:MAX_STEM_BYTES].decode(errors="ignore").strip("-.")
+    words = WORD.findall(unicodedata.normalize("NFC", name))  # macOS takes accents apart in folder names.
+    stem = "-".join(words).encode()[:MAX_STEM_BYTES].decode(errors="ignore").strip("-.")
     tags = "|".join([*FILE_TYPES, *own_mixes])
     stem = re.sub(rf"[-.](?=({tags})([-.]|$))", "_", stem, flags=re.IGNORECASE)
     stem = re.sub(rf"^(?=({tags})([-.]|$))", "model_", stem, flags=re.IGNORECASE)

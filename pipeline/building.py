@@ -66,9 +66,8 @@ def update_folder(folder: FolderDestination, inputs: Inputs, order: Order) -> Ma
             manifest = join(produce(inputs, order, folder, folder.scratch), kept)
     assert manifest
     hand_over(manifest, inputs, folder, old)
-    events.note(
-        f"{', '.join(manifest.quants)} {'is' if len(manifest.quants) == 1 else 'are'} in {folder.address}."
-    )
+    made = ["The vocabulary" if quant == VOCAB else quant for quant in manifest.quants]
+    events.note(f"{', '.join(made)} {'is' if len(made) == 1 else 'are'} in {folder.address}.")
     return manifest
 
 

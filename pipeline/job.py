@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -128,9 +129,10 @@ def thread_count(options: Mapping[str, Any]) -> int:
 
 
 def corpus_texts(path: Path) -> tuple[str, ...]:
-    """Each line alone, and each paragraph with its line ends."""
-    text = read_user_text(path)
-    texts = tuple(dict.fromkeys(t for t in (*text.split("\n"), *text.split("\n\n")) if t.strip()))
+    """Each line alone, and each paragraph whole."""
+    lines = read_user_text(path).split("\n")
+    paragraphs = ("\n".join(run) for _, run in groupby(lines, key=lambda line: not line.strip()))
+    texts = tuple(dict.fromkeys(text for text in (*lines, *paragraphs) if text.strip()))
     if not texts:
         raise UsageError(f"The corpus {path} is empty.", "Put your own texts in it, one or more to a line.")
     return texts

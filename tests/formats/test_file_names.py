@@ -15,6 +15,8 @@ PIECES = st.sampled_from(
     [
         ("Qwen2.5-7B-Instruct", "Qwen2.5-7B-Instruct"),
         ("odd path mödèle 模型", "odd-path-mödèle-模型"),
+        ("mode\u0300le", "modèle"),
+        ("हिन्दी मॉडल ❤️", "हिन्दी-मॉडल"),
         ("gpt-oss-20b-BF16", "gpt-oss-20b_BF16"),
         ("model-mtp", "model-MTP"),
         ("$(rm x); --y", "rm-x-y"),
