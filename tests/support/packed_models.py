@@ -29,7 +29,7 @@ def _pack(folder, pattern, pack_one, settings):
     return meanings
 
 
-def pack_fp8(folder, strategy, block=(32, 24)):
+def pack_fp8(folder, strategy, block=(32, 24), dtype="float8_e4m3fn", settings=None):
     """Block scales are saved as DeepSeek does, the others as compressed-tensors does. torch decodes them."""
     import torch
 
@@ -37,7 +37,7 @@ def pack_fp8(folder, strategy, block=(32, 24)):
         height, width = weight.shape
         rows, columns = {"block": block, "channel": (1, width), "tensor": (height, width)}[strategy]
         scales = torch.empty(-(-height // rows), -(-width // columns))
-        codes, meaning = torch.empty_like(weight, dtype=torch.float8_e4m3fn), torch.empty_like(weight)
+        codes, meaning = torch.empty_like(weight, dtype=getattr(torch, dtype)), torch.empty_like(weight)
         for i in range(scales.shape[0]):
             for j in range(scales.shape[1]):
                 tile = slice(i * rows, (i + 1) * rows), slice(j * columns, (j + 1) * columns)
@@ -49,7 +49,7 @@ def pack_fp8(folder, strategy, block=(32, 24)):
 
     by_blocks = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": list(block)}
     otherwise = compressed_tensors_config("float-quantized", type="float", num_bits=8, strategy=strategy)
-    return _pack(folder, PROJECTIONS, pack_one, by_blocks if strategy == "block" else otherwise)
+    return _pack(folder, PROJECTIONS, pack_one, settings or (by_blocks if strategy == "block" else otherwise))
 
 
 def pack_int4(folder):

@@ -16,10 +16,13 @@ from support.packed_models import compressed_tensors_config, pack_fp8, pack_int4
 from support.proofs import mapped, prove
 from support.tiny_models import edit_config, edit_weights, tiny_checkpoint, write_json
 
+FBGEMM = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
 PACKERS = {
     "FP8 in blocks": ("deepseek_v3", lambda folder: pack_fp8(folder, "block")),
     "FP8 by channel": ("qwen3", lambda folder: pack_fp8(folder, "channel")),
     "FP8 by tensor": ("llama", lambda folder: pack_fp8(folder, "tensor")),
+    "FP8 as E5M2": ("llama", lambda folder: pack_fp8(folder, "tensor", dtype="float8_e5m2")),
+    "FP8 of fbgemm": ("llama", lambda folder: pack_fp8(folder, "channel", settings=FBGEMM)),
     "int4": ("qwen3_moe", pack_int4),
     "MXFP4": ("gpt_oss", pack_mxfp4),
 }
