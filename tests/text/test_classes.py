@@ -10,11 +10,13 @@ from tokenizers import Tokenizer, processors
 from ggufpress.convert.vocab.pre_tokenizers import BY_NAME
 from ggufpress.core.errors import SourceError, UntrustedCodeError
 from ggufpress.core.source import FolderFiles
+from ggufpress.formats.header import flag
 from ggufpress.recipes.tokenizer_table import TokenizerTable
 from ggufpress.text.engines import classes
 from ggufpress.text.load import open_tokenizer
 from ggufpress.text.trust import Trust
 from support import trained
+from support.parts import MINILM, hub_folder
 from support.vocabs import CLASSES, edit_json, failures, limits_of, open_vocab
 
 
@@ -145,3 +147,18 @@ def test_a_class_in_pure_python_gives_its_merges_and_regex(tmp_path):
     assert (
         metadata["tokenizer.ggml.pre"].data == "gpt-2" and metadata["tokenizer.ggml.eos_token_id"].data == 500
     )
+
+
+@pytest.mark.parametrize("lower_case", [True, False])
+def test_a_class_in_pure_python_gives_its_word_pieces(tmp_path, lower_case):
+    folder = with_class(tmp_path / "model", "PiecesTokenizer", do_lower_case=lower_case)
+    pieces = (hub_folder(MINILM, weights=False) / "vocab.txt").read_bytes()
+    (folder / "vocab.txt").write_bytes(pieces + "▁\n##▁\n".encode())
+    with open_vocab(folder, tmp_path, trusted=True) as vocab:
+        assert vocab.tokenizer.reference == "PiecesTokenizer"
+        metadata = vocab.choose().metadata
+        checks = vocab.check(metadata)
+        assert not failures(checks)
+        assert "space_mark" in limits_of(checks) and ("final_sigma" in limits_of(checks)) == lower_case
+        flipped = {"tokenizer.ggml.normalizer.lowercase": flag(not lower_case)}
+        assert "token_ids" in failures(vocab.check(metadata | flipped))
