@@ -52,7 +52,7 @@ def vocab_checks(
                 outcome = without_avoidable(outcome, rival.outcome)
             checks = [_token_ids(judge, outcome, options), _round_trip(judge, outcome)]
         except ChildFailed as failure:
-            checks = _not_judged(failure)
+            checks = _not_judged(failure, tokenizer)
         checks.append(_vocab_entries(header, hearing, entries))
         return [_with_advice(check, best) for check in checks]
 
@@ -163,12 +163,14 @@ def _round_trip(judge: Judge, outcome: Outcome) -> Check:
     )
 
 
-def _not_judged(failure: ChildFailed) -> list[Check]:
+def _not_judged(failure: ChildFailed, tokenizer: Tokenizer) -> list[Check]:
     if isinstance(failure, KeepsCrashing):
         summary, examples = (
             "llama.cpp keeps crashing on this vocabulary.",
             [Example(text=failure.case.text[:400], cause=failure.cause)],
         )
+        if tokenizer.definition.kind == "spm_bpe" and tokenizer.token_id("<0x80>") is None:
+            summary += " It has no byte tokens, and llama.cpp cannot do SentencePiece BPE without them."
     else:
         summary, examples = f"The vocabulary does not load. {failure.cause}", []
     return [

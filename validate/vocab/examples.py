@@ -6,6 +6,7 @@ from ...formats import vocab as keys
 from ...formats.report import Example, Limit
 from ...runtime.vocab import Case
 from ...text.engines.fast import normalizer_of
+from ...text.spelling import BYTE_TOKEN
 from .judge import Judge, Verdicts
 from .limits import CATALOGUE, RuntimeLimit
 
@@ -115,6 +116,12 @@ def _cause(judge: Judge, case: Case) -> str:
         return "The source gives its unknown token: check unknown_token_id."
     if definition.kind == "wordpiece":
         return "Check normalizer.lowercase, normalizer.strip_accents and the spelling of the tokens."
+    if definition.kind == "unigram":
+        if any(BYTE_TOKEN.fullmatch(definition.tokens[token]) for token in expected):
+            return "The source falls back on byte tokens, which llama.cpp cannot do for Unigram."
+        steps = {step["type"] for step in definition.normalizers} - {"Precompiled", "Replace", "Strip"}
+        if steps and normalizer_of(definition)(case.text) != case.text:
+            return f"The source normalizes this text, and llama.cpp lacks its {', '.join(sorted(steps))}."
     if definition.kind != "byte_bpe":
         return "Check add_space_prefix, the scores and the normalizer."
     if normalizer_of(definition)(case.text) != case.text:

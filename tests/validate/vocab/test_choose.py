@@ -99,6 +99,18 @@ def test_a_sentencepiece_model_is_exact(tmp_path, prefix):
         assert_round_trips(vocab, runtime)
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"byte_fallback": False}, "has no byte tokens"), ({"model_type": "unigram"}, "falls back on byte")],
+)
+def test_a_sentencepiece_model_that_llama_cpp_cannot_follow_is_refused_with_the_cause(
+    tmp_path, options, cause
+):
+    (tmp_path / "tokenizer.model").write_bytes(trained.sentencepiece_model(hard_vocab_limit=False, **options))
+    check = failures(chosen(tmp_path, tmp_path)[2])["token_ids"]
+    assert cause in " ".join([check.summary, *(example.cause for example in check.examples)])
+
+
 def test_the_encoding_that_older_runtimes_get_wrong_needs_a_recipe(tmp_path):
     folder = trained.save(trained.sentencepiece_as_json(trained.sentencepiece_model(), "first"), tmp_path)
     metadata, notes, checks = chosen(folder, tmp_path)
