@@ -10,7 +10,6 @@ from tokenizers import Tokenizer, processors
 from ggufpress.convert.vocab.pre_tokenizers import BY_NAME
 from ggufpress.core.errors import SourceError, UntrustedCodeError
 from ggufpress.core.source import FolderFiles
-from ggufpress.formats.header import flag
 from ggufpress.recipes.tokenizer_table import TokenizerTable
 from ggufpress.text.engines import classes
 from ggufpress.text.load import open_tokenizer
@@ -150,15 +149,15 @@ def test_a_class_in_pure_python_gives_its_merges_and_regex(tmp_path):
 
 
 @pytest.mark.parametrize("lower_case", [True, False])
-def test_a_class_in_pure_python_gives_its_word_pieces(tmp_path, lower_case):
+def test_a_class_in_pure_python_gives_its_word_pieces_and_fails_on_rare_input(tmp_path, lower_case):
     folder = with_class(tmp_path / "model", "PiecesTokenizer", do_lower_case=lower_case)
-    pieces = (hub_folder(MINILM, weights=False) / "vocab.txt").read_bytes()
-    (folder / "vocab.txt").write_bytes(pieces + "▁\n##▁\n".encode())
+    shutil.copyfile(hub_folder(MINILM, weights=False) / "vocab.txt", folder / "vocab.txt")
     with open_vocab(folder, tmp_path, trusted=True) as vocab:
         assert vocab.tokenizer.reference == "PiecesTokenizer"
+        assert vocab.tokenizer.definition.normalizer("NFC")
         metadata = vocab.choose().metadata
-        checks = vocab.check(metadata)
-        assert not failures(checks)
-        assert "space_mark" in limits_of(checks) and ("final_sigma" in limits_of(checks)) == lower_case
-        flipped = {"tokenizer.ggml.normalizer.lowercase": flag(not lower_case)}
-        assert "token_ids" in failures(vocab.check(metadata | flipped))
+        failed = failures(vocab.check(metadata))
+    assert metadata["tokenizer.ggml.normalizer.lowercase"].data == lower_case
+    # No file makes llama.cpp drop unassigned characters as this class does.
+    assert failed.keys() == {"token_ids"}
+    assert (failed["token_ids"].effect, failed["token_ids"].repairable) == ("rare", False)

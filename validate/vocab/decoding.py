@@ -4,11 +4,9 @@ from collections.abc import Sequence
 
 from ...core.tokenizer import Ids
 from ...runtime.vocab import Case
-from ...text.spelling import SPACE_MARK
 from . import limits
 from .judge import Judge, Verdicts
 from .limits import RuntimeLimit
-from .rewrites import FILLER
 
 
 def explain_decoding(judge: Judge, cases: Sequence[Case]) -> Verdicts:
@@ -39,13 +37,6 @@ def _explain(judge: Judge, ids: Ids, decoded: str, wanted: str) -> tuple[Runtime
         ours, theirs = judge.ids([Case(decoded), Case(wanted)])
         if ours == theirs:
             return (limits.DECODED_SPACES,)
-    if scene.definition.kind == "wordpiece":
-        [filler], spellings = judge.truth.ids([Case(FILLER)]), scene.definition.tokens
-        unmarked = [n for token in ids for n in (filler if SPACE_MARK in spellings[token] else [token])]
-        if unmarked != ids:
-            [left], [right] = judge.runtime.detokenize([unmarked]), judge.truth.tokenizer.decode([unmarked])
-            others = () if left == right else _explain(judge, unmarked, left, right)
-            return (limits.SPACE_MARK, *others) if left == right or others else ()
     # A plain token that was made special is printed as it is spelled, ▁ and all.
     rest = [token for token in ids if token not in scene.retyped[True]]
     if rest != ids and judge.runtime.detokenize([rest]) == judge.truth.tokenizer.decode([rest]):

@@ -75,9 +75,6 @@ WORDPIECE_CHARACTERS = RuntimeLimit(
     "wordpiece_characters",
     "The two sides disagree on which rare characters are spaces, controls or punctuation.",
 )
-FINAL_SIGMA = RuntimeLimit(
-    "final_sigma", "At the end of a Greek word the source lowers Σ to ς, and llama.cpp to σ."
-)
 LONG_WORDS = RuntimeLimit(
     "long_words", "WordPiece gives the unknown token for a very long word; llama.cpp splits it."
 )

@@ -4,7 +4,6 @@ Each function returns its limit and the rewrite, or None where source and file c
 """
 
 import re
-import unicodedata
 from collections.abc import Callable, Iterable
 from functools import cache
 
@@ -12,7 +11,7 @@ import regex
 import tokenizers
 
 from ...convert.vocab.entries import stands_for_spaces
-from ...core.tokenizer import AddedToken, Ids
+from ...core.tokenizer import AddedToken
 from ...runtime.vocab import LSTRIP, RSTRIP, Case
 from ...text.added import WHITESPACE, any_of
 from ...text.engines.fast import normalizer_of
@@ -27,8 +26,6 @@ Rewrite = tuple[RuntimeLimit, Callable[[Case], str]] | None
 # Stands in for a token that is taken out, so that its neighbours do not join.
 FILLER = "x"
 SAFE_RUN = 5000
-# llama.cpp and the tokenizers library start CJK Extension E at U+2B920; Unicode starts it at U+2B820.
-DISPUTED_IDEOGRAPHS = range(0x2B820, 0x2B920)
 
 
 def _without_characters(limit: RuntimeLimit, triggers: Callable[[str], bool]) -> Rewrite:
@@ -158,32 +155,15 @@ def _wordpiece_characters(scene: Scene) -> Rewrite:
     clean = tokenizers.normalizers.BertNormalizer(handle_chinese_chars=False, lowercase=False).normalize_str
     split = tokenizers.pre_tokenizers.BertPreTokenizer().pre_tokenize_str
 
-    def source_ids(text: str) -> Ids:
-        return scene.truth.ids([Case(text)])[0]
-
     # The tokenizers library classes characters by a version of Unicode that is years older than llama.cpp's.
     def classed_otherwise(letter: str) -> bool:
         if regex.match(r"\p{White_Space}", letter):
             return not clean(letter)
-        # BERT's class in Python drops what Python does not know, and sets a few more ideographs apart.
-        if unicodedata.category(letter) == "Cn" and not source_ids(letter):
-            return True
-        if ord(letter) in DISPUTED_IDEOGRAPHS:
-            return source_ids(2 * letter) == 2 * source_ids(letter)
         dropped = bool(regex.match(r"[\p{Cc}\p{Cf}\p{Co}\ufffd]", letter))
         alone = bool(regex.match(r"[\p{P}$+<=>^`|~]", letter))
         return dropped != (not clean(letter)) or alone != (len(split(f"a{letter}a")) == 3)
 
     return _without_characters(limits.WORDPIECE_CHARACTERS, classed_otherwise)
-
-
-def _final_sigma(scene: Scene) -> Rewrite:
-    if scene.definition.kind != "wordpiece":
-        return None
-    capitals, final, plain = scene.truth.ids([Case("ΟΣ"), Case("ος"), Case("οσ")])
-    if not capitals == final != plain:
-        return None
-    return limits.FINAL_SIGMA, lambda case: case.text.replace("Σ", "σ")
 
 
 def _long_words(scene: Scene) -> Rewrite:
@@ -197,5 +177,5 @@ def _long_words(scene: Scene) -> Rewrite:
 REWRITES = (
     _long_runs, _dropped_tokens, _special_by_spelling, _visible_tokens, _ascii_strip, _token_rules,
     _overlapping_tokens, _nfc, _new_unicode, _missing_bytes, _space_mark, _wordpiece_characters,
-    _wordpiece_marks, _final_sigma, _long_words,
+    _wordpiece_marks, _long_words,
 )  # fmt: skip
