@@ -17,7 +17,7 @@ from ggufpress.recipes.chat_tables import ChatTable, InfillTable
 from ggufpress.runtime.vocab import Case, VocabRuntime
 from ggufpress.text.chat.roles import find_roles, rendered_chats
 from ggufpress.text.samples import beside_tokens, hard_texts
-from ggufpress.validate.chat.checks import chat_checks
+from ggufpress.validate.gate import CHECKS
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests"))
@@ -85,12 +85,9 @@ def judge(folder, trusted, probes):
         # The gate has to explain each of these too, though the choice was made without them.
         rows = zip(texts, actual, vocab.tokenizer.encode(texts), strict=True)
         differing = tuple(text for text, ids, expected in rows if ids != expected)
-        checks = replace(vocab, options=replace(options, corpus=differing)).check(metadata)
-        limits = ", ".join(f"`{name}`" for name in limits_of(checks))
-        chats = chat_checks(
-            vocab.write(metadata), vocab.tokenizer, vocab.table, roles, options=options, scratch=folder
-        )
-        checks |= {check.name: check for check in chats}
+        checks = replace(vocab, options=replace(options, corpus=differing)).check(metadata, roles)
+        of_vocabulary = {name: check for name, check in checks.items() if CHECKS[name].stage == "vocabulary"}
+        limits = ", ".join(f"`{name}`" for name in limits_of(of_vocabulary))
         known = list(known_ids(folder, vocab.tokenizer, runtime))
     model, pre = metadata[keys.MODEL].data, metadata[keys.PRE].data
     cells = (

@@ -29,7 +29,6 @@ from ggufpress.formats.output import Output
 from ggufpress.formats.quants import FILE_TYPES
 from ggufpress.runtime import ggml
 from ggufpress.runtime.library import llama, runtime_version
-from ggufpress.validate.quants.stored import open_output
 
 LADDER = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q3_K_M")
 THREADS = 2
@@ -76,7 +75,7 @@ def cpu_seconds(function, repeats=1):
 
 
 def tensor_hashes(path):
-    tensors = open_output(Output("", (path,))).tensors
+    tensors = Output("", (path,)).tensors
     return {
         name: (t.info.type, t.info.shape, hashlib.sha256(t.read(0, int(np.prod(t.info.shape[:-1])))).digest())
         for name, t in tensors.items()

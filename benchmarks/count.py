@@ -13,7 +13,8 @@ import click
 from transformers import PreTrainedTokenizerFast
 
 from ggufpress.pipeline import count
-from ggufpress.pipeline.job import open_job
+from ggufpress.pipeline.options import Options
+from ggufpress.pipeline.source import resolve
 
 TEXTS = Path(__file__).parents[1] / "text" / "texts"
 TARGET = 2
@@ -36,7 +37,7 @@ def make_chats(number):
 
 
 def loop(source, text):
-    files = open_job(source, {}).files
+    files = resolve(source, Options()).files
     for name in ("chat_template.jinja", "tokenizer_config.json", "tokenizer.json"):
         if name in files.sizes:
             folder = files.fetch(name).parent

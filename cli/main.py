@@ -2,7 +2,7 @@
 
 import click
 
-from . import browsing, building, counting, judging, releasing
+from ..core.plugins import load_modules
 
 
 @click.group(
@@ -19,6 +19,7 @@ def main() -> None:
     """
 
 
-for module in (building, judging, releasing, counting, browsing):
-    for command in module.COMMANDS:
-        main.add_command(command)
+for module in load_modules(f"{__package__}.commands"):
+    for value in vars(module).values():
+        if isinstance(value, click.Command):
+            main.add_command(value)

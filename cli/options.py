@@ -6,8 +6,6 @@ from typing import Any, TypeVar
 import click
 from click.shell_completion import CompletionItem
 
-from ..formats.quants import FILE_TYPES
-
 F = TypeVar("F", bound=Callable[..., Any])
 Decorator = Callable[[Any], Any]
 
@@ -32,6 +30,8 @@ def complete_source(context: click.Context, _: click.Parameter, start: str) -> l
 
 
 def _complete_quant(context: click.Context, _: click.Parameter, start: str) -> list[str]:
+    from ..formats.quants import FILE_TYPES
+
     return [name for name in FILE_TYPES if name.startswith(start.upper())]
 
 
@@ -118,3 +118,7 @@ BUILD_OPTIONS = (
     PRUNE,
     *GATE_OPTIONS,
 )
+
+
+FOUND_SOURCE = source_option("The source model.  [default: the card's base_model, else the header's]")
+NAMES = click.argument("names", metavar="[RECIPE]...", nargs=-1, shell_complete=complete_source)

@@ -26,7 +26,7 @@ def show_report(report: Report, *, stderr: bool = False) -> None:
     if limits := findings.limits(report.checks):
         write(f"Limits of llama.cpp that apply: {', '.join(limit.name for limit in limits)}.")
     if any(check.repairable for check in report.failures):
-        write("Another header would mend this: see `ggufpress repair --help`.")
+        write("Another header would fix this: see `ggufpress repair --help`.")
     write(f"{'Passed' if report.passed else 'Failed'} in {report.runtime}.", "bold")
 
 

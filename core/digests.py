@@ -5,10 +5,9 @@ import json
 import os
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
-from .files import cache_folder, write_atomically
+from .cache import read_cached, write_cached
 
 # File times advance in ticks, so a file this young could change again under the same times.
 SETTLED_NS = 50_000_000
@@ -29,10 +28,9 @@ def hash_file(path: Path) -> str:
 def file_digest(path: Path) -> str:
     """The file's hash; for a large file, remembered until its size, inode or times change."""
     status = path.stat()
-    with suppress(OSError):
-        stamp, _, digest = _memo(path).read_text().rpartition(" ")
-        if stamp == file_stamp(status):
-            return digest
+    remembered = read_cached("digests", _cache_key(path))
+    if remembered and remembered["stamp"] == file_stamp(status):
+        return str(remembered["sha256"])
     settled = time.time_ns() - status.st_ctime_ns > SETTLED_NS
     digest = hash_file(path)
     if settled:
@@ -50,12 +48,11 @@ def remember_digests(digests: Mapping[Path, str]) -> None:
 
 def _remember(path: Path, status: os.stat_result, digest: str) -> None:
     if status.st_size >= REMEMBER_FROM_BYTES:
-        with suppress(OSError):  # A read-only cache costs time, nothing more.
-            write_atomically(_memo(path), f"{file_stamp(status)} {digest}".encode())
+        write_cached("digests", _cache_key(path), {"stamp": file_stamp(status), "sha256": digest})
 
 
-def _memo(path: Path) -> Path:
-    return cache_folder() / "digests" / digest_of(str(path.resolve()))
+def _cache_key(path: Path) -> str:
+    return digest_of(str(path.resolve()))
 
 
 def file_stamp(status: os.stat_result) -> str:

@@ -33,9 +33,7 @@ def parse_json(text: str, name: str, error: type[GgufpressError] = SourceError) 
     except RecursionError:
         raise error(f"{name} is nested too deeply.", "Restore the file from its origin.") from None
     except ValueError as fault:
-        raise error(
-            f"{name} is not valid JSON: {fault}.", "Mend it, or restore it from its origin."
-        ) from None
+        raise error(f"{name} is not valid JSON: {fault}.", "Fix it, or restore it from its origin.") from None
 
 
 def read_text(files: SourceFiles, name: str) -> str:

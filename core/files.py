@@ -8,14 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
 import psutil
 
 SCRATCH_PREFIX = ".ggufpress-scratch-"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("GGUFPRESS_CACHE") or platformdirs.user_cache_dir("ggufpress"))
 
 
 def write_atomically(path: Path, data: bytes) -> None:

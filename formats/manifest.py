@@ -12,7 +12,6 @@ from ..core.source import SourceFiles
 from .report import Record, Report
 
 MANIFEST = "manifest.json"
-FORMAT = 1
 
 Role = Literal["model", "vocab", "imatrix", "projector", "document"]
 Hashes = Mapping[str, str]
@@ -93,10 +92,15 @@ def read_manifest(files: SourceFiles) -> Manifest | None:
         return Manifest.model_validate(data)
     except SourceError:
         return None
-    except ValidationError:
-        if "stages" in data and isinstance(data.get("format"), int) and data["format"] > FORMAT:
-            raise UsageError(
-                f"{MANIFEST} in {files.label} has format {data['format']}, which a newer ggufpress wrote.",
-                "Upgrade ggufpress.",
-            ) from None
-        return None
+    except ValidationError as error:
+        # A word that this release does not know, such as a format or a role, is not damage.
+        unknown = [fault for fault in error.errors() if fault["type"] == "literal_error"]
+        if "stages" not in data or not unknown:
+            return None
+        tools = data.get("tools")
+        version = f" ({tools['ggufpress']!s:.40})" if isinstance(tools, dict) and "ggufpress" in tools else ""
+        raise UsageError(
+            f"{MANIFEST} in {files.label} has the {unknown[0]['loc'][-1]} {unknown[0]['input']!r:.60}, "
+            f"which a newer ggufpress{version} wrote.",
+            "Upgrade ggufpress.",
+        ) from None

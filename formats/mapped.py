@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from .header import Metadata
+from .header import Header, Metadata
 from .report import Limit
 
 CHUNK_WEIGHTS = 1 << 20
@@ -23,7 +23,7 @@ class MappedTensor:
     """One GGUF tensor before quantization. `shape` is in numpy's order, and a row is its last axis.
 
     `read(start, stop)` gives those rows as a C-contiguous 2-D array of float32, float16 or bfloat16. It may
-    be called from several threads, with the ranges of `chunks`, which are cut at multiples of `row_group`.
+    be called from several threads, with the ranges of `chunks`.
 
     `derivation` says which source tensors it comes from and what is done to them, with every number that
     is folded in. From the same weights, the same derivation gives the same values.
@@ -39,7 +39,6 @@ class MappedTensor:
     shape: tuple[int, ...]
     derivation: str
     read: RowReader
-    row_group: int = 1
     fixed_type: str | None = None
     read_packed: RowReader | None = None
     depends_on_depth: bool = False
@@ -54,7 +53,7 @@ class MappedTensor:
 
     def chunks(self) -> Iterator[tuple[int, int]]:
         """Row ranges of about `CHUNK_WEIGHTS` weights. None spans two experts."""
-        stride = max(1, CHUNK_WEIGHTS // self.shape[-1] // self.row_group) * self.row_group
+        stride = max(1, CHUNK_WEIGHTS // self.shape[-1])
         for first in range(0, self.rows, self.rows_per_matrix):
             last = first + self.rows_per_matrix
             for start in range(first, last, stride):
@@ -116,3 +115,19 @@ class MappedModel:
         """A hyperparameter, by its key without the architecture's name."""
         value = self.metadata.get(f"{self.architecture}.{key}")
         return default if value is None else value.data
+
+
+def predicts_tokens(kind: ModelKind) -> bool:
+    return kind in ("causal", "seq2seq")
+
+
+def model_kind(header: Header) -> ModelKind:
+    """The kind of model in a file, whoever made it."""
+    architecture = header.get("general.architecture")
+    if any(tensor.name.startswith("dec.") for tensor in header.tensors):
+        return "seq2seq"
+    if any(tensor.name.startswith("cls.") for tensor in header.tensors):
+        return "reranker"
+    pools = header.get(f"{architecture}.pooling_type")
+    bidirectional = header.get(f"{architecture}.attention.causal") is False or architecture == "t5encoder"
+    return "embedding" if pools or bidirectional else "causal"

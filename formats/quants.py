@@ -1,17 +1,16 @@
 """The names of llama.cpp's mixes: what `--quant` accepts and what file names end with."""
 
+from gguf.constants import LlamaFileType
+
 from ..core.errors import UsageError, did_you_mean
 
-# Each mix with its `llama_ftype`, which a header stores as `general.file_type`.
+# Each mix with its `llama_ftype`, which a header stores as `general.file_type`. PyPI's gguf lacks the pinned
+# runtime's Q2_0, and lists NVFP4, which llama.cpp can load but not make.
 FILE_TYPES = {
-    "F32": 0, "F16": 1, "BF16": 32,
-    "Q8_0": 7, "Q5_1": 9, "Q5_0": 8, "Q4_1": 3, "Q4_0": 2, "Q2_0": 41, "Q1_0": 40,
-    "Q6_K": 18, "Q5_K_M": 17, "Q5_K_S": 16, "Q4_K_M": 15, "Q4_K_S": 14,
-    "Q3_K_L": 13, "Q3_K_M": 12, "Q3_K_S": 11, "Q2_K": 10, "Q2_K_S": 21,
-    "IQ4_NL": 25, "IQ4_XS": 30, "IQ3_M": 27, "IQ3_S": 26, "IQ3_XS": 22, "IQ3_XXS": 23,
-    "IQ2_M": 29, "IQ2_S": 28, "IQ2_XS": 20, "IQ2_XXS": 19, "IQ1_M": 31, "IQ1_S": 24,
-    "TQ2_0": 37, "TQ1_0": 36, "MXFP4_MOE": 38,
-}  # fmt: skip
+    kind.name.partition("_")[2]: int(kind)
+    for kind in LlamaFileType
+    if kind not in (LlamaFileType.GUESSED, LlamaFileType.MOSTLY_NVFP4)
+} | {"Q2_0": 41}
 ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 UNQUANTIZED = ("F32", "F16", "BF16")
 DEFAULT_QUANTS = ("Q8_0", "Q4_K_M")

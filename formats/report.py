@@ -1,17 +1,19 @@
 """`report.json`: what the gate checked, and what it found."""
 
-from collections.abc import Iterable, Mapping
-from typing import Literal
+from collections.abc import Mapping
+from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, JsonValue, computed_field
 
 from ..core.errors import GgufpressError
 
 Status = Literal["passed", "failed", "limited", "waived", "not_run"]
+Dependency = Literal["torch", "llama-server"]
 
 # What a failure does to a user, worst first: the weights compute something else; chats or stopping
 # are broken; ordinary text gets other ids; only rare input or decoding differs.
 Effect = Literal["weights", "chat", "text", "rare"]
+EFFECTS: tuple[Effect, ...] = get_args(Effect)
 
 
 class Record(BaseModel):
@@ -32,7 +34,7 @@ class Example(Record):
 
 
 class Limit(Record):
-    """Something that llama.cpp does differently from the source, and that no file can mend."""
+    """Something that llama.cpp does differently from the source, and that no file can fix."""
 
     name: str
     description: str
@@ -44,7 +46,7 @@ class Check(Record):
     """`summary` is a sentence for people; for `not_run` it gives the reason.
 
     `files` names the files that were judged; empty means all. `needs` names what a `not_run` check lacked,
-    where installing that would let it run. A failure is `repairable` if a new header would mend it.
+    where installing that would let it run. A failure is `repairable` if a new header would fix it.
     """
 
     name: str
@@ -56,7 +58,7 @@ class Check(Record):
     limits: tuple[Limit, ...] = ()
     effect: Effect | None = None
     repairable: bool = False
-    needs: Literal["torch", "llama-server"] | None = None
+    needs: Dependency | None = None
     waiver: str | None = None
 
 
@@ -91,11 +93,5 @@ class GateError(GgufpressError):
         self.report = report
 
 
-def apply_waivers(checks: Iterable[Check], waivers: Mapping[str, str]) -> tuple[Check, ...]:
-    """A waiver covers a check that failed or did not run, and leaves the others as they are."""
-    return tuple(
-        check.model_copy(update={"status": "waived", "waiver": waivers[check.name]})
-        if check.name in waivers and check.status in ("failed", "not_run")
-        else check
-        for check in checks
-    )
+def not_run(name: str, reason: str, files: tuple[str, ...] = ()) -> Check:
+    return Check(name=name, status="not_run", summary=reason, files=files)

@@ -43,3 +43,14 @@ class VocabChoice:
 
     metadata: Metadata
     notes: tuple[str, ...] = ()
+
+
+def vocabulary_keys(metadata: Metadata) -> Metadata:
+    """Every key that bears on token ids, chats or stopping."""
+    # llama.cpp reads the two names to decide which tokens strip whitespace.
+    return {
+        key: value
+        for key, value in metadata.items()
+        if key in (NAME, "general.architecture")
+        or (key.startswith(("tokenizer.", "ggufpress.")) and not key.startswith("ggufpress.source."))
+    }

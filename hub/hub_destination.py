@@ -121,7 +121,7 @@ class HubDestination:
         except ValueError as error:
             if error.__cause__ and may_pass(error.__cause__):
                 raise error.__cause__ from None
-            raise AccessError(f"The Hub refused the commit: {error}", "Mend that, then run again.") from error
+            raise AccessError(f"The Hub refused the commit: {error}", "Fix that, then run again.") from error
         if wrong := self._differences(open_repository(self.repo, result.oid), delete):
             raise AccessError(
                 f"After the commit, {self.repo} does not hold what was sent: {', '.join(wrong)}.",

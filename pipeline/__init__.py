@@ -5,12 +5,12 @@ from ..core.events import Event, listening
 from ..formats.outcomes import Audit, Publication, Repair
 from ..formats.report import Check, GateError, Report
 from ..formats.usage import Counts
-from .auditing import audit
-from .building import build
-from .counting import count
-from .publishing import publish
-from .repairing import repair
-from .validating import validate
+from .commands.audit import audit
+from .commands.build import build
+from .commands.count import count
+from .commands.publish import publish
+from .commands.repair import repair
+from .commands.validate import validate
 
 __all__ = [
     "AccessError",

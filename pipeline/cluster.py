@@ -12,8 +12,9 @@ from ..core.errors import AccessError, GgufpressError, UsageError, system_errors
 from ..core.files import scratch_folder
 from ..formats.outcomes import Task
 from ..recipes.catalogue import Found
-from .publishing import hub_repo
-from .watching import Options, blank_task, failed
+from .options import Options
+from .release.destinations import hub_repo
+from .tasks import blank_task, failed_task
 
 LOCAL = "local"
 LOOPBACK = "127.0.0.1"
@@ -23,7 +24,7 @@ CONNECT_SECONDS = 30
 FILE_KEYS = (("imatrix", "file"), ("imatrix", "calibration"), ("quality", "text"))
 
 Action = Callable[[Found, Options], Task]
-Luggage = Mapping[tuple[str, str], tuple[str, bytes]]
+Attachments = Mapping[tuple[str, str], tuple[str, bytes]]
 
 
 def run_on_cluster(address: str, action: Action, models: Sequence[Found], options: Options) -> list[Task]:
@@ -72,10 +73,10 @@ def _submit(client: Any, address: str, action: Action, found: Found, options: Op
                     "Publish this recipe without --cluster.",
                 )
             paths = {(table, key): getattr(getattr(found.recipe, table), key) for table, key in FILE_KEYS}
-            luggage = {place: (path.name, path.read_bytes()) for place, path in paths.items() if path}
+            attachments = {place: (path.name, path.read_bytes()) for place, path in paths.items() if path}
     except GgufpressError as error:
-        return failed(blank_task(found), error)
-    return client.submit(_work, action, found, dict(options), luggage, pure=False)
+        return failed_task(blank_task(found), error)
+    return client.submit(_work, action, found, options, attachments, pure=False)
 
 
 def _result(found: Found, future: Any) -> Task:
@@ -83,14 +84,14 @@ def _result(found: Found, future: Any) -> Task:
         task: Task = future.result()
     except Exception as error:  # Whatever ended the task there must not end the others here.
         lost = AccessError(f"The cluster lost the task: {error}", "See the workers' logs, then run it again.")
-        return failed(blank_task(found), lost)
+        return failed_task(blank_task(found), lost)
     return task
 
 
-def _work(action: Action, found: Found, options: Options, luggage: Luggage) -> Task:
+def _work(action: Action, found: Found, options: Options, attachments: Attachments) -> Task:
     with scratch_folder() as scratch:
         recipe = found.recipe
-        for (table, key), (name, data) in luggage.items():
+        for (table, key), (name, data) in attachments.items():
             path = Path(scratch, key, name)
             path.parent.mkdir()
             path.write_bytes(data)

@@ -2,9 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from ..core.errors import UsageError, did_you_mean
+from ..recipes.table import parse_size
 
 PathLike = str | os.PathLike[str]
 
@@ -69,9 +72,56 @@ class RepairOptions(AuditOptions, total=False):
     pr: bool
 
 
-def reject_unknown(options: Mapping[str, Any], accepted: type) -> None:
-    """A mistyped keyword would otherwise be ignored."""
-    for name in sorted(options.keys() - accepted.__annotations__.keys()):
-        raise UsageError(
-            f"{name} is not an option here.", did_you_mean(name, accepted.__annotations__).strip()
-        )
+@dataclass(frozen=True)
+class Options:
+    """The keywords of any command, with their defaults. `resolve` lays some of them over the recipe."""
+
+    revision: str | None = None
+    trust_remote_code: bool = False
+    recipes: Path | None = None
+    threads: int | None = None
+    waivers: Mapping[str, str] = field(default_factory=dict)
+    seed: int = 0
+    corpus: Path | None = None
+    deep: bool = False
+    memory: int | str | None = None
+    quants: Sequence[str] = ()
+    out: Path | None = None
+    vocab_only: bool = False
+    kernels: Literal["numba", "ggml"] = "numba"
+    imatrix: Path | None = None
+    calibration: Path | None = None
+    split_size: int | str | None = None
+    llama_cpp: Path | None = None
+    llama_cpp_python: Path | None = None
+    adopt: bool = False
+    prune: bool = False
+    max_disk: int | None = None
+    private: bool = False
+    allow_public: bool = False
+    pr: bool = False
+    only: str | None = None
+    dry_run: bool = False
+    cluster: str | None = None
+    source: PathLike | None = None
+    publish: bool = False
+
+    @property
+    def thread_count(self) -> int:
+        """Found late, since on a cluster the cores that count are the worker's."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return self.threads or cores or 1
+
+
+def parse_options(keywords: Mapping[str, Any], accepted: type) -> Options:
+    """`accepted` is the command's own TypedDict. An empty value counts as left out."""
+    known = accepted.__annotations__
+    if unknown := sorted(keywords.keys() - known.keys()):
+        raise UsageError(f"{unknown[0]} is not an option here.", did_you_mean(unknown[0], known).strip())
+    given = {name: value for name, value in keywords.items() if value}
+    for option in fields(Options):
+        if option.name in given and option.type == Path | None:
+            given[option.name] = Path(given[option.name])
+    if "max_disk" in given:
+        given["max_disk"] = parse_size(given["max_disk"], "--max-disk")
+    return Options(**given)

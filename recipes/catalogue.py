@@ -1,15 +1,19 @@
 """Finding recipes: the user's own, then those that ship with ggufpress."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
-from ..core.addresses import hub_address, is_hub_id
 from ..core.errors import UsageError, did_you_mean
 from .reader import read_recipe
 from .schema import Recipe
 
 SHIPPED = Path(__file__).parent
 OWN = Path("recipes")
+# Where a path could stand as well, only a text that begins like this names something on the Hub.
+HUB_PREFIX = re.compile(r"^\s*(hf://|(https?://)?(www\.)?(huggingface|hf)\.co/)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,23 @@ def _locate(name: str | None, recipe: Recipe, base: Path) -> Found | None:
     folder = base / Path(recipe.source).expanduser()
     if recipe.source and folder.is_dir():
         return Found(name, recipe, folder.resolve())
-    repo, revision = hub_address(recipe.source) or (recipe.source.strip(), None)
-    if not is_hub_id(repo):
+    repo, revision = parse_model_id(recipe.source)
+    if not repo:
         return None
     return Found(name, recipe.model_copy(update={"source": repo, "revision": recipe.revision or revision}))
+
+
+def parse_model_id(text: str) -> tuple[str | None, str | None]:
+    """The id and any revision in `owner/repo`, `hf://…` or a browser's URL. Two Nones if it is no model's."""
+    from huggingface_hub.utils import parse_hf_uri
+
+    path, _, revision = HUB_PREFIX.sub("", text).strip().strip("/").partition("@")
+    if not HUB_PREFIX.match(text) and (revision or path.count("/") != 1):
+        return None, None
+    # The client's parser takes neither git's address of a repository, nor the page of a commit.
+    path = re.sub("^([^/]+/[^/]+)/commit/", r"\1/tree/", path.removesuffix(".git"))
+    with suppress(ValueError):
+        uri = parse_hf_uri(f"https://huggingface.co/{path}")
+        if uri.type == "model":
+            return uri.id, uri.revision or unquote(revision) or None
+    return None, None

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from ..core.errors import UsageError
 from ..formats.quants import ALIASES, quant_name
-from .table import RecipePath, Table
+from .table import RecipePath, Stale, Table
 
 # The rule that compares a quant with a smaller one is safe from this many tokens on.
 QUALITY_TOKENS = 256
@@ -33,6 +33,7 @@ def _spelling(quant: str) -> str:
     return ALIASES.get(quant.upper(), quant.upper())
 
 
+QuantName = Annotated[str, AfterValidator(_spelling)]
 Cap = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -46,10 +47,10 @@ class MixTable(Table):
 class ImatrixTable(Table):
     """`[imatrix]`: a matrix to read, or a text to compute one from, in at most `chunks` runs of the model."""
 
-    file: RecipePath | None = None
-    calibration: RecipePath | None = None
-    chunk_tokens: int = Field(512, ge=32)
-    chunks: int | None = Field(None, ge=1)
+    file: Annotated[RecipePath | None, Stale("imatrix", "calibration")] = None
+    calibration: Annotated[RecipePath | None, Stale("imatrix", "calibration")] = None
+    chunk_tokens: Annotated[int, Stale("imatrix", "calibration")] = Field(512, ge=32)
+    chunks: Annotated[int | None, Stale("imatrix", "calibration")] = Field(None, ge=1)
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -61,9 +62,9 @@ class ImatrixTable(Table):
 class QualityTable(Table):
     """`[quality]`: the text that quants are compared on, and a cap on KL for all or for each by name."""
 
-    text: RecipePath | None = None
-    tokens: int = Field(QUALITY_TOKENS, ge=16)
-    max_kl: Cap | Mapping[Annotated[str, AfterValidator(_spelling)], Cap] | None = None
+    text: Annotated[RecipePath | None, Stale("verdict", "thresholds")] = None
+    tokens: Annotated[int, Stale("verdict", "thresholds")] = Field(QUALITY_TOKENS, ge=16)
+    max_kl: Annotated[Cap | Mapping[QuantName, Cap] | None, Stale("verdict", "thresholds")] = None
 
     def cap(self, quant: str) -> float | None:
         return self.max_kl.get(quant) if isinstance(self.max_kl, Mapping) else self.max_kl

@@ -10,7 +10,7 @@ from ..core.errors import UsageError
 from ..formats.quants import ALIASES, DEFAULT_QUANTS, FILE_TYPES, quant_name
 from .chat_tables import ChatTable, InfillTable
 from .quant_tables import ImatrixTable, MixTable, QualityTable
-from .table import RecipePath, Size, Table
+from .table import NOTHING_STALE, RecipePath, Size, Stale, Table
 from .tokenizer_table import TokenizerTable
 
 Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -24,15 +24,15 @@ DESCRIPTIVE_KEYS = re.compile(
 
 
 class DestinationTable(Table):
-    to: Words | None = None
-    private: bool = False
-    allow_public: bool = False
+    to: Annotated[Words | None, Stale("card", "card")] = None
+    private: Annotated[bool, NOTHING_STALE] = False
+    allow_public: Annotated[bool, NOTHING_STALE] = False
 
 
 class CardTable(Table):
-    text: str = ""
-    license: Words | None = None
-    base_model: Words | None = None
+    text: Annotated[str, Stale("card", "card")] = ""
+    license: Annotated[Words | None, Stale("header", "metadata")] = None
+    base_model: Annotated[Words | None, Stale("header", "metadata")] = None
 
 
 class WatchTable(Table):
@@ -41,37 +41,37 @@ class WatchTable(Table):
 
 
 class LlamaCppTable(Table):
-    tree: RecipePath | None = None
-    python: RecipePath | None = None
-    mmproj: Literal["F32", "F16", "BF16", "Q8_0"] | None = None
+    tree: Annotated[RecipePath | None, Stale("tensors", "script")] = None
+    python: Annotated[RecipePath | None, NOTHING_STALE] = None
+    mmproj: Annotated[Literal["F32", "F16", "BF16", "Q8_0"] | None, Stale("projector", "mix")] = None
 
 
 class Recipe(Table):
     """`source` is empty only in a recipe that does nothing but watch for new models."""
 
-    format: Literal[1] = 1
-    source: Annotated[str, StringConstraints(strip_whitespace=True)] = ""
-    revision: Words | None = None
-    name: Words | None = None
-    mixes: dict[str, MixTable] = {}
-    quants: Annotated[tuple[str, ...], Field(min_length=1)] = DEFAULT_QUANTS
-    split_size: Size | None = None
-    bare_first_shard: bool = False
-    memory: Size | None = None
-    runner: Words = "ubuntu-latest"
-    proved: Literal["real weights", "tiny model", "not run"] | None = None
+    format: Annotated[Literal[1], NOTHING_STALE] = 1
+    source: Annotated[str, StringConstraints(strip_whitespace=True), Stale("tensors", "weights")] = ""
+    revision: Annotated[Words | None, Stale("tensors", "weights")] = None
+    name: Annotated[Words | None, Stale("header", "metadata")] = None
+    mixes: Annotated[dict[str, MixTable], Stale("tensors", "mix")] = {}
+    quants: Annotated[tuple[str, ...], Field(min_length=1), Stale("tensors", "files")] = DEFAULT_QUANTS
+    split_size: Annotated[Size | None, Stale("header", "layout")] = None
+    bare_first_shard: Annotated[bool, Stale("header", "layout")] = False
+    memory: Annotated[Size | None, Stale("verdict", "thresholds")] = None
+    runner: Annotated[Words, NOTHING_STALE] = "ubuntu-latest"
+    proved: Annotated[Literal["real weights", "tiny model", "not run"] | None, NOTHING_STALE] = None
     destination: DestinationTable = DestinationTable()
     card: CardTable = CardTable()
-    metadata: dict[str, str] = {}
-    tokenizer: TokenizerTable = TokenizerTable()
-    chat: ChatTable = ChatTable()
-    infill: InfillTable = InfillTable()
-    trusted_code: dict[str, Sha256] = {}
+    metadata: Annotated[dict[str, str], Stale("header", "metadata")] = {}
+    tokenizer: Annotated[TokenizerTable, Stale("header", "tokenizer")] = TokenizerTable()
+    chat: Annotated[ChatTable, Stale("header", "tokenizer")] = ChatTable()
+    infill: Annotated[InfillTable, Stale("header", "tokenizer")] = InfillTable()
+    trusted_code: Annotated[dict[str, Sha256], NOTHING_STALE] = {}
     imatrix: ImatrixTable = ImatrixTable()
     quality: QualityTable = QualityTable()
-    waivers: dict[str, Words] = {}
+    waivers: Annotated[dict[str, Words], Stale("verdict", "waivers")] = {}
     llama_cpp: LlamaCppTable = LlamaCppTable()
-    watch: tuple[WatchTable, ...] = ()
+    watch: Annotated[tuple[WatchTable, ...], NOTHING_STALE] = ()
 
     def quant_names(self, typed: tuple[str, ...] | None = None) -> tuple[str, ...]:
         """The recipe's quants, or those typed in their place, once each in standard spelling."""

@@ -1,7 +1,9 @@
 """What all tables of a recipe share."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -20,6 +22,36 @@ from ..core.errors import UsageError
 
 class Table(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+Target = Literal["tensors", "imatrix", "header", "projector", "verdict", "card", "nothing"]
+
+
+@dataclass(frozen=True)
+class Stale:
+    """What a change to a key makes stale in a release. On a table, it holds for each of its keys.
+
+    `hashed_in` names the input of the manifest that already covers the key. Without it, the key gets an input
+    of its own whenever it is not at its default.
+    """
+
+    target: Target
+    hashed_in: str | None = None
+
+
+NOTHING_STALE = Stale("nothing")
+
+
+def declared_keys(table: Table, prefix: str = "") -> Iterator[tuple[str, Stale | None, Any]]:
+    """Each key's dotted name, its declaration if it has one, and its value unless that is the default."""
+    for name, info in type(table).model_fields.items():
+        value = getattr(table, name)
+        declared = next((item for item in info.metadata if isinstance(item, Stale)), None)
+        if isinstance(value, Table) and not declared:
+            yield from declared_keys(value, f"{prefix}{name}.")
+        else:
+            changed = {} if value == info.default else table.model_dump(include={name})
+            yield prefix + name, declared, changed.get(name)
 
 
 def _beside_recipe(path: Path, info: ValidationInfo) -> Path:

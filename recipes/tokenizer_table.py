@@ -8,7 +8,7 @@ from .table import Table
 class TokenizerTable(Table):
     """Tokens are named by their text.
 
-    `reference`, `pattern`, the framing and the named tokens say what the truth is, so the gate follows
+    `reference`, `pattern`, the framing and the named tokens say what the reference is, so the gate follows
     them. The fields from `pre` on only set keys of the file, which must still agree with the reference.
     """
 

@@ -1,4 +1,4 @@
-"""Loading libllama through llama-cpp-python, and hearing what it logs. For use in child processes."""
+"""Loading libllama through llama-cpp-python, and capturing its log. For use in child processes."""
 
 import ctypes
 import os

@@ -36,17 +36,13 @@ class Model:
     def __init__(self, child: Child) -> None:
         self._child = child
 
-    def logits(self, ids: Sequence[int], encoder_ids: Sequence[int] | None = None) -> Floats:
-        """One row for each id: the logits of the token after it. See `logit_batches`."""
-        return np.concatenate(list(self.logit_batches(ids, encoder_ids)))
+    def logit_batches(self, ids: Sequence[int]) -> Iterator[Floats]:
+        """One row for each id, `BATCH` at a time: the logits of the token after it.
 
-    def logit_batches(self, ids: Sequence[int], encoder_ids: Sequence[int] | None = None) -> Iterator[Floats]:
-        """The same rows, `BATCH` at a time.
-
-        An encoder-decoder model encodes `encoder_ids` (by default `ids`). Its decoder reads its start token
-        and then all but the last of `ids`, so its row `n` predicts `ids[n]` itself.
+        An encoder-decoder model encodes `ids`. Its decoder reads its start token and then all but the last
+        of `ids`, so its row `n` predicts `ids[n]` itself.
         """
-        inputs = self._child.call(_begin, list(ids), list(encoder_ids or ids))
+        inputs = self._child.call(_begin, list(ids))
         for start in range(0, len(inputs), BATCH):
             yield self._child.call(_logits, inputs[start : start + BATCH], start)
 
@@ -168,11 +164,11 @@ def _floats(pointer: Any, rows: int, width: int) -> Floats:
     return np.ctypeslib.as_array(pointer or _give_up("gave no output"), (rows, width))
 
 
-def _begin(ids: list[int], encoder_ids: list[int]) -> list[int]:
+def _begin(ids: list[int]) -> list[int]:
     context = _session.fresh_context("logits")
     if not _session.has_encoder:
         return ids
-    _session.run(llama().llama_encode, context, encoder_ids, 0, all_outputs=True)
+    _session.run(llama().llama_encode, context, ids, 0, all_outputs=True)
     return [_session.decoder_start(), *ids[:-1]]
 
 
@@ -197,7 +193,9 @@ def _embeddings(ids: list[int], purpose: Purpose) -> Floats:
 
 
 def _generate(prompt: list[int], budget: int) -> Generation:
-    pending = _begin([0] if _session.has_encoder else prompt, prompt)
+    pending = _begin(prompt)
+    if _session.has_encoder:
+        pending = pending[:1]  # The decoder begins with its start token alone.
     made: list[int] = []
     position, stopped = 0, False
     while not stopped and len(made) < budget and position + len(pending) <= _session.length:

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 from hypothesis import settings
 
-from ggufpress.core.files import cache_folder
+from ggufpress.core.cache import cache_folder
 from ggufpress.hub import client
 from support.loopback_hub import TOKEN, LoopbackHub
 from support.small_source import write_source
@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 # Two test processes share the cores, so waiting threads must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Compiled kernels outlive the run. Nothing else that tests put in the cache does.
-os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder() / "kernels"))
+os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder("kernels")))
 
 
 @pytest.fixture(scope="session", autouse=True)

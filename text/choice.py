@@ -1,4 +1,4 @@
-"""Which of a source's files or classes is the truth about its ids, and why."""
+"""Which of a source's files or classes is the reference for its ids, and why."""
 
 import re
 import zlib
@@ -10,12 +10,12 @@ from ..core.errors import SourceError, UsageError
 from ..core.source import SourceFiles
 from ..core.tokenizer import AddedToken
 from ..recipes.tokenizer_table import TokenizerTable
+from .differences import compare, scores_fit_merges
 from .engines.classes import ClassEngine, own_class, stock_class
 from .engines.engine import Engine, reading
 from .engines.fast import FastEngine
 from .engines.ranks import RankEngine, read_ranks, tekken_engine
 from .engines.sentence_piece import SentencePieceEngine
-from .rivals import compare, scores_fit_merges
 from .settings import CONFIG, Settings
 from .trust import Trust
 
@@ -66,7 +66,7 @@ def choose_reference(
             choice, notes=(f"The reference is {choice.name}, as the recipe asks.", *choice.notes[1:])
         )
     raise UsageError(
-        f"The recipe's reference is {table.reference}, which {files.label} lacks.", "Mend the recipe."
+        f"The recipe's reference is {table.reference}, which {files.label} lacks.", "Fix the recipe."
     )
 
 
@@ -116,13 +116,13 @@ def _fast_file(files: SourceFiles, settings: Settings, _: TokenizerTable) -> Cho
     name = _model_name(files)
     if name and definition.kind in ("spm_bpe", "unigram"):
         try:
-            rival = SentencePieceEngine(files.read(name), name, definition.added)
+            other = SentencePieceEngine(files.read(name), name, definition.added)
         except SourceError:
             return Choice(engine, FAST_FILE, (*notes, f"{name} cannot be read, and was not needed."))
-        if loss := compare(engine, rival):
+        if loss := compare(engine, other):
             notes.append(f"The source disagrees with itself: {name} {loss}.")
-        if scores_fit_merges(rival.definition, definition):
-            engine.definition = replace(definition, scores=rival.definition.scores)
+        if scores_fit_merges(other.definition, definition):
+            engine.definition = replace(definition, scores=other.definition.scores)
     return Choice(engine, FAST_FILE, tuple(notes))
 
 

@@ -43,7 +43,7 @@ def recipe_token(definition: Definition, text: str, key: str) -> int:
     """The id of a token that the recipe names under `key`."""
     if text not in definition.ids:
         hint = did_you_mean(text, (token.text for token in definition.added))
-        raise UsageError(f"{key} names {text!r}, which is no token of the source.", f"{hint}Mend the recipe.")
+        raise UsageError(f"{key} names {text!r}, which is no token of the source.", f"{hint}Fix the recipe.")
     return definition.ids[text]
 
 

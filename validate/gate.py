@@ -1,145 +1,117 @@
-"""The gate's checks in their order: the vocabulary, the mapping, then each file."""
+"""The registry of checks, and the one runner that orders, waives and reports them for every command."""
 
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
+from itertools import groupby
+from typing import get_args
 
 from ..core.errors import UsageError, did_you_mean
-from ..core.source import SourceFiles
-from ..core.tokenizer import Tokenizer
-from ..formats.header import Header, Metadata, encode_header
-from ..formats.mapped import MappedModel
-from ..formats.output import Output
-from ..formats.report import Check, apply_waivers
-from ..recipes.schema import Recipe
-from ..text.chat.roles import Roles
-from .chat import checks as chat
-from .mapping import checks as mapping
-from .projector import NAME as PROJECTOR_LOADS
-from .quants import checks as quants
-from .same_vocabulary import NAME as SAME_VOCABULARY
-from .vocab import checks as vocab
-from .vocab.probes import ProbeOptions
+from ..core.plugins import load_modules
+from ..formats.report import Check, Dependency, GateError, Report, not_run
+from ..runtime.library import runtime_version
+from .definition import CheckDefinition, Stage
+from .subject import SharedWork, Subject
 
-PROOF = "source_outputs"
-WEIGHT_CHECKS = (*mapping.CHECK_NAMES, *quants.CHECK_NAMES)
-CHECK_NAMES = (*vocab.CHECK_NAMES, *chat.CHECK_NAMES, SAME_VOCABULARY, *WEIGHT_CHECKS, PROJECTOR_LOADS)
+STAGES: tuple[Stage, ...] = get_args(Stage)
+BEFORE_WEIGHTS: tuple[Stage, ...] = ("vocabulary", "chat")
+CHECKS_IN_FIRST_RELEASE = 16
+HOW_TO_INSTALL: dict[Dependency, str] = {
+    "torch": "Install the `reference` extra (`make publish-RECIPE` does)",
+    "llama-server": "Put a recent llama-server on PATH",
+}
+ADVICE = "Fix the cause shown. A difference that you accept can be waived with --waive CHECK:REASON."
 
 
-@dataclass(frozen=True)
-class Gate:
-    """A source to judge files against. Every result has the recipe's waivers applied."""
-
-    files: SourceFiles
-    tokenizer: Tokenizer
-    roles: Roles
-    recipe: Recipe
-    probes: ProbeOptions
-    scratch: Path
-    memory: int
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return (*self.tokenizer.notes, *self.roles.notes)
-
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode([text], add_special=True)[0]
-
-    def waived(self, checks: Iterable[Check]) -> tuple[Check, ...]:
-        return apply_waivers(checks, self.recipe.waivers)
-
-    def judge_vocabulary(self, path: Path) -> tuple[Check, ...]:
-        """Needs no tensor, so it can refuse a source before its weights are downloaded."""
-        table = self.recipe.tokenizer
-        ids = vocab.vocab_checks(path, self.tokenizer, table, roles=self.roles.tokens, options=self.probes)
-        chats = chat.chat_checks(
-            path, self.tokenizer, table, self.roles, options=self.probes, scratch=self.scratch
-        )
-        return self.waived([*ids, *chats])
-
-    def judge_header(self, metadata: Metadata) -> tuple[Check, ...]:
-        """`judge_vocabulary` on a file that holds these keys alone."""
-        path = self.scratch / "vocabulary.gguf"
-        path.write_bytes(
-            encode_header(Header({k: v for k, v in metadata.items() if not k.startswith("split.")}))
-        )
-        try:
-            return self.judge_vocabulary(path)
-        finally:
-            path.unlink()
-
-    def judge_mapping(self, model: MappedModel, keys: Metadata) -> tuple[Check, ...]:
-        checks = mapping.mapping_checks(
-            model,
-            self.files,
-            (),
-            vocab=keys,
-            encode=self.encode,
-            scratch=self.scratch,
-            threads=self.probes.threads,
-            memory=self.memory,
-        )
-        return self.waived(check for check in checks if check.name == PROOF)
-
-    def judge_outputs(
-        self,
-        model: MappedModel | None,
-        keys: Metadata,
-        outputs: Sequence[Output],
-        known: Sequence[Check] = (),
-    ) -> tuple[Check, ...]:
-        """`known` are checks of quants judged earlier, which these are compared with."""
-        checks = [self.judge_layout(model, output) for output in outputs] if model else []
-        checks += quants.quant_checks(
-            model,
-            outputs,
-            vocab=keys,
-            encode=self.encode,
-            quality=self.recipe.quality,
-            scratch=self.scratch,
-            threads=self.probes.threads,
-            memory=self.memory,
-            known=[check for check in known if check.name == "quality"],
-        )
-        return self.waived(checks)
-
-    def judge_layout(self, model: MappedModel, output: Output) -> Check:
-        check = mapping.compare_layout(model, output.headers(), output.names)
-        return check.model_copy(update={"files": output.names})
-
-    def judge_stopping(self, outputs: Sequence[Output], checks: Sequence[Check]) -> tuple[Check, ...]:
-        """One greedy chat, in the largest sound file that fits in memory."""
-        broken = {name for check in checks if check.status == "failed" for name in check.files}
-        sound = sorted((o for o in outputs if broken.isdisjoint(o.names)), key=lambda output: output.size)
-        fitting = [output for output in sound if output.size <= self.memory]
-        if not fitting:
-            reason = "No sound file fits in the memory allowed."
-            return self.waived(not_run(["chat_stops"], reason) if self.tokenizer.templates else ())
-        check = chat.check_chat_stops(
-            fitting[-1],
-            self.tokenizer,
-            self.roles,
-            trained=quants.is_trained(checks),
-            threads=self.probes.threads,
-        )
-        return self.waived([check.model_copy(update={"files": ()})] if check else [])
+def _find_checks() -> dict[str, CheckDefinition]:
+    found = [module.CHECK for module in load_modules(f"{__package__}.checks")]
+    found.sort(key=lambda check: (STAGES.index(check.stage), check.order))
+    return {check.name: check for check in found}
 
 
-def not_run(names: Iterable[str], reason: str) -> list[Check]:
-    return [Check(name=name, status="not_run", summary=reason) for name in names]
+CHECKS = _find_checks()
 
 
-def is_installed(part: str) -> bool:
-    """Whether the thing that a check `needs` is here."""
-    return bool(find_spec(part) if part == "torch" else shutil.which(part))
+def gate_revision() -> int:
+    """1 in the first release. Each new check, and each new revision of a check, raises it."""
+    return 1 + sum(check.revision for check in CHECKS.values()) - CHECKS_IN_FIRST_RELEASE
 
 
-def check_waivers(waivers: Mapping[str, str]) -> None:
-    for name in waivers:
-        if name not in CHECK_NAMES:
+def run_checks(subject: Subject, stages: Collection[Stage] = STAGES) -> tuple[Check, ...]:
+    """The results of those checks of these stages that apply, with the recipe's waivers."""
+    results: tuple[Check, ...] = ()
+    for stage, checks in groupby(CHECKS.values(), key=lambda check: check.stage):
+        if stage in stages:
+            with SharedWork() as work:
+                for check in checks:
+                    found = _run(check, replace(subject, results=results, work=work))
+                    results += with_waivers(found, subject.recipe.waivers)
+    return results
+
+
+def _run(check: CheckDefinition, subject: Subject) -> Iterable[Check]:
+    if not check.applies(subject):
+        return []
+    if check.needs and not is_installed(check.needs):
+        files = (subject.projector.name,) if subject.projector else ()
+        return [not_run(check.name, check.if_missing, files).model_copy(update={"needs": check.needs})]
+    return check.run(subject)
+
+
+def is_installed(dependency: str) -> bool:
+    return bool(find_spec(dependency) if dependency == "torch" else shutil.which(dependency))
+
+
+def with_waivers(checks: Iterable[Check], waivers: Mapping[str, str]) -> tuple[Check, ...]:
+    """A waiver covers a check that failed or did not run, and leaves the others as they are."""
+    results = []
+    for check in checks:
+        if check.name in waivers and check.status in ("failed", "not_run"):
+            check = check.model_copy(update={"status": "waived", "waiver": waivers[check.name]})
+        results.append(check)
+    return tuple(results)
+
+
+def require_known_checks(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in CHECKS:
             raise UsageError(
                 f"There is no check named {name} to waive.",
-                f"{did_you_mean(name, CHECK_NAMES)}The checks are {', '.join(CHECK_NAMES)}.",
+                f"{did_you_mean(name, CHECKS)}The checks are {', '.join(CHECKS)}.",
+            )
+
+
+def with_unreached(checks: Sequence[Check], reason: str) -> tuple[Check, ...]:
+    """The weight checks that never began are listed too, as not run."""
+    begun = {check.name for check in checks}
+    unreached = [name for name, check in CHECKS.items() if check.always_listed and name not in begun]
+    return (*checks, *(not_run(name, reason) for name in unreached))
+
+
+def make_report(source: str, files: Iterable[str], checks: Iterable[Check], notes: Iterable[str]) -> Report:
+    return Report(
+        source=source,
+        runtime=runtime_version(),
+        files=tuple(files),
+        checks=tuple(checks),
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def require_pass(report: Report) -> None:
+    if not report.passed:
+        checks = with_unreached(report.checks, "An earlier check failed.")
+        names = ", ".join(dict.fromkeys(check.name for check in report.failures))
+        raise GateError(f"The gate failed: {names}.", ADVICE, report.model_copy(update={"checks": checks}))
+
+
+def require_publishable(checks: Iterable[Check]) -> None:
+    for check in checks:
+        definition = CHECKS.get(check.name)
+        if definition and definition.needed_to_publish and check.status == "not_run":
+            remedy = HOW_TO_INSTALL[definition.needs] if definition.needs else "Fix the cause"
+            raise GateError(
+                f"Publishing needs the check {check.name}, which did not run. {check.summary}",
+                f"{remedy}, or pass --waive {check.name}:REASON.",
             )

@@ -62,6 +62,6 @@ def map_norms(block: Block, width: int, plus: float) -> None:
 
 
 def query_scale(m: Mapper, heads: Heads, layers_of_27b: int) -> float:
-    """llama.cpp has no key for query_pre_attn_scalar, and guesses it from the depth. This mends the guess."""
+    """llama.cpp has no key for query_pre_attn_scalar, and guesses it from the depth. This fixes the guess."""
     guess = heads.width // heads.count if m.config.size("num_hidden_layers") == layers_of_27b else heads.size
     return math.sqrt(guess / m.config.number("query_pre_attn_scalar"))

@@ -4,15 +4,14 @@ import copy
 import json
 import re
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
+from ...core.cache import read_cached, write_cached
 from ...core.child import Child
 from ...core.digests import digest_of
 from ...core.errors import SourceError
-from ...core.files import cache_folder, write_atomically
 
 # Keys with which a config chooses code or files to load. None of them changes what the model computes.
 LOADING_KEYS = re.compile(
@@ -40,17 +39,17 @@ def resolve_config(config_type: str, written: dict[str, Any]) -> Resolved:
             raise SourceError(
                 f"{key} in config.json is {count:,}; the limit is {limit:,}.", "Check the config."
             )
-    memo = cache_folder() / "configs" / digest_of(config_type, settings, version("transformers"))
-    with suppress(OSError, ValueError, TypeError):
-        return Resolved(*json.loads(memo.read_bytes()))
+    key = digest_of(config_type, settings, version("transformers"))
+    if cached := read_cached("configs", key):
+        return Resolved(*cached)
     if "transformers" in sys.modules:
         answer = _resolve(config_type, settings)
     else:
         with Child("transformers") as child:
             answer = child.call(_resolve_without_torch, config_type, settings)
-    with suppress(OSError):  # A read-only cache costs time, nothing more.
-        write_atomically(memo, answer.encode())
-    return Resolved(*json.loads(answer))
+    parts = json.loads(answer)
+    write_cached("configs", key, parts)
+    return Resolved(*parts)
 
 
 def without_loading_keys(settings: dict[str, Any]) -> dict[str, Any]:
@@ -67,7 +66,7 @@ def transformers_config(config_type: str, settings: dict[str, Any]) -> Any:
         reason = " ".join(f"{type(error).__name__}: {error}".split())
         raise SourceError(
             f"transformers does not accept config.json as {config_type}: {reason:.400}",
-            "Mend that setting, or restore the file from its origin.",
+            "Fix that setting, or restore the file from its origin.",
         ) from None
 
 

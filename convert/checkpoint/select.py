@@ -9,16 +9,13 @@ from pathlib import PurePosixPath
 from ...core.documents import read_json
 from ...core.errors import SourceError
 from ...core.source import SourceFiles
+from .containers import CONTAINERS, container_of
 from .packing import SIDE_FILES, read_packing
 
-# In the order in which transformers looks for them.
-WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
-SETTINGS = re.compile(
-    r"config\.json|modules\.json|[^/]*Pooling/config\.json|.*\.(safetensors|bin)\.index\.json"
-)
-SHARD = re.compile(
-    r"(?P<stem>(?:pytorch_)?model[^/]*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.safetensors|\.bin)"
-)
+WEIGHT_NAMES = tuple(container.file_name for container in CONTAINERS)
+SUFFIXES = "|".join(re.escape(container.suffix) for container in CONTAINERS)
+SETTINGS = re.compile(rf"config\.json|modules\.json|[^/]*Pooling/config\.json|.*({SUFFIXES})\.index\.json")
+SHARD = re.compile(rf"(?P<stem>(?:pytorch_)?model[^/]*)-\d{{5}}-of-(?P<count>\d{{5}})(?P<suffix>{SUFFIXES})")
 OTHER_WEIGHTS = (".safetensors", ".gguf", ".onnx", ".h5", ".msgpack", ".pth", ".pt", ".ckpt", ".distcp")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 MERGE_ADAPTER = "Merge the adapter into its 16-bit base (PEFT's merge_and_unload), and convert the result."
@@ -53,10 +50,10 @@ def embedding_rows(files: SourceFiles) -> int | None:
 
 def select_weights(files: SourceFiles) -> Selection:
     read_packing(files, read_json(files, "config.json"))
-    names = _find(files, WEIGHT_NAMES[0]) or _find(files, WEIGHT_NAMES[1])
+    names = next(filter(None, (_find(files, name) for name in WEIGHT_NAMES)), ())
     if not names:
         raise _no_weights(files)
-    if names[0].endswith(".bin") and find_spec("torch") is None:
+    if container_of(names[0]).needs_torch and find_spec("torch") is None:
         raise SourceError(
             f"{names[0]} is a torch pickle, and reading one needs torch.",
             "Install the `reference` extra (pip install 'ggufpress[reference]'), or use safetensors.",

@@ -12,6 +12,7 @@ from ...core.errors import SourceError
 from ...core.source import SourceFiles
 from .lazy import Lazy
 
+UNPACKED = "Convert the 16-bit model that it was made from, or restore config.json from its origin."
 # By safetensors' names.
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(kind)
@@ -55,3 +56,25 @@ class Stored:
 
         tensor = Lazy(shape, self.name, read)
         return tensor.transposed() if self.by_columns else tensor
+
+
+@dataclass
+class StoredTensors:
+    """By plain name. `unused` holds those that nobody has taken or skipped yet."""
+
+    files: SourceFiles
+    stored: dict[str, Stored]
+    unused: dict[str, Stored]
+    # The sizes of a packing's blocks.
+    blocks: tuple[tuple[int, int], ...]
+
+    def raw(self, name: str, dtypes: tuple[str, ...]) -> Lazy:
+        if name not in self.stored:
+            raise SourceError(f"The scales {name} of a quantized tensor are missing.", UNPACKED)
+        tensor = self.stored[name]
+        if tensor.dtype not in dtypes:
+            raise SourceError(
+                f"The tensor {tensor.name} has the type {tensor.dtype}, not {dtypes[0]}.", UNPACKED
+            )
+        self.unused.pop(name, None)
+        return tensor.lazy(self.files)

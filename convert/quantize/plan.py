@@ -85,7 +85,7 @@ def _overrides(mix: Mix, names: Sequence[str], fitted: Callable[[str], Mapping[s
             kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in names)
             raise UsageError(
                 f"The pattern '{pattern}' of the mix {mix.name} matches {which}.",
-                f"Mend or remove it. This model has {', '.join(kinds)}.",
+                f"Fix or remove it. This model has {', '.join(kinds)}.",
             )
         taken = {name: fitted(tensor_type)[name] for name in matches if name not in chosen}
         if narrow := [f"{name} ({given})" for name, given in taken.items() if given != tensor_type]:

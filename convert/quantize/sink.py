@@ -49,6 +49,6 @@ class Sink:
         except OSError as error:
             raise AccessError(
                 f"{self.path} cannot be written: {error.strerror}.",
-                "Free some space or mend the folder's permissions, or choose another folder with --out.",
+                "Free some space or fix the folder's permissions, or choose another folder with --out.",
             ) from None
         self._hash.update(piece)

@@ -14,7 +14,7 @@ from ...core.files import scratch_folder
 from ...core.source import SourceFiles, read_range
 from ...formats.header import Header, TensorInfo
 from ...formats.header_reader import read_header
-from ...formats.mapped import MappedModel, MappedTensor, ModelKind
+from ...formats.mapped import MappedModel, MappedTensor, model_kind
 from ...formats.tensor_types import block_weights, byte_count
 from ...runtime.architectures import knows_architecture
 from ...runtime.ggml import dequantize
@@ -51,7 +51,7 @@ def script_model(script: Script, files: SourceFiles, scratch: Path, *, outline: 
         )
     origin = script_inputs(script, files)[:16]
     return MappedModel(
-        kind=_kind(header),
+        kind=model_kind(header),
         metadata={
             key: value
             for key, value in header.metadata.items()
@@ -79,18 +79,6 @@ def _run(script: Script, files: SourceFiles, path: Path, *options: str, outline:
         script.run(checkpoint, folder / "mmproj-out.gguf", *options, outline=outline)
         (folder / "mmproj-out.gguf").replace(path)
     return read_header(path)
-
-
-def _kind(header: Header) -> ModelKind:
-    architecture, names = header.get("general.architecture"), [tensor.name for tensor in header.tensors]
-    if any(name.startswith("dec.") for name in names):
-        return "seq2seq"
-    if any(name.startswith("cls.") for name in names):
-        return "reranker"
-    pooled = header.get(f"{architecture}.pooling_type") or not header.get(
-        f"{architecture}.attention.causal", True
-    )
-    return "embedding" if pooled else "causal"
 
 
 def _mapped(path: Path, header: Header, info: TensorInfo, stored: str, origin: str) -> MappedTensor:

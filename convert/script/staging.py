@@ -8,9 +8,9 @@ from typing import Any
 
 from ...core.documents import parse_json, read_text
 from ...core.source import SourceFiles
+from ..checkpoint.containers import container_of, read_stored
 from ..checkpoint.safetensors_header import LENGTH_BYTES
 from ..checkpoint.select import weight_files
-from ..checkpoint.weights import read_stored
 
 # They name classes for transformers to import, which may lie in another repository.
 CODE_KEYS = ("auto_map", "custom_pipelines")
@@ -34,10 +34,8 @@ def settings_files(names: Iterable[str]) -> tuple[str, ...]:
 def stage(files: SourceFiles, folder: Path, *, hollow: bool) -> None:
     """`hollow` safetensors files have their real header, and a hole in place of the data."""
     weights = weight_files(files)
-    indexes = [
-        n for n in ("model.safetensors.index.json", "pytorch_model.bin.index.json") if n in files.sizes
-    ]
-    indexes = [name for name in indexes if len(weights) > 1 and Path(weights[0]).suffix in name]
+    index = container_of(weights[0]).index_name
+    indexes = [index] if len(weights) > 1 and index in files.sizes else []
     for name in (*settings_files(files.sizes), *indexes, *weights):
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from ggufpress.core import digests, documents
-from ggufpress.core.addresses import hub_address
 from ggufpress.core.documents import read_json
 from ggufpress.core.errors import SourceError
 from ggufpress.core.files import SCRATCH_PREFIX, scratch_folder
@@ -66,22 +65,3 @@ def test_bad_json_is_refused_with_its_name_and_cause(tmp_path, monkeypatch, data
     (tmp_path / "c.json").write_bytes(data)
     with pytest.raises(SourceError, match=f"c.json .*{cause}"):
         read_json(FolderFiles(tmp_path), "c.json")
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("hf://a/b", ("a/b", None)),
-        ("hf://a", ("a", None)),
-        ("hf://a/b@v1", ("a/b", "v1")),
-        (" https://huggingface.co/a/b/ ", ("a/b", None)),
-        ("https://huggingface.co/a/b?library=transformers", ("a/b", None)),
-        ("huggingface.co/a/b.git", ("a/b", None)),
-        ("https://hf.co/a/b/tree/refs%2Fpr%2F3", ("a/b", "refs/pr/3")),
-        ("https://huggingface.co/a/b/blob/main/config.json", ("a/b", "main")),
-        ("a/b", None),
-        ("https://huggingface.co.example/a/b", None),
-    ],
-)
-def test_hub_addresses(text, expected):
-    assert hub_address(text) == expected

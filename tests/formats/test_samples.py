@@ -41,5 +41,11 @@ def test_a_newer_manifest_asks_for_an_upgrade_and_another_tools_is_not_ours(tmp_
     assert opened(tmp_path, {"format": 2, "layers": []}) is None
 
 
+def test_a_manifest_with_a_role_of_a_later_release_is_refused_by_name(tmp_path):
+    later = MANIFEST | {"files": [MANIFEST["files"][0] | {"role": "adapter"}]}
+    with pytest.raises(UsageError, match="the role 'adapter', which a newer ggufpress"):
+        opened(tmp_path, later)
+
+
 def test_a_manifest_cannot_claim_a_file_outside_its_folder(tmp_path):
     assert opened(tmp_path, MANIFEST | {"files": [MANIFEST["files"][0] | {"name": "../theirs"}]}) is None

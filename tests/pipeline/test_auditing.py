@@ -59,7 +59,7 @@ def advice(*arguments, expect):
     return {file["path"].removeprefix("hf://old/"): file["advice"] for file in files}
 
 
-def test_audit_advises_repair_mends_and_a_second_audit_says_leave(hub, owner, made):
+def test_audit_advises_repair_fixes_and_a_second_audit_says_leave(hub, owner, made):
     _, good, shards = made
     owner(
         "faulty",
@@ -72,7 +72,7 @@ def test_audit_advises_repair_mends_and_a_second_audit_says_leave(hub, owner, ma
         | {f"Q8/{shards[0].name}": rewritten(shards[0], NO_PRE)},
     )
     owner(
-        "past-mending",
+        "past-repair",
         {
             "missing-tensor.gguf": rewritten(good, without_last_tensor=True),
             "tainted-imatrix-Q8_0.gguf": rewritten(
@@ -83,12 +83,12 @@ def test_audit_advises_repair_mends_and_a_second_audit_says_leave(hub, owner, ma
         },
     )
     owner("orphan", {"x.gguf": good.read_bytes()}, base="lab/deleted")
-    mendable = [*(f"faulty/{name}.gguf" for name in FAULTS), f"split/Q8/{shards[0].name}"]
-    lost = [f"past-mending/{name}.gguf" for name in ("missing-tensor", "tainted-imatrix-Q8_0", "truncated")]
+    repairable = [*(f"faulty/{name}.gguf" for name in FAULTS), f"split/Q8/{shards[0].name}"]
+    lost = [f"past-repair/{name}.gguf" for name in ("missing-tensor", "tainted-imatrix-Q8_0", "truncated")]
     expected = {"faulty/good.gguf": "leave", "orphan/x.gguf": "unknown", **dict.fromkeys(lost, "reconvert")}
 
     first = advice("hf://old", expect=1)
-    assert first == expected | dict.fromkeys(mendable, "repair")
+    assert first == expected | dict.fromkeys(repairable, "repair")
     order = list(first)
     assert (
         order.index("faulty/wrong-rope.gguf")
@@ -110,7 +110,7 @@ def test_audit_advises_repair_mends_and_a_second_audit_says_leave(hub, owner, ma
         assert "Nothing was written" in run("repair", f"hf://{name}", "--publish").stdout
     [proof] = [check for check in result["files"][0]["report"]["checks"] if check["name"] == "source_outputs"]
     assert (proof["status"], "not judged" in proof["summary"]) == ("not_run", True)
-    run("repair", "hf://old/past-mending", "--publish", expect=1)
+    run("repair", "hf://old/past-repair", "--publish", expect=1)
 
     changed = {
         f"{name[4:]}/{path}"
@@ -118,9 +118,9 @@ def test_audit_advises_repair_mends_and_a_second_audit_says_leave(hub, owner, ma
         for path, blob in repo.files.items()
         if before[name].get(path) != blob
     }
-    assert changed == {*mendable, "faulty/README.md", "split/README.md"}
+    assert changed == {*repairable, "faulty/README.md", "split/README.md"}
     assert all(hub.read("old/faulty", f"{name}.gguf").endswith(tensor_bytes(good)) for name in FAULTS)
-    assert advice("hf://old", expect=1) == expected | dict.fromkeys(mendable, "leave")
+    assert advice("hf://old", expect=1) == expected | dict.fromkeys(repairable, "leave")
 
 
 def test_the_scripts_own_file_is_judged_from_its_header_and_a_shared_vocabulary_once(
@@ -144,9 +144,9 @@ def test_one_file_is_repaired_into_another_folder_and_keeps_its_other_keys(owner
     old.write_bytes(rewritten(good, NO_PRE | {"general.author": string("Someone")}))
     assert "--out DIR" in run("repair", old, "--source", source, expect=2).stderr
     assert "originals" in run("repair", old, "--source", source, "--out", tmp_path, expect=2).stderr
-    run("repair", old, "--source", source, "--out", "mended")
-    assert contents(tmp_path / "mended").keys() == {"my file.gguf"}
-    new = tmp_path / "mended" / "my file.gguf"
+    run("repair", old, "--source", source, "--out", "repaired")
+    assert contents(tmp_path / "repaired").keys() == {"my file.gguf"}
+    new = tmp_path / "repaired" / "my file.gguf"
     assert (tensor_bytes(new), read_header(new).get("general.author")) == (tensor_bytes(good), "Someone")
     run("validate", new, "--source", source)
 

@@ -10,7 +10,7 @@ from ggufpress.formats.manifest import Manifest
 from ggufpress.hub.card import render_card
 from ggufpress.hub.report_page import render_report
 from ggufpress.hub.source_card import SourceCard
-from ggufpress.pipeline.inputs import STAGES
+from ggufpress.pipeline.release.inputs import STAGES
 from support.parts import ROOT
 from support.press import run_json, tensor_bytes
 

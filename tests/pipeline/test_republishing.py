@@ -87,12 +87,12 @@ def test_the_life_of_a_release(hub, source, tmp_path):
     assert pulled_and_asked(f"{repo}:q8_0", tmp_path / "pulled").isalpha()
     first = tensor_bytes(next((tmp_path / "pulled").rglob(file)))
 
-    hub.put("lab/small-2", {"chat_template.jinja": "{# Mended. #}" + TEMPLATE})
+    hub.put("lab/small-2", {"chat_template.jinja": "{# Fixed. #}" + TEMPLATE})
     result = run("republish", "--out", "another-runner")
     assert (
         "headers are rewritten" in result.stdout and "Reusing the bytes of 20 of 20 tensors" in result.stderr
     )
-    assert b"{# Mended. #}" in hub.read(repo, file) and hub.read(repo, file).endswith(first)
+    assert b"{# Fixed. #}" in hub.read(repo, file) and hub.read(repo, file).endswith(first)
 
     head, weights = hub.repos[repo].head, (source / "model.safetensors").read_bytes()
     hub.put("lab/small-2", {"model.safetensors": weights[:-1000]})

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from ggufpress.convert.quantize import write
-from ggufpress.pipeline import inputs
+from ggufpress.pipeline.release import inputs
 from support.parts import ROOT
 from support.press import contents, run, run_json
 from support.small_source import TEMPLATE, edit_json, write_source

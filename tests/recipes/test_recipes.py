@@ -1,7 +1,7 @@
 import pytest
 
 from ggufpress.core.errors import UsageError
-from ggufpress.recipes.catalogue import SHIPPED, find_source
+from ggufpress.recipes.catalogue import SHIPPED, find_source, parse_model_id
 from ggufpress.recipes.reader import read_recipe
 
 CLEAN = 'source = "owner/model"\nquants = ["Q8_0", "Q4_K_M"]\nsplit_size = "40G"\n'
@@ -88,3 +88,28 @@ def test_a_name_that_is_a_recipe_and_a_checkpoint_here_is_not_guessed(tmp_path, 
     with pytest.raises(UsageError, match="both a recipe and a folder"):
         find_source("gpt2")
     assert find_source("./gpt2").folder == tmp_path / "gpt2"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a/b", ("a/b", None)),
+        ("hf://a/b", ("a/b", None)),
+        ("hf://models/a/b", ("a/b", None)),
+        ("hf://a/b@v1", ("a/b", "v1")),
+        ("hf://a/b@feature/x", ("a/b", "feature/x")),
+        (" https://www.huggingface.co/a/b/ ", ("a/b", None)),
+        ("https://huggingface.co/a/b?library=transformers", ("a/b", None)),
+        ("huggingface.co/a/b.git", ("a/b", None)),
+        ("https://hf.co/a/b/tree/refs%2Fpr%2F3", ("a/b", "refs/pr/3")),
+        ("https://huggingface.co/a/b/commit/0a1b", ("a/b", "0a1b")),
+        ("https://huggingface.co/a/b/blob/main/config.json", ("a/b", "main")),
+        ("hf://a", (None, None)),
+        ("hf://a/b/c", (None, None)),
+        ("hf://datasets/a/b", (None, None)),
+        ("../b", (None, None)),
+        ("https://huggingface.co.example/a/b", (None, None)),
+    ],
+)
+def test_model_ids_as_people_write_them(text, expected):
+    assert parse_model_id(text) == expected

@@ -23,7 +23,7 @@ def test_generation_follows_the_logits_across_batches_and_ends_with_the_context(
     assert len(PROMPT) > BATCH
     with open_model(path, threads=1, exact=True, context=len(PROMPT) + 5) as model:
         made = model.generate(PROMPT, budget=4)
-        logits = model.logits([*PROMPT, *made.ids])
+        logits = np.concatenate(list(model.logit_batches([*PROMPT, *made.ids])))
         assert len(model.generate(PROMPT, budget=100).ids) == 6
     assert (len(made.ids), made.stopped) == (4, False)
     np.testing.assert_array_equal(logits.argmax(axis=1)[len(PROMPT) - 1 : -1], made.ids)

@@ -16,9 +16,10 @@ from ggufpress.text.chat.roles import Roles, find_roles, rendered_chats
 from ggufpress.text.count.counting import count_rows
 from ggufpress.text.load import open_tokenizer
 from ggufpress.text.trust import Trust
-from ggufpress.validate.chat.checks import chat_checks
 from ggufpress.validate.vocab.choose import choose_vocab
+from ggufpress.validate.vocab.pair import VocabSource
 from ggufpress.validate.vocab.probes import ProbeOptions
+from support.gate import checks_of, subject_of
 
 from .parts import llama_cpp_tree
 
@@ -146,10 +147,8 @@ class File:
     @classmethod
     def of(cls, source, folder):
         options = replace(OPTIONS, chats=rendered_chats(source.tokenizer, source.roles))
-        choice = choose_vocab(
-            source.tokenizer, TokenizerTable(), name="test", architecture="llama", rows=None, vocab_only=True,
-            roles=source.roles.tokens, options=options,
-        )  # fmt: skip
+        vocab = VocabSource(source.tokenizer, TokenizerTable(), source.roles.tokens, options)
+        choice = choose_vocab(vocab, name="test", architecture="llama", rows=None, vocab_only=True)
         return cls(source, {"general.architecture": string("llama"), **choice.metadata}, folder)
 
     def changed(self, changes):
@@ -167,11 +166,8 @@ class File:
         return path
 
     def checks(self):
-        tokenizer, roles = self.source.tokenizer, self.source.roles
-        checks = chat_checks(
-            self.write(), tokenizer, TokenizerTable(), roles, options=OPTIONS, scratch=self.folder
-        )
-        return {check.name: check for check in checks}
+        subject = subject_of(self.source.tokenizer, self.folder, roles=self.source.roles, path=self.write())
+        return checks_of(subject, "chat")
 
 
 @contextmanager

@@ -6,11 +6,10 @@ from unittest.mock import patch
 
 from tokenizers import Tokenizer
 
-from ggufpress.convert.architectures import map_model
+from ggufpress.convert.mapping.families import map_model
 from ggufpress.core.source import FolderFiles
-from ggufpress.validate.mapping import comparison, proof
-
-PLENTY = 8 << 30
+from ggufpress.validate.mapping import comparison
+from support.gate import PLENTY, checks_of, subject_of, tokenizer_of
 
 
 def mapped(folder):
@@ -27,13 +26,9 @@ def prove(folder, scratch, model=None, memory=PLENTY, own_child=False):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    ids_alone = tokenizer_of(lambda text: tokenizer.encode(text).ids)
+    subject = subject_of(
+        ids_alone, scratch, files=FolderFiles(folder), model=model or mapped(folder), memory=memory
+    )
     with nullcontext() if own_child else in_this_process():
-        return proof.source_outputs(
-            model or mapped(folder),
-            FolderFiles(folder),
-            vocab={},
-            encode=lambda text: tokenizer.encode(text).ids,
-            scratch=scratch,
-            threads=1,
-            memory=memory,
-        )
+        return checks_of(subject, "mapping")["source_outputs"]

@@ -11,12 +11,11 @@ from ggufpress.convert.quantize.shards import plan_files
 from ggufpress.convert.quantize.write import write_files
 from ggufpress.formats.header import f32, i32, string, u32
 from ggufpress.formats.header_reader import read_header
-from ggufpress.formats.imatrix import Activations, ImportanceMatrix
+from ggufpress.formats.imatrix import Activations, ImportanceMatrix, imatrix_metadata
 from ggufpress.formats.mapped import MappedModel, MappedTensor
 from ggufpress.formats.output import Output
 from ggufpress.formats.quants import FILE_TYPES
 from ggufpress.runtime.library import llama
-from ggufpress.validate.quants.stored import open_output
 
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>", "<|turn|>"]
 TOKENS = [*SPECIAL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256))]
@@ -97,10 +96,14 @@ def write_quants(model, folder, quants, *, vocab=VOCAB, imatrix=None, kernels="g
     plans = plan_types(model, mixes, imatrix or False)
     files, outputs = {}, {}
     for mix in mixes:
-        metadata = {**model.metadata, **vocab}
+        metadata = {
+            **model.metadata,
+            **vocab,
+            **(imatrix_metadata(imatrix, "matrix.gguf") if imatrix else {}),
+        }
         headers = plan_files("model", mix, metadata, plans[mix.name], **{"split_size": None} | splitting)
         files |= {folder / name: header for name, header in headers.items()}
-        outputs[mix.name] = Output(mix.name, tuple(folder / name for name in headers), bool(imatrix))
+        outputs[mix.name] = Output(mix.name, tuple(folder / name for name in headers))
     write_files(model, files, threads=2, kernels=kernels, imatrix=imatrix)
     return outputs
 
@@ -130,7 +133,7 @@ def llama_quantize(source, target, quant, imatrix=None):
 
 def overwrite(output, name, data, offset=0):
     """Damage a tensor in place."""
-    tensor = open_output(output).tensors[name]
+    tensor = output.tensors[name]
     with tensor.path.open("r+b") as file:
         file.seek(tensor.start + offset)
         file.write(data)

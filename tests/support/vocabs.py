@@ -5,6 +5,7 @@ import shutil
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 
 from ggufpress.core.source import FolderFiles
 from ggufpress.formats.header import Header, encode_header, string
@@ -13,10 +14,12 @@ from ggufpress.recipes.tokenizer_table import TokenizerTable
 from ggufpress.text.load import open_tokenizer
 from ggufpress.text.settings import read_settings
 from ggufpress.text.trust import Trust
-from ggufpress.validate.vocab.checks import vocab_checks
+from ggufpress.validate.gate import BEFORE_WEIGHTS
 from ggufpress.validate.vocab.choose import choose_vocab
-from ggufpress.validate.vocab.mend import mend_metadata
+from ggufpress.validate.vocab.pair import VocabSource
 from ggufpress.validate.vocab.probes import ProbeOptions
+from ggufpress.validate.vocab.repair import repaired_metadata
+from support.gate import checks_of, subject_of
 
 CLASSES = Path(__file__).with_name("classes")
 VECTOR_SEPARATOR = "\n__ggml_vocab_test__\n"
@@ -33,24 +36,32 @@ class Vocab:
     options: ProbeOptions = field(default_factory=ProbeOptions)
 
     @property
-    def _context(self):
-        return {"roles": self.roles, "options": self.options}
+    def source(self):
+        return VocabSource(self.tokenizer, self.table, self.roles, self.options)
 
     def choose(self, name="model", rows=None, vocab_only=False):
         facts = {"name": name, "architecture": "llama", "rows": rows, "vocab_only": vocab_only}
-        return choose_vocab(self.tokenizer, self.table, **facts, **self._context)
+        return choose_vocab(self.source, **facts)
 
     def write(self, metadata):
         path = self.scratch / "vocab.gguf"
         path.write_bytes(encode_header(header_of(metadata)))
         return path
 
-    def check(self, metadata):
-        checks = vocab_checks(self.write(metadata), self.tokenizer, self.table, **self._context)
-        return {check.name: check for check in checks}
+    def check(self, metadata, roles=None):
+        """With the source's whole `roles`, chats are judged too."""
+        subject = subject_of(
+            self.tokenizer,
+            self.scratch,
+            recipe={"tokenizer": self.table},
+            roles=roles or SimpleNamespace(tokens=self.roles),
+            probes=self.options,
+            path=self.write(metadata),
+        )
+        return checks_of(subject, *BEFORE_WEIGHTS if roles else ["vocabulary"])
 
-    def mend(self, metadata):
-        return mend_metadata(header_of(metadata), self.tokenizer, self.table, **self._context)
+    def repair(self, metadata):
+        return repaired_metadata(header_of(metadata), self.source)
 
 
 def header_of(metadata):

@@ -14,7 +14,7 @@ DEFAULT, TOOL_USE = "default", "tool_use"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # For a whole batch. The sandbox's own limit on each chat comes first, unless it is stuck in C.
 MAX_BATCH_SECONDS = 60
-ADVICE = "Mend the template, or restore it from its origin."
+ADVICE = "Fix the template, or restore it from its origin."
 
 
 @dataclass(frozen=True)

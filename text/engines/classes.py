@@ -110,7 +110,7 @@ def _blaming_the_class() -> Iterator[None]:
         yield
     except ChildFailed as failure:
         raise SourceError(
-            failure.cause, f"Mend the class, or install what it imports. {WITHOUT_CODE}"
+            failure.cause, f"Fix the class, or install what it imports. {WITHOUT_CODE}"
         ) from None
 
 

@@ -20,7 +20,7 @@ from ...formats.mapped import TOKEN_TYPES, IgnoredSetting, MappedModel
 from ...runtime.model import open_model
 from .distance import MAX_KL, Distance, measure
 from .inputs import Input
-from .reference import Source, save_answers
+from .reference import Checkpoint, save_answers
 
 CONTEXT_STEP = 256  # llama.cpp rounds a context up to this.
 
@@ -54,11 +54,13 @@ def compare_with_source(
     def run(model: MappedModel, changes: Mapping[str, Any]) -> Comparison:
         write_f32(model, vocab, scratch / "proof.gguf", threads)
         contexts = _contexts(model, inputs)
-        saved = _save_truths(source, changes, [(), *contexts.values()], inputs, scratch, threads)
+        saved = _save_references(source, changes, [(), *contexts.values()], inputs, scratch, threads)
         for context, ignored in contexts.items():
-            truths = [np.load(saved[names], mmap_mode="r") for names in dict.fromkeys([_names(ignored), ()])]
+            references = [
+                np.load(saved[names], mmap_mode="r") for names in dict.fromkeys([_names(ignored), ()])
+            ]
             with open_model(scratch / "proof.gguf", threads=threads, exact=True, context=context) as running:
-                distances = measure(model.kind, running, inputs, pooling, truths)
+                distances = measure(model.kind, running, inputs, pooling, references)
             if not distances[0].close:
                 break
         return Comparison(distances[0], distances[-1], ignored)
@@ -99,8 +101,8 @@ def _contexts(model: MappedModel, inputs: Sequence[Input]) -> dict[int, Settings
     return {context: tuple(s for s in model.ignored if context > s.above_context) for context in contexts}
 
 
-def _save_truths(
-    source: Source,
+def _save_references(
+    source: Checkpoint,
     changes: Mapping[str, Any],
     variants: Sequence[Settings],
     inputs: Sequence[Input],
@@ -124,8 +126,9 @@ def _names(settings: Sequence[IgnoredSetting]) -> tuple[str, ...]:
     return tuple(setting.name for setting in settings)
 
 
-def _source(model: MappedModel, files: SourceFiles) -> Source:
+def _source(model: MappedModel, files: SourceFiles) -> Checkpoint:
     written = read_json(files, "config.json")
     packing = read_packing(files, written)
     paths = tuple(files.fetch(name) for name in model.weight_files)
-    return Source(model.kind, *text_config(written), paths, packing.blocks if packing else ())
+    source = Checkpoint(model.kind, *text_config(written), paths)
+    return replace(source, packing=packing.name, blocks=packing.blocks) if packing else source

@@ -2,16 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ...convert.checkpoint.lazy import Array
 from ...formats.mapped import ModelKind
 from ...runtime.model import Model
+from ..metrics import cosines, kl_divergence, log_softmax
 from .inputs import Input
-
-Array = NDArray[Any]
 
 MAX_KL = 1e-4
 MIN_COSINE = 0.999
@@ -32,21 +30,25 @@ class Distance:
 
 
 def measure(
-    kind: ModelKind, model: Model, inputs: Sequence[Input], pooling: str, truths: Sequence[Array]
+    kind: ModelKind, model: Model, inputs: Sequence[Input], pooling: str, references: Sequence[Array]
 ) -> list[Distance]:
-    """Run the model once, and compare it with each of `truths`: the rows that transformers gave."""
+    """Run the model once, and compare it with each of `references`: the rows that transformers gave."""
     if kind == "reranker":
         scores = np.stack([model.pooled(each.ids) for each in inputs])
-        return [_score_distance(truth, scores) for truth in truths]
+        return [_score_distance(reference, scores) for reference in references]
     if kind == "embedding":
         pooled = np.stack([model.pooled(each.ids) for each in inputs])
         states = np.concatenate([model.token_states(each.ids) for each in inputs])
-        return [_embedding_distance(_pool(truth, inputs, pooling), pooled, truth, states) for truth in truths]
-    divergences = [
-        [_divergence(_log_softmax(truth[row]), found) for truth in truths]
-        for row, found in enumerate(map(_log_softmax, _logits(model, inputs[0])))
-    ]
-    return [_kl_distance(by_token) for by_token in np.transpose(divergences)]
+        return [
+            _embedding_distance(_pool(reference, inputs, pooling), pooled, reference, states)
+            for reference in references
+        ]
+    divergences: list[list[float]] = [[] for _ in references]
+    for row, logits in enumerate(_logits(model, inputs[0])):
+        found = log_softmax(logits.astype(np.float64))
+        for by_token, reference in zip(divergences, references, strict=True):
+            by_token.append(abs(kl_divergence(log_softmax(reference[row].astype(np.float64)), found)))
+    return [_kl_distance(np.array(by_token)) for by_token in divergences]
 
 
 def _kl_distance(by_token: Array) -> Distance:
@@ -62,16 +64,6 @@ def _logits(model: Model, given: Input) -> Iterator[Array]:
     return (row for position, row in enumerate(rows) if position in wanted)
 
 
-def _log_softmax(logits: Array) -> Array:
-    shifted: Array = logits.astype(np.float64) - logits.max()
-    shifted -= np.log(np.exp(shifted).sum())
-    return shifted
-
-
-def _divergence(truth: Array, found: Array) -> float:
-    return abs(float((np.exp(truth) * (truth - found)).sum()))
-
-
 def _pool(states: Array, inputs: Sequence[Input], pooling: str) -> Array:
     texts = np.split(states, np.cumsum([len(each.ids) for each in inputs])[:-1])
     return np.stack(
@@ -79,16 +71,9 @@ def _pool(states: Array, inputs: Sequence[Input], pooling: str) -> Array:
     )
 
 
-def _cosines(truth: Array, found: Array) -> Array:
-    truth, found = truth.astype(np.float64), found.astype(np.float64)
-    lengths = np.linalg.norm(truth, axis=1) * np.linalg.norm(found, axis=1)
-    cosines: Array = (truth * found).sum(axis=1) / np.maximum(lengths, 1e-300)
-    return cosines
-
-
 def _embedding_distance(true_pooled: Array, pooled: Array, true_states: Array, states: Array) -> Distance:
-    cosine = round(float(_cosines(true_pooled, pooled).min()), 8)
-    by_token = round(float(_cosines(true_states, states).mean()), 8)
+    cosine = round(float(cosines(true_pooled.astype(np.float64), pooled.astype(np.float64)).min()), 8)
+    by_token = round(float(cosines(true_states.astype(np.float64), states.astype(np.float64)).mean()), 8)
     return Distance(
         {"cosine": cosine, "token_cosine": by_token},
         cosine > MIN_COSINE and by_token > MIN_TOKEN_COSINE,
@@ -97,9 +82,9 @@ def _embedding_distance(true_pooled: Array, pooled: Array, true_states: Array, s
     )
 
 
-def _score_distance(truth: Array, scores: Array) -> Distance:
-    difference = _rounded(np.abs(truth - scores).max())
-    allowed = MAX_SCORE_ERROR * max(1.0, float(np.abs(truth).max()))
+def _score_distance(reference: Array, scores: Array) -> Distance:
+    difference = _rounded(np.abs(reference - scores).max())
+    allowed = MAX_SCORE_ERROR * max(1.0, float(np.abs(reference).max()))
     text = f"a difference in scores of up to {difference:.2g}"
     return Distance({"score_difference": difference}, difference < allowed, text, f"under {allowed:.2g}")
 

@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from ...convert.checkpoint.containers import read_stored
 from ...convert.checkpoint.defaults import resolve_config
 from ...convert.checkpoint.select import config_files
 from ...convert.checkpoint.stored import Stored
-from ...convert.checkpoint.weights import NOT_TEXT, plain_name, read_stored
+from ...convert.checkpoint.weights import NOT_TEXT, plain_name
 from ...convert.mapping.families import text_config
 from ...core.documents import read_json
 from ...core.files import write_atomically
@@ -142,4 +143,4 @@ def _leading_part(original: MappedTensor, small: MappedTensor) -> MappedTensor:
     def read(start: int, stop: int) -> Any:
         return np.ascontiguousarray(original.read(start, stop)[:, : small.shape[-1]])
 
-    return MappedTensor(small.name, small.shape, original.derivation, read, original.row_group)
+    return MappedTensor(small.name, small.shape, original.derivation, read)

@@ -1,13 +1,10 @@
 """The token ids on which the two sides are compared."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.resources import files
 
-from ...formats.mapped import ModelKind
+from ...formats.mapped import ModelKind, predicts_tokens
+from ..quants.evaluation import Encoder, builtin_prose
 from .plan import TOKENS
-
-Encoder = Callable[[str], list[int]]
 
 QUERY = "How did the town protect itself from the river?"
 PASSAGES = 4
@@ -29,7 +26,7 @@ class Input:
 
 def make_inputs(kind: ModelKind, encode: Encoder, tokens: int, vocabulary: int) -> list[Input]:
     """One input of `tokens` ids. A model that answers once for each input gets some short ones too."""
-    prose = (files(__package__.rpartition(".")[0]) / "texts" / "prose.txt").read_text(encoding="utf-8")
+    prose = builtin_prose()
 
     def fitted(ids: list[int]) -> tuple[int, ...]:
         # An excerpt lacks the later rows. Their ids go to its upper half, away from the special tokens.
@@ -38,7 +35,7 @@ def make_inputs(kind: ModelKind, encode: Encoder, tokens: int, vocabulary: int) 
         return tuple(token if token < vocabulary else half + token % half for token in ids)
 
     long = encode(prose * (1 + tokens // len(prose.split())))
-    if kind in ("causal", "seq2seq"):
+    if predicts_tokens(kind):
         return [Input(fitted(long))]
     texts = [long, *(encode(passage) for passage in prose.split("\n\n")[:PASSAGES])]
     if kind == "embedding":

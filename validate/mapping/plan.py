@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...formats.mapped import MappedModel, MappedTensor
+from ...formats.mapped import MappedModel, MappedTensor, predicts_tokens
 
 F32_BYTES = 4
 TOKENS = 512
@@ -140,7 +140,7 @@ def _memory(model: MappedModel, part: Part, tokens: int) -> int:
 
 
 def _answer_bytes(model: MappedModel, part: Part) -> int:
-    return F32_BYTES * TOKENS * part.vocabulary if model.kind in ("causal", "seq2seq") else 0
+    return F32_BYTES * TOKENS * part.vocabulary if predicts_tokens(model.kind) else 0
 
 
 def _bytes(model: MappedModel, part: Part, only: str = "") -> int:

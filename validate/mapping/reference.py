@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...convert.checkpoint.defaults import transformers_config
+from ...convert.checkpoint.scales import Blocks
 from ...core.child import ChildFailed
 from ...formats.mapped import ModelKind
 from .inputs import Input
@@ -24,18 +25,19 @@ MODEL_CLASSES = {
 
 
 @dataclass(frozen=True)
-class Source:
+class Checkpoint:
     """`settings` is the text model's part of config.json. `blocks` are the sizes of a packing's blocks."""
 
     kind: ModelKind
     config_type: str
     settings: dict[str, Any]
     paths: tuple[Path, ...]
-    blocks: tuple[tuple[int, int], ...]
+    packing: str | None = None
+    blocks: Blocks = ()
 
 
 def save_answers(
-    source: Source, changes: Mapping[str, Any], inputs: Sequence[Input], path: Path, threads: int
+    source: Checkpoint, changes: Mapping[str, Any], inputs: Sequence[Input], path: Path, threads: int
 ) -> None:
     """Save the logits, token states or scores of all inputs as the rows of one array."""
     import torch
@@ -48,7 +50,7 @@ def save_answers(
     np.save(path, answers[0] if len(answers) == 1 else np.concatenate(answers))
 
 
-def _load(source: Source, changes: Mapping[str, Any]) -> Any:
+def _load(source: Checkpoint, changes: Mapping[str, Any]) -> Any:
     import torch
     import transformers
 
@@ -59,7 +61,7 @@ def _load(source: Source, changes: Mapping[str, Any]) -> Any:
     model, loading = getattr(transformers, classes)[type(config)].from_pretrained(
         None,
         config=config,
-        state_dict=load_state(source.paths, source.blocks),
+        state_dict=load_state(source.paths, source.packing, source.blocks),
         dtype=torch.float32,
         attn_implementation="eager",  # The others leave out softcaps and sinks.
         experts_implementation="eager",

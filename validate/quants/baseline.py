@@ -8,14 +8,17 @@ import numpy as np
 
 from ...convert.quantize.scratch import estimated_size, stored_quant, write_scratch_model
 from ...core.child import ChildFailed
+from ...core.documents import read_user_text
 from ...core.events import step
-from ...formats.header import Metadata
-from ...formats.mapped import MappedModel
+from ...formats.header import Header
+from ...formats.mapped import MappedModel, predicts_tokens
 from ...formats.output import Output
-from ...recipes.quant_tables import QualityTable
+from ...formats.vocab import vocabulary_keys
+from ...recipes.quant_tables import QUALITY_TOKENS, QualityTable
 from ...runtime.ggml import Floats
 from ...runtime.model import BATCH
-from .trial import BadResults, Trial
+from ..subject import Subject
+from .evaluation import BadResults, Evaluation, builtin_prose, make_evaluation
 
 # A model is trained if its perplexity on ordinary prose is under this share of its vocabulary's size.
 TRAINED_PERPLEXITY = 0.01
@@ -29,6 +32,7 @@ class Baseline:
 
     quant: str
     source: Output | None
+    evaluation: Evaluation
     batches: tuple[Path, ...]
     perplexity: float | None
     trained: bool | None
@@ -54,32 +58,31 @@ def scratch_bytes(
 
 
 def find_baseline(
-    model: MappedModel,
-    sound: Sequence[Output],
-    trial: Trial,
-    prose: Trial,
-    vocab: Metadata,
-    folder: Path,
-    *,
-    threads: int,
-    memory: int,
+    subject: Subject, model: MappedModel, sound: Sequence[Output], folder: Path
 ) -> Baseline | str:
     """The baseline, or the reason why there is none. A `sound` output of its type saves a scratch file."""
+    table, threads, memory = subject.recipe.quality, subject.threads, subject.memory
+    text = read_user_text(table.text) if table.text else builtin_prose()
+    evaluation = make_evaluation(model.kind, Header(model.metadata), text, subject.encode, table.tokens)
+    # Whatever text the recipe names, ordinary prose tells whether the model is trained.
+    prose = make_evaluation(
+        model.kind, Header(model.metadata), builtin_prose(), subject.encode, QUALITY_TOKENS
+    )
     if not (quant := _first_fitting(model, (stored_quant(model), "BF16", "Q8_0"), memory)):
         return f"No baseline fits in the {memory / 2**20:,.0f} MiB of memory allowed, not even Q8_0."
     source = next((output for name in (quant, "F32") for output in sound if output.quant == name), None)
     paths = source.paths if source else (folder / "baseline.gguf",)
     try:
         if source is None:
-            write_scratch_model(model, vocab, quant, paths[0], threads)
+            write_scratch_model(model, vocabulary_keys(subject.metadata), quant, paths[0], threads)
         with step(f"Running the {quant} baseline"):
-            batches = _keep(trial.answers(paths, threads), folder)
-            answers = map(np.load, batches) if prose == trial else prose.answers(paths, threads)
+            batches = _keep(evaluation.answers(paths, threads), folder)
+            answers = map(np.load, batches) if prose == evaluation else prose.answers(paths, threads)
             perplexity = prose.perplexity(answers) if prose.predicts_tokens else None
     except (ChildFailed, BadResults) as error:
         return f"The {quant} baseline does not run: {error.cause}"
     trained = None if perplexity is None else perplexity < TRAINED_PERPLEXITY * model.embedding_rows
-    return Baseline(source.quant if source else quant, source, batches, perplexity, trained)
+    return Baseline(source.quant if source else quant, source, evaluation, batches, perplexity, trained)
 
 
 def _keep(answers: Iterator[Floats], folder: Path) -> tuple[Path, ...]:
@@ -95,4 +98,4 @@ def _first_fitting(model: MappedModel, quants: Sequence[str], memory: int) -> st
 
 
 def _logit_bytes(model: MappedModel | None, rows: int) -> int:
-    return 4 * rows * model.embedding_rows if model and model.kind in ("causal", "seq2seq") else 0
+    return 4 * rows * model.embedding_rows if model and predicts_tokens(model.kind) else 0

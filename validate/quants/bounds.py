@@ -43,7 +43,7 @@ class Difference:
     fault: str = ""
 
 
-class Truth:
+class SourceRows:
     """One chunk of mapped rows."""
 
     def __init__(self, rows: Floats) -> None:

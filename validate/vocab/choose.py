@@ -7,41 +7,31 @@ from ...convert.vocab.entries import visible_tokens, vocab_entries
 from ...convert.vocab.metadata import vocab_metadata
 from ...convert.vocab.size import PLACEHOLDER, fit_size, list_tokens, tokens_in_use
 from ...core.events import step
-from ...core.tokenizer import Tokenizer
 from ...formats import vocab as keys
 from ...formats.header import Header
-from ...formats.vocab import TokenRoles, VocabChoice
-from ...recipes.tokenizer_table import TokenizerTable
-from .limits import SPACE_PREFIX
-from .probes import ProbeOptions
-from .trial import Hearing, Trial, best_trial
+from ...formats.vocab import VocabChoice
+from ..limits.sentence_piece import space_prefix
+from .pair import VocabSource
+from .search import Candidate, best_candidate
 
 
 def choose_vocab(
-    tokenizer: Tokenizer,
-    table: TokenizerTable,
-    *,
-    name: str,
-    architecture: str,
-    rows: int | None,
-    vocab_only: bool,
-    roles: TokenRoles,
-    options: ProbeOptions,
+    source: VocabSource, *, name: str, architecture: str, rows: int | None, vocab_only: bool
 ) -> VocabChoice:
     """The best encoding found, even if it has faults: the gate reports those."""
-    hearing = Hearing(tokenizer, table, roles, options)
+    tokenizer, table, roles = source.tokenizer, source.table, source.roles
     size, size_notes = fit_size(tokenizer, table, roles, rows, vocab_only)
     with step("Choosing the vocabulary's encoding"):
         entries = vocab_entries(tokenizer, table, roles, size)
-        best = best_trial(hearing, entries, architecture)
+        best = best_candidate(source, entries, architecture)
         metadata = vocab_metadata(tokenizer, entries, best.encoding, roles, name)
-    notes = (*size_notes, *disclosures(hearing, best, Header(metadata), name), *_hidden_tokens(hearing, size))
+    notes = (*size_notes, *_disclosures(source, best, Header(metadata), name), *_hidden_tokens(source, size))
     return VocabChoice(metadata, notes)
 
 
-def disclosures(hearing: Hearing, best: Trial, header: Header, name: str) -> Iterator[str]:
-    pre, definition = header.get(keys.PRE), hearing.tokenizer.definition
-    if hearing.table.pre:
+def _disclosures(source: VocabSource, best: Candidate, header: Header, name: str) -> Iterator[str]:
+    pre, definition = header.get(keys.PRE), source.tokenizer.definition
+    if source.table.pre:
         caution = (
             " Older versions of llama.cpp give wrong ids for it." if definition.kind == "spm_bpe" else ""
         )
@@ -60,7 +50,7 @@ def disclosures(hearing: Hearing, best: Trial, header: Header, name: str) -> Ite
             f"general.name is {written!r} and not {name!r}: words in the name decide whether llama.cpp "
             "strips white space beside special tokens."
         )
-    limited = best.outcome and any(SPACE_PREFIX in found for found in best.outcome.ids.values())
+    limited = best.outcome and any(space_prefix in found for found in best.outcome.ids.values())
     if limited and definition.space_prefix == "first":
         yield (
             'pre = "sarvam-moe" in the recipe would match the source\'s leading spaces, '
@@ -68,10 +58,10 @@ def disclosures(hearing: Hearing, best: Trial, header: Header, name: str) -> Ite
         )
 
 
-def _hidden_tokens(hearing: Hearing, size: int) -> Iterator[str]:
-    tokenizer = hearing.tokenizer
-    known = tokens_in_use(tokenizer, hearing.roles) | visible_tokens(
-        tokenizer.definition, hearing.table, hearing.roles
+def _hidden_tokens(source: VocabSource, size: int) -> Iterator[str]:
+    tokenizer = source.tokenizer
+    known = tokens_in_use(tokenizer, source.roles) | visible_tokens(
+        tokenizer.definition, source.table, source.roles
     )
     hidden = [
         token.id

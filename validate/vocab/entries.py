@@ -13,9 +13,9 @@ from ...core.tokenizer import Definition
 from ...formats import vocab as keys
 from ...formats.header import Header, f32
 from ...formats.report import Effect
-from ...text.rivals import scores_fall
+from ...text.differences import scores_fall
 from ...text.spelling import SPACE_MARK
-from .trial import Hearing
+from .pair import VocabSource
 
 # Added tokens get renamed. More plain tokens than this do not differ by damage, but by training.
 DAMAGED_TOKENS = 16
@@ -42,9 +42,9 @@ def array(header: Header, key: str) -> Sequence[Any]:
     return value if isinstance(value, tuple) else ()
 
 
-def mismatches(header: Header, hearing: Hearing, entries: Entries) -> Iterator[Mismatch]:
+def mismatches(header: Header, source: VocabSource, entries: Entries) -> Iterator[Mismatch]:
     """`entries` are what ggufpress would write for a file of as many tokens."""
-    definition = hearing.tokenizer.definition
+    definition = source.tokenizer.definition
     model = header.get(keys.MODEL)
     if model != MODELS[definition.kind] and not (definition.kind == "spm_bpe" and model in BPE_MODELS):
         yield Mismatch(
@@ -53,14 +53,14 @@ def mismatches(header: Header, hearing: Hearing, entries: Entries) -> Iterator[M
             f"The file's tokenizer is {model!r}, which cannot run a {definition.kind} vocabulary.",
         )
         return
-    yield from _tokens(header, hearing, entries)
-    yield from _types(header, hearing, entries)
+    yield from _tokens(header, source, entries)
+    yield from _types(header, source, entries)
     yield from _merges(header, definition) if model in BPE_MODELS else _scores(header, definition, entries)
     if model == "t5" and bytes(
         byte & 0xFF for byte in array(header, keys.CHARSMAP) if isinstance(byte, int)
     ) != charsmap(definition):
         yield Mismatch(keys.CHARSMAP, "", "The normalizer's character map is not the source's.")
-    yield from _special_ids(header, hearing)
+    yield from _special_ids(header, source)
     yield from _own_keys(header, definition)
 
 
@@ -85,11 +85,11 @@ def misspelled(header: Header, definition: Definition, entries: Entries) -> list
     ]
 
 
-def made_for_another(header: Header, hearing: Hearing, entries: Entries) -> str | None:
+def made_for_another(header: Header, source: VocabSource, entries: Entries) -> str | None:
     """Why the file's tensors cannot be meant for the source's vocabulary; None if they can."""
-    tokenizer, tokens = hearing.tokenizer, array(header, keys.TOKENS)
+    tokenizer, tokens = source.tokenizer, array(header, keys.TOKENS)
     definition = tokenizer.definition
-    if lacking := undroppable(tokenizer, hearing.table, hearing.roles, len(entries.tokens)):
+    if lacking := undroppable(tokenizer, source.table, source.roles, len(entries.tokens)):
         return f"It has {len(entries.tokens):,} tokens, and no row for {list_tokens(tokenizer, lacking)}."
     types = array(header, keys.TYPES)
     # Padding that the source has no token for is typed so, or is named as llama.cpp's script names it.
@@ -106,30 +106,30 @@ def made_for_another(header: Header, hearing: Hearing, entries: Entries) -> str 
     return None
 
 
-def _effect(hearing: Hearing, tokens: Sequence[int], otherwise: Effect) -> Effect:
-    return otherwise if tokens_in_use(hearing.tokenizer, hearing.roles).isdisjoint(tokens) else "chat"
+def _effect(source: VocabSource, tokens: Sequence[int], otherwise: Effect) -> Effect:
+    return otherwise if tokens_in_use(source.tokenizer, source.roles).isdisjoint(tokens) else "chat"
 
 
-def _tokens(header: Header, hearing: Hearing, entries: Entries) -> Iterator[Mismatch]:
-    tokenizer, tokens = hearing.tokenizer, array(header, keys.TOKENS)
+def _tokens(header: Header, source: VocabSource, entries: Entries) -> Iterator[Mismatch]:
+    tokenizer, tokens = source.tokenizer, array(header, keys.TOKENS)
     if wrong := misspelled(header, tokenizer.definition, entries):
         cause = f"Token {wrong[0]} is {tokens[wrong[0]]!r} in the file."
         # Ordinary text holds no markup, such as T5's sentinels.
         markup = {token.id for token in tokenizer.added_tokens if token.special}
-        effect = _effect(hearing, wrong, "rare" if markup.issuperset(wrong) else "text")
+        effect = _effect(source, wrong, "rare" if markup.issuperset(wrong) else "text")
         yield Mismatch(keys.TOKENS, entries.tokens[wrong[0]], cause, len(wrong), effect)
-    if lacking := undroppable(tokenizer, hearing.table, hearing.roles, len(tokens)):
+    if lacking := undroppable(tokenizer, source.table, source.roles, len(tokens)):
         cause = f"The file has {len(tokens):,} tokens, and lacks {list_tokens(tokenizer, lacking)}."
         yield Mismatch(
             keys.TOKENS,
             tokenizer.definition.tokens[lacking[0]],
             cause,
             len(lacking),
-            _effect(hearing, lacking, "rare"),
+            _effect(source, lacking, "rare"),
         )
 
 
-def _types(header: Header, hearing: Hearing, entries: Entries) -> Iterator[Mismatch]:
+def _types(header: Header, source: VocabSource, entries: Entries) -> Iterator[Mismatch]:
     tokens, types = array(header, keys.TOKENS), array(header, keys.TYPES)
     if len(types) != len(tokens):
         yield Mismatch(
@@ -151,11 +151,9 @@ def _types(header: Header, hearing: Hearing, entries: Entries) -> Iterator[Misma
         cause = f"Token {first}, {entries.tokens[first]!r}, is typed {found}, and should be {wanted}."
         # A marker that is printed or hidden wrongly still encodes as one token; a NORMAL one does not.
         broken = [
-            n
-            for n in wrong
-            if types[n] not in (*HIDDEN, TokenType.USER_DEFINED) or n in hearing.roles.visible
+            n for n in wrong if types[n] not in (*HIDDEN, TokenType.USER_DEFINED) or n in source.roles.visible
         ]
-        yield Mismatch(keys.TYPES, entries.tokens[first], cause, len(wrong), _effect(hearing, broken, "rare"))
+        yield Mismatch(keys.TYPES, entries.tokens[first], cause, len(wrong), _effect(source, broken, "rare"))
 
 
 def _merges(header: Header, definition: Definition) -> Iterator[Mismatch]:
@@ -207,10 +205,10 @@ def _scores(header: Header, definition: Definition, entries: Entries) -> Iterato
             yield Mismatch(keys.SCORES, entries.tokens[wrong[0]], cause, len(wrong))
 
 
-def _special_ids(header: Header, hearing: Hearing) -> Iterator[Mismatch]:
+def _special_ids(header: Header, source: VocabSource) -> Iterator[Mismatch]:
     """Only ids that the source gives are held against a file. Stop ids are a matter for the chat checks."""
-    tokenizer = hearing.tokenizer
-    ours = special_ids(tokenizer, hearing.roles)
+    tokenizer = source.tokenizer
+    ours = special_ids(tokenizer, source.roles)
     for role, own in tokenizer.special_ids.items():
         found = header.get(keys.id_key(role))
         if role in ours and found is not None and found not in (own, ours[role]):

@@ -7,8 +7,9 @@ from ...formats.report import Example, Limit
 from ...runtime.vocab import Case
 from ...text.engines.fast import normalizer_of
 from ...text.spelling import BYTE_TOKEN
+from ..limits.catalogue import CATALOGUE
+from ..limits.definition import RuntimeLimit
 from .judge import Judge, Verdicts
-from .limits import CATALOGUE, RuntimeLimit
 
 Explain = Callable[[Sequence[Case]], Verdicts]
 Show = Callable[[Judge, Case], Example]
@@ -65,8 +66,8 @@ def limits_met(judge: Judge, verdicts: Verdicts, explain: Explain, show: Show) -
 
 
 def ids_example(judge: Judge, case: Case) -> Example:
-    expected, actual = judge.truth.ids([case])[0], judge.ids([case])[0]
-    tokens = judge.scene.definition.tokens
+    expected, actual = judge.reference.ids([case])[0], judge.ids([case])[0]
+    tokens = judge.pair.definition.tokens
     return Example(
         text=case.text[:LONGEST_SHOWN],
         cause=_cause(judge, case)
@@ -75,13 +76,13 @@ def ids_example(judge: Judge, case: Case) -> Example:
         source_ids=tuple(expected[:LONGEST_SHOWN]),
         runtime_ids=tuple((actual or [])[:LONGEST_SHOWN]),
         source_pieces=tuple(tokens[token] for token in expected[:LONGEST_SHOWN]),
-        runtime_pieces=tuple(map(judge.scene.spelling, (actual or [])[:LONGEST_SHOWN])),
+        runtime_pieces=tuple(map(judge.pair.spelling, (actual or [])[:LONGEST_SHOWN])),
     )
 
 
 def decoding_example(judge: Judge, case: Case) -> Example:
     ids = judge.ids([case])[0] or []
-    decoded, wanted = judge.runtime.detokenize([ids])[0], judge.truth.tokenizer.decode([ids])[0]
+    decoded, wanted = judge.runtime.detokenize([ids])[0], judge.reference.tokenizer.decode([ids])[0]
     if decoded == wanted:
         cause = "The decoded text does not encode to the same ids again."
     else:
@@ -99,8 +100,8 @@ def _shrunk(judge: Judge, case: Case, found: tuple[RuntimeLimit, ...], explain: 
 
 
 def _cause(judge: Judge, case: Case) -> str:
-    definition, actual = judge.scene.definition, judge.ids([case])[0] or []
-    expected = judge.truth.ids([case])[0]
+    definition, actual = judge.pair.definition, judge.ids([case])[0] or []
+    expected = judge.reference.ids([case])[0]
     if case.add_special and not judge.explain([case._replace(add_special=False)]):
         return "The tokens around the text differ: check add_bos_token, add_eos_token and their ids."
     for token in definition.added:
@@ -128,5 +129,5 @@ def _cause(judge: Judge, case: Case) -> str:
         return "The source's normalizer changes this text, and llama.cpp has none for BPE."
     if definition.space_prefix != "never":
         return "The source puts a space before the text, which llama.cpp cannot do for byte-level BPE."
-    pre = judge.scene.header.get(keys.PRE, "default")
+    pre = judge.pair.header.get(keys.PRE, "default")
     return f"The pre-tokenizer {pre} splits it otherwise than the source does, or a merge differs."

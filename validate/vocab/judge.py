@@ -1,22 +1,18 @@
 """Comparing libllama with the source, text by text, and explaining each difference or leaving it a fault."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...convert.vocab.entries import visible_tokens
 from ...convert.vocab.size import tokens_in_use
-from ...core.tokenizer import Ids, Tokenizer
+from ...core.tokenizer import Ids
 from ...formats.header import Header, Metadata
-from ...formats.header_reader import read_header
-from ...formats.vocab import PREFIX, TokenRoles
-from ...recipes.tokenizer_table import TokenizerTable
+from ...formats.vocab import PREFIX
 from ...runtime.vocab import Case, VocabRuntime
-from .limits import RuntimeLimit
-from .readings import READINGS
-from .rewrites import REWRITES
-from .scene import Scene
-from .truth import truth_of
+from ..limits.catalogue import CATALOGUE
+from ..limits.definition import Reading, Rewrite, RuntimeLimit
+from .pair import VocabPair, VocabSource
+from .reference_ids import reference_ids
 
 # For each case that differs, the limits that explain it together. A fault has none.
 Verdicts = Mapping[Case, tuple[RuntimeLimit, ...]]
@@ -31,21 +27,19 @@ SEGMENT_TYPES = PREFIX + "token_type_count"
 class Judge:
     """Loads the file at `path`, whose header is `header`. A file that does not load is `ChildFailed`."""
 
-    def __init__(
-        self,
-        runtime: VocabRuntime,
-        path: Path,
-        header: Header,
-        tokenizer: Tokenizer,
-        table: TokenizerTable,
-        roles: TokenRoles,
-    ) -> None:
+    def __init__(self, runtime: VocabRuntime, path: Path, header: Header, source: VocabSource) -> None:
         self.runtime = runtime
-        self.truth = truth_of(tokenizer)
-        visible = visible_tokens(tokenizer.definition, table, roles)
-        self.scene = Scene(self.truth, header, runtime.load(path), visible, tokens_in_use(tokenizer, roles))
-        self._rewrites = [rewrite for make in REWRITES if (rewrite := make(self.scene))]
-        self._readings = [reading for make in READINGS if (reading := make(self.scene))]
+        self.reference = reference_ids(source.tokenizer)
+        visible = visible_tokens(source.tokenizer.definition, source.table, source.roles)
+        in_use = tokens_in_use(source.tokenizer, source.roles)
+        self.pair = VocabPair(self.reference, header, runtime.load(path), visible, in_use)
+        self._rewrites: list[tuple[RuntimeLimit, Rewrite]] = []
+        self._readings: list[tuple[RuntimeLimit, Reading]] = []
+        for limit in sorted(CATALOGUE, key=lambda limit: limit.order):
+            if limit.rewrite and (rewrite := limit.rewrite(self.pair)):
+                self._rewrites.append((limit, rewrite))
+            if limit.reading and (reading := limit.reading(self.pair)):
+                self._readings.append((limit, reading))
         self.answers: dict[Case, Ids | None] = {}
 
     def ids(self, cases: Sequence[Case]) -> list[Ids | None]:
@@ -54,10 +48,10 @@ class Judge:
         self.answers.update(zip(fresh, self.runtime.tokenize(fresh), strict=True))
         return [self.answers[case] for case in cases]
 
-    def take_over(self, earlier: "Judge") -> None:
+    def reuse_answers(self, earlier: "Judge") -> None:
         """Keep the answers that libllama gave for another file, if it cannot tell the two apart."""
-        if earlier.scene.loaded == self.scene.loaded and _read_keys(earlier.scene.header) == _read_keys(
-            self.scene.header
+        if earlier.pair.loaded == self.pair.loaded and _read_keys(earlier.pair.header) == _read_keys(
+            self.pair.header
         ):
             self.answers |= earlier.answers
 
@@ -78,11 +72,11 @@ class Judge:
         return verdicts
 
     def _differing(self, cases: Sequence[Case]) -> list[Case]:
-        rows = zip(cases, self.truth.ids(cases), self.ids(cases), strict=True)
+        rows = zip(cases, self.reference.ids(cases), self.ids(cases), strict=True)
         return [
             case
             for case, ids, actual in rows
-            if ids != actual and not self.truth.parses_regardless(case, ids)
+            if ids != actual and not self.reference.parses_regardless(case, ids)
         ]
 
     def _read(self, cases: Sequence[Case]) -> dict[Case, tuple[RuntimeLimit, ...]]:
@@ -101,12 +95,3 @@ def _read_keys(header: Header) -> Metadata:
         for key, value in header.metadata.items()
         if key.startswith(PREFIX) and key != SEGMENT_TYPES
     }
-
-
-@contextmanager
-def judging(
-    path: Path, tokenizer: Tokenizer, table: TokenizerTable, roles: TokenRoles, threads: int = 1
-) -> Iterator[Judge]:
-    """A judge of anyone's file, with a runtime of its own."""
-    with VocabRuntime(threads) as runtime:
-        yield Judge(runtime, path, read_header(path), tokenizer, table, roles)

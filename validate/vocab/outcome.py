@@ -7,9 +7,10 @@ from difflib import SequenceMatcher
 from ...core.tokenizer import Ids
 from ...runtime.vocab import Case
 from ...text.samples import natural_texts
+from ..limits.byte_bpe import inexact_regex
+from ..limits.definition import RuntimeLimit
 from .decoding import explain_decoding
 from .judge import Judge, Verdicts
-from .limits import INEXACT_REGEX, RuntimeLimit
 from .probes import ProbeOptions, cases_of, probe_texts
 
 # In each kind of natural text, an inexact regex must leave all but this share of the tokens as they are.
@@ -35,7 +36,7 @@ class Outcome:
 
     @property
     def inexact(self) -> bool:
-        return any(INEXACT_REGEX in found for found in self.ids.values())
+        return any(inexact_regex in found for found in self.ids.values())
 
     @property
     def rank(self) -> tuple[int, ...]:
@@ -44,19 +45,21 @@ class Outcome:
 
 
 def measure(judge: Judge, options: ProbeOptions, *, brief: bool = False) -> Outcome:
-    scene = judge.scene
-    by_spelling = sorted({*scene.loaded.stop_ids, *scene.retyped[True], *scene.retyped[False]})
+    pair = judge.pair
+    by_spelling = sorted({*pair.loaded.stop_ids, *pair.retyped[True], *pair.retyped[False]})
     spelled = [
-        form.format(scene.spelling(token)) for token in by_spelling for form in ("{}", "a{}b", "a {} b")
+        form.format(pair.spelling(token)) for token in by_spelling for form in ("{}", "a{}b", "a {} b")
     ]
-    cases = cases_of(dict.fromkeys([*probe_texts(judge.truth, options), *spelled]), judge.truth, brief)
+    cases = cases_of(
+        dict.fromkeys([*probe_texts(judge.reference, options), *spelled]), judge.reference, brief
+    )
     verdicts = judge.explain(cases)
     natural = {kind: Case(text) for kind, text in natural_texts().items()}
     shares = {
-        kind: share_affected(judge.truth.ids([case])[0], judge.ids([case])[0] or [])
+        kind: share_affected(judge.reference.ids([case])[0], judge.ids([case])[0] or [])
         for kind, case in natural.items()
     }
-    inexact = [shares[kind] for kind, case in natural.items() if INEXACT_REGEX in verdicts.get(case, ())]
+    inexact = [shares[kind] for kind, case in natural.items() if inexact_regex in verdicts.get(case, ())]
     chats = set(options.chats)
     barred = {
         limit
@@ -66,7 +69,7 @@ def measure(judge: Judge, options: ProbeOptions, *, brief: bool = False) -> Outc
         if not limit.allowed_in_chats
     }
     if max(inexact, default=0) >= NATURAL_BOUND:
-        barred.add(INEXACT_REGEX)
+        barred.add(inexact_regex)
     allowed = {case: found if barred.isdisjoint(found) else () for case, found in verdicts.items()}
     decoding = explain_decoding(judge, [case for case in cases if case == Case(case.text)])
     return Outcome(frozenset(cases), allowed, decoding, shares, frozenset(barred))
@@ -87,10 +90,12 @@ def without_avoidable(outcome: Outcome, best: Outcome | None) -> Outcome:
         return outcome
     shared = outcome.cases & best.cases
 
-    def judged(own: Verdicts, rival: Verdicts) -> Verdicts:
-        if (rival.keys() & shared) - own.keys():
+    def judged(own: Verdicts, alternative: Verdicts) -> Verdicts:
+        if (alternative.keys() & shared) - own.keys():
             return own
-        return {case: () if case in shared and case not in rival else found for case, found in own.items()}
+        return {
+            case: () if case in shared and case not in alternative else found for case, found in own.items()
+        }
 
     ids = judged(outcome.ids, best.ids)
     # Decoding starts from the file's own ids, so it compares only where both encode alike.

@@ -11,7 +11,7 @@ from ...convert.vocab.metadata import source_patterns
 from ...core.tokenizer import Definition
 from ...runtime.vocab import Case
 from ...text.samples import SPACES, WORDS, Dice, beside_tokens, hard_texts, natural_texts
-from .truth import Truth
+from .reference_ids import ReferenceIds
 
 SURROGATES = range(0xD800, 0xE000)
 UNASSIGNED = regex.compile(r"[\p{Cn}\p{Co}]")
@@ -31,24 +31,24 @@ class ProbeOptions:
     threads: int = field(default_factory=lambda: os.cpu_count() or 1)
 
 
-def probe_texts(truth: Truth, options: ProbeOptions) -> list[str]:
+def probe_texts(reference: ReferenceIds, options: ProbeOptions) -> list[str]:
     dice = Dice(options.seed)
-    definition = truth.tokenizer.definition
+    definition = reference.tokenizer.definition
     texts = [
         *hard_texts(options.seed),
         *natural_texts().values(),
         *beside_tokens([token.text for token in definition.added], options.seed),
-        *_from_vocabulary(truth, dice),
+        *_from_vocabulary(reference, dice),
         *_from_patterns(definition, dice),
         *options.corpus,
         *options.chats,
     ]
     if options.deep:
-        texts += _deep(truth, dice)
+        texts += _deep(reference, dice)
     return list(dict.fromkeys(texts))
 
 
-def cases_of(texts: Iterable[str], truth: Truth, brief: bool) -> list[Case]:
+def cases_of(texts: Iterable[str], reference: ReferenceIds, brief: bool) -> list[Case]:
     """Each text unframed with parsing on, and framed with parsing off; some in the other two ways as well.
 
     For plain text the second way tells no encodings apart, so a `brief` list leaves most of it to the gate.
@@ -57,29 +57,29 @@ def cases_of(texts: Iterable[str], truth: Truth, brief: bool) -> list[Case]:
     for place, text in enumerate(texts):
         sampled = place % ALL_FOUR_WAYS == 0
         cases.append(Case(text, False, True))
-        if sampled or not brief or truth.markup.search(text):
+        if sampled or not brief or reference.markup.search(text):
             cases.append(Case(text, True, False))
         if sampled:
             cases += [Case(text, True, True), Case(text, False, False)]
     return cases
 
 
-def _words(truth: Truth, tokens: Iterable[int]) -> list[str]:
+def _words(reference: ReferenceIds, tokens: Iterable[int]) -> list[str]:
     """A token may end inside a character, which leaves less of it or nothing."""
-    texts = (truth.tokenizer.token_bytes(token).decode(errors="ignore") for token in tokens)
+    texts = (reference.tokenizer.token_bytes(token).decode(errors="ignore") for token in tokens)
     return [text for text in texts if text]
 
 
-def _from_vocabulary(truth: Truth, dice: Dice) -> Iterator[str]:
-    definition = truth.tokenizer.definition
+def _from_vocabulary(reference: ReferenceIds, dice: Dice) -> Iterator[str]:
+    definition = reference.tokenizer.definition
     end = len(definition.scores) or len(definition.tokens)
-    sample = _words(truth, dice.choices(range(end), k=1200)) or [""]
+    sample = _words(reference, dice.choices(range(end), k=1200)) or [""]
     yield from (dice.mix(sample, 1, 4) for _ in range(400))
     # The last merges are the rarest, and only `ignore_merges` reaches tokens that no merges lead to.
     added = {token.id for token in definition.added}
     last = [token for token in range(end) if token not in added][-LAST_TOKENS:]
-    yield from _words(truth, last)
-    unmerged = _words(truth, truth.unmerged_tokens)
+    yield from _words(reference, last)
+    unmerged = _words(reference, reference.unmerged_tokens)
     yield from dice.sample(unmerged, min(len(unmerged), 60))
 
 
@@ -97,13 +97,13 @@ def _from_patterns(definition: Definition, dice: Dice) -> Iterator[str]:
         yield "".join(dice.mix(pool, 1, 2) for pool in dice.choices((literals, literals, WORDS, SPACES), k=3))
 
 
-def _deep(truth: Truth, dice: Dice) -> Iterator[str]:
-    definition = truth.tokenizer.definition
+def _deep(reference: ReferenceIds, dice: Dice) -> Iterator[str]:
+    definition = reference.tokenizer.definition
     letters = "".join(chr(code) for code in range(sys.maxunicode + 1) if code not in SURROGATES)
     yield from _packed(UNASSIGNED.findall(letters), 64)
     # What follows a character shows which class the runtime has put it in.
     yield from _packed([f"a{letter}'s {letter}1 " for letter in UNASSIGNED.sub("", letters)], 16)
-    words = _words(truth, range(len(definition.tokens)))
+    words = _words(reference, range(len(definition.tokens)))
     yield from _packed([f"{word}\n" for word in words], 8)
     pools = (words, words, SPACES, [token.text for token in definition.added] or WORDS)
     for _ in range(20_000):

@@ -12,17 +12,17 @@ from ...text.engines.fast import Step, assemble
 from ...text.samples import hard_texts, natural_texts
 from .outcome import NATURAL_BOUND
 from .rebuilt import steps_of, with_ascii_case
-from .truth import Truth
+from .reference_ids import ReferenceIds
 
 Distance = Callable[[Ids, Ids], float]
 Distances = dict[PreTokenizer, list[float]]
 
-# Each trial loads the whole vocabulary, so only the nearest few get one.
+# Each candidate loads the whole vocabulary, so only the nearest few are tried.
 NEAREST_TRIED = 4
 
 
-def structural_matches(truth: Truth, candidates: Sequence[PreTokenizer]) -> Iterator[PreTokenizer]:
-    own = _splitter(truth.tokenizer.definition.splitters)
+def structural_matches(reference: ReferenceIds, candidates: Sequence[PreTokenizer]) -> Iterator[PreTokenizer]:
+    own = _splitter(reference.tokenizer.definition.splitters)
     texts = [*natural_texts().values(), *hard_texts(0)[::4]]
     for pre in candidates:
         theirs = _splitter(steps_of(pre))
@@ -30,12 +30,15 @@ def structural_matches(truth: Truth, candidates: Sequence[PreTokenizer]) -> Iter
             yield pre
 
 
-def nearest(truth: Truth, candidates: Sequence[PreTokenizer], probes: Sequence[str]) -> list[PreTokenizer]:
+def nearest(
+    reference: ReferenceIds, candidates: Sequence[PreTokenizer], probes: Sequence[str]
+) -> list[PreTokenizer]:
     """By the ids that the source's vocabulary gives under each one's patterns."""
-    definition = truth.tokenizer.definition
-    own = truth.rebuilt.encoder(definition.splitters, definition.ignore_merges)
+    definition = reference.tokenizer.definition
+    own = reference.rebuilt.encoder(definition.splitters, definition.ignore_merges)
     encoders = {
-        pre: truth.rebuilt.encoder(with_ascii_case(steps_of(pre)), pre.ignore_merges) for pre in candidates
+        pre: reference.rebuilt.encoder(with_ascii_case(steps_of(pre)), pre.ignore_merges)
+        for pre in candidates
     }
 
     def distances(pres: Sequence[PreTokenizer], texts: Sequence[str], distance: Distance) -> Distances:
@@ -54,7 +57,7 @@ def nearest(truth: Truth, candidates: Sequence[PreTokenizer], probes: Sequence[s
 
 
 def _share_lost(expected: Ids, actual: Ids) -> float:
-    """Never more than the share that a trial would find affected, and much quicker to count."""
+    """Never more than the share that the gate would find affected, and much quicker to count."""
     return (Counter(expected) - Counter(actual)).total() / max(len(expected), 1)
 
 

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from ggufpress.convert.architectures import supported_architectures
+from ggufpress.convert.mapping.families import supported_architectures
 from ggufpress.convert.quantize.plan import Mix, plan_types
 from ggufpress.convert.quantize.write import write_files
 from ggufpress.formats.header import Header
+from ggufpress.formats.mapped import predicts_tokens
 from ggufpress.runtime.model import open_model
 from ggufpress.validate.mapping.comparison import bare_vocabulary
 from support.proofs import mapped, prove
@@ -154,7 +155,9 @@ def test_q4_k_m_loads_and_runs(name, tmp_path):
         model, {path: Header(bare_vocabulary(model) | model.metadata, tensors)}, threads=1, kernels="ggml"
     )
     with open_model(path, threads=1, exact=False, context=32) as running:
-        run = running.logits if model.kind in ("causal", "seq2seq") else running.pooled
-        first, second = run([5, 6, 7, 8]), run([9, 6, 7, 8])
+        first, second = (
+            next(running.logit_batches(ids)) if predicts_tokens(model.kind) else running.pooled(ids)
+            for ids in ([5, 6, 7, 8], [9, 6, 7, 8])
+        )
     assert np.isfinite(first).all()
     assert not np.allclose(first, second)

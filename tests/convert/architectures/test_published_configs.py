@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from ggufpress.convert.architectures import map_model
+from ggufpress.convert.mapping.families import map_model
 from ggufpress.core.errors import SourceError
 from ggufpress.validate.mapping.plan import plan_proof
 from support.packed_models import compressed_tensors_config

@@ -10,8 +10,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from ggufpress.convert.architectures import map_model
 from ggufpress.convert.checkpoint import select
+from ggufpress.convert.mapping.families import map_model
 from ggufpress.core.errors import SourceError
 from ggufpress.core.events import listening
 from ggufpress.core.source import FolderFiles

@@ -66,7 +66,7 @@ def test_shards_load_from_the_first_and_merge_to_the_same_tensors(tmp_path, bare
     logits = []
     for path in (whole, shards[0]):
         with open_model(path, threads=1, exact=False, context=16) as loaded:
-            logits.append(loaded.logits(encode("text")))
+            logits.append(next(loaded.logit_batches(encode("text"))))
     assert np.array_equal(*logits)
     merged = tmp_path / "merged.gguf"
     subprocess.run(

@@ -8,7 +8,7 @@ from gguf.constants import TokenType
 from ggufpress.formats.header import flag, string, u32
 from ggufpress.formats.vocab import TEMPLATE, id_key
 from ggufpress.text.chat.stops import STOP_SPELLINGS
-from ggufpress.validate.chat import checks as chat_checks
+from ggufpress.validate.vocab.probing import VocabFile
 from support.chats import (
     BEGIN,
     FINIS,
@@ -163,7 +163,7 @@ def test_an_embedder_may_end_chats_with_eos(tmp_path):
 
 
 def test_white_space_that_only_the_source_strips_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(chat_checks, "_is_mendable", lambda *_: False)  # It would try every pre-tokenizer.
+    monkeypatch.setattr(VocabFile, "is_repairable", lambda *_: False)  # It would try every pre-tokenizer.
     file, path = file_of(tmp_path), tmp_path / "tokenizer.json"
     document = json.loads(path.read_text())
     document["added_tokens"][3]["rstrip"] = True

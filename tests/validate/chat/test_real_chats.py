@@ -9,13 +9,13 @@ import pytest
 from ggufpress.formats.header import encode_header
 from ggufpress.formats.output import Output
 from ggufpress.pipeline import count
-from ggufpress.pipeline.building import convert
+from ggufpress.pipeline.commands.build import convert
 from ggufpress.runtime.server import running_server
 from ggufpress.text.chat.conversations import CONVERSATIONS
 from ggufpress.text.chat.reasoning import Reasoning
-from ggufpress.validate.chat import chat_stops
-from ggufpress.validate.chat.checks import check_chat_stops
+from ggufpress.validate.checks import chat_stops
 from support.chats import source_of
+from support.gate import subject_of
 from support.parts import SMOLLM2, hub_folder, program
 
 
@@ -34,7 +34,7 @@ def output(tmp_path_factory):
 @pytest.fixture(scope="module")
 def never_ends(output, tmp_path_factory):
     """As when training masked EOS: the file gets a head of its own, whose row for EOS is zero."""
-    [header] = output.headers()
+    [header] = output.headers
     embedding = next(tensor for tensor in header.tensors if tensor.name == "token_embd.weight")
     data = output.paths[0].read_bytes()[header.data_start :].ljust(header.data_size, b"\0")
     head, row = bytearray(data[embedding.offset :][: embedding.size]), embedding.size // embedding.shape[0]
@@ -46,7 +46,7 @@ def never_ends(output, tmp_path_factory):
 
 
 def test_a_trained_model_stops(output, smollm2):
-    check = check_chat_stops(output, smollm2.tokenizer, smollm2.roles, trained=True, threads=1)
+    check = chat_stops.chat_with(output, subject_of(smollm2.tokenizer, None, roles=smollm2.roles), True)
     assert check.status == "passed"
     assert "<|im_end|> (2)" in check.summary
 
@@ -56,7 +56,7 @@ def test_not_stopping_fails_only_a_trained_model_outside_a_thought(never_ends, s
     monkeypatch.setattr(chat_stops, "QUESTIONS", chat_stops.QUESTIONS[:1])
 
     def check(trained, roles=smollm2.roles):
-        return check_chat_stops(never_ends, smollm2.tokenizer, roles, trained=trained, threads=1)
+        return chat_stops.chat_with(never_ends, subject_of(smollm2.tokenizer, None, roles=roles), trained)
 
     failed = check(True)
     assert (failed.status, failed.repairable) == ("failed", False)

@@ -7,9 +7,10 @@ import pytest
 from ggufpress.formats.header import f32
 from ggufpress.validate.mapping import plan
 from ggufpress.validate.mapping.plan import plan_proof
+from support.gate import PLENTY
 from support.packed_models import pack_fp8, pack_mxfp4, tiny_kimi_k25
 from support.parts import SMOLLM2, hub_folder
-from support.proofs import PLENTY, mapped, prove
+from support.proofs import mapped, prove
 from support.synthetic import in_memory, values_of, with_tensor
 from support.tiny_models import tiny_checkpoint
 

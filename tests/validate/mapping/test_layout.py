@@ -9,7 +9,7 @@ import pytest
 
 from ggufpress.formats.header import Header, TensorInfo, f32, flag, i32, string, u32
 from ggufpress.formats.header_reader import read_header
-from ggufpress.validate.mapping.checks import compare_layout, mend_hyperparameters
+from ggufpress.validate.checks.hyperparameters import compare_layout, repaired_hyperparameters
 from ggufpress.validate.mapping.fused import fused_like
 from support.parts import MINILM, SMOLLM2, hub_folder, llama_cpp_tree
 from support.proofs import mapped
@@ -80,7 +80,7 @@ def test_our_header_and_the_scripts_both_pass(name, by_the_script):
     for header in (header_of(model), theirs):
         check = compare_layout(model, [header], ["file.gguf"])
         assert (check.status, check.files) == ("passed", ("file.gguf",)), check.summary
-        assert mend_hyperparameters(model, header) == header.metadata
+        assert repaired_hyperparameters(model, header) == header.metadata
 
 
 @pytest.mark.parametrize(
@@ -102,14 +102,14 @@ def test_our_header_and_the_scripts_both_pass(name, by_the_script):
         ("gpt_oss", {"gpt-oss.rope.scaling.original_context_length": None}),
     ],
 )
-def test_a_wrong_key_fails_and_can_be_mended(name, changes, by_the_script):
+def test_a_wrong_key_fails_and_can_be_repaired(name, changes, by_the_script):
     model, header = by_the_script[name]
     wrong = with_keys(header, changes)
     check = compare_layout(model, [wrong], [])
     assert (check.status, check.effect, check.repairable) == ("failed", "weights", True)
     assert next(iter(changes))[:15] in check.summary
-    mended = replace(wrong, metadata=mend_hyperparameters(model, wrong))
-    assert compare_layout(model, [mended], []).status == "passed"
+    repaired = replace(wrong, metadata=repaired_hyperparameters(model, wrong))
+    assert compare_layout(model, [repaired], []).status == "passed"
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_a_wrong_key_fails_and_can_be_mended(name, changes, by_the_script):
         (lambda tensors: [replace(t, shape=t.shape[::-1]) for t in tensors], "has the shape"),
     ],
 )
-def test_wrong_tensors_cannot_be_mended(change, message, by_the_script):
+def test_wrong_tensors_cannot_be_repaired(change, message, by_the_script):
     model, header = by_the_script["flan-t5"]
     check = compare_layout(model, [replace(header, tensors=tuple(change(header.tensors)))], [])
     assert (check.status, check.repairable, message in check.summary) == ("failed", False, True)

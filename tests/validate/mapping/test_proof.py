@@ -7,7 +7,7 @@ import pytest
 
 from ggufpress.convert.mapping.attention import paired_order
 from ggufpress.formats.header import f32, u32
-from ggufpress.validate.mapping import plan, proof
+from ggufpress.validate.mapping import plan
 from support.parts import MINILM, SMOLLM2, hub_folder
 from support.proofs import mapped, prove
 from support.synthetic import in_memory, values_of, with_tensor
@@ -132,7 +132,6 @@ def test_a_file_that_does_not_load_fails_with_the_reason(tmp_path):
     assert str(tmp_path) not in check.summary
 
 
-def test_without_torch_it_does_not_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(proof, "find_spec", lambda name: None)
+def test_without_torch_it_does_not_run(tmp_path, bare_machine):
     check = prove(hub_folder(MINILM), tmp_path)
     assert (check.status, check.needs) == ("not_run", "torch")

@@ -8,27 +8,23 @@ import pytest
 from ggufpress.convert.quantize.scratch import estimated_size
 from ggufpress.formats.header import Header, encode_header, u32
 from ggufpress.formats.output import Output
-from ggufpress.recipes.quant_tables import QualityTable
-from ggufpress.validate.quants.checks import CHECK_NAMES, is_trained, quant_checks, scratch_bytes
-from ggufpress.validate.quants.trial import make_trial
+from ggufpress.validate.checks.quality import is_trained
+from ggufpress.validate.gate import run_checks
+from ggufpress.validate.quants.baseline import scratch_bytes
+from ggufpress.validate.quants.evaluation import make_evaluation
+from support.gate import subject_of, tokenizer_of
 from support.synthetic import VOCAB, encode, overwrite, random_llama, write_quants
 
+CHECK_NAMES = ("loads", "read_back", "quality")
 MODEL = random_llama()
 LOGITS = 4 * 4 * 128 * MODEL.embedding_rows
 
 
 def gate(model, outputs, folder, memory=1 << 30, **quality):
     """The checks by name and quant."""
-    checks = quant_checks(
-        model,
-        list(outputs.values()),
-        vocab=VOCAB,
-        encode=encode,
-        quality=QualityTable(**quality),
-        scratch=folder / "scratch",
-        threads=1,
-        memory=memory,
-    )
+    given = {"recipe": {"quality": quality}, "model": model, "metadata": VOCAB, "memory": memory}
+    subject = subject_of(tokenizer_of(encode), folder / "scratch", outputs=list(outputs.values()), **given)
+    checks = run_checks(subject, ["weights"])
     quants = {output.names: quant for quant, output in outputs.items()}
     assert [(c.name, quants[c.files]) for c in checks] == [(n, q) for n in CHECK_NAMES for q in outputs]
     assert not list(folder.glob("scratch/*"))
@@ -94,7 +90,7 @@ def test_without_a_mapped_model_only_loading_is_checked(tmp_path):
     assert statuses(checks, "Q8_0") == ("passed", "not_run", "not_run")
     assert statuses(checks, "Q4_0") == ("failed", "not_run", "not_run")
     assert MODEL.tensors[-1].name in checks["loads", "Q4_0"].summary
-    assert statuses(checks, "none") == ("not_run", "not_run", "not_run")
+    assert statuses(checks, "none") == ("failed", "failed", "not_run")
 
 
 def test_an_embedding_model_gets_a_cosine(tmp_path):
@@ -114,5 +110,7 @@ def test_the_recipes_text_is_used_in_inputs_that_fit_the_context(tmp_path):
 @pytest.mark.parametrize(("head", "tail"), [([], []), ([1], []), ([], [2]), ([1], [2])])
 def test_every_input_has_the_tokenizers_special_tokens(head, tail):
     header = Header({**MODEL.metadata, "llama.context_length": u32(4 + len(head + tail))})
-    trial = make_trial("embedding", header, "abcdef", lambda text: [*head, *text.encode(), *tail], 100)
-    assert trial.inputs == ((*head, *b"abcd", *tail), (*head, *b"ef", *tail))
+    evaluation = make_evaluation(
+        "embedding", header, "abcdef", lambda text: [*head, *text.encode(), *tail], 100
+    )
+    assert evaluation.inputs == ((*head, *b"abcd", *tail), (*head, *b"ef", *tail))

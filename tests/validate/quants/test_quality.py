@@ -4,7 +4,7 @@ import pytest
 
 from ggufpress.formats.report import Check
 from ggufpress.recipes.quant_tables import QualityTable
-from ggufpress.validate.quants.quality import judge
+from ggufpress.validate.checks.quality import judge
 
 USUAL = {"tokens": 256, "inputs": "prose", "baseline": "BF16", "trained": True, "with_imatrix": False}
 

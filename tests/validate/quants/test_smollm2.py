@@ -8,14 +8,14 @@ import pytest
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
-from ggufpress.convert.architectures import map_model
+from ggufpress.convert.mapping.families import map_model
 from ggufpress.core.source import FolderFiles
 from ggufpress.formats.header import string
-from ggufpress.recipes.quant_tables import QualityTable
 from ggufpress.runtime import ggml
-from ggufpress.validate.quants.checks import is_trained, quant_checks
-from ggufpress.validate.quants.read_back import read_back
-from ggufpress.validate.quants.stored import open_output
+from ggufpress.validate.checks.quality import is_trained
+from ggufpress.validate.gate import run_checks
+from ggufpress.validate.quants.tensors import compare_tensors
+from support.gate import subject_of, tokenizer_of
 from support.parts import SMOLLM2, hub_folder
 from support.synthetic import llama_quantize, overwrite, stored_tensors, write_quants
 
@@ -50,16 +50,9 @@ def test_every_tensor_of_q4_k_m_equals_llama_quantizes(outputs, tmp_path):
 
 def test_right_files_pass_and_the_recipes_cap_blocks_a_trained_model(model, vocab, outputs, tmp_path):
     tokenizer = Tokenizer.from_file(str(hub_folder(SMOLLM2) / "tokenizer.json"))
-    checks = quant_checks(
-        model,
-        list(outputs.values()),
-        vocab=vocab,
-        encode=lambda text: tokenizer.encode(text).ids,
-        quality=QualityTable(max_kl=0.01),
-        scratch=tmp_path,
-        threads=1,
-        memory=1 << 30,
-    )
+    given = {"recipe": {"quality": {"max_kl": 0.01}}, "model": model, "metadata": vocab}
+    ids_alone = tokenizer_of(lambda text: tokenizer.encode(text).ids)
+    checks = run_checks(subject_of(ids_alone, tmp_path, outputs=list(outputs.values()), **given), ["weights"])
     [failed] = [check for check in checks if check.status != "passed"]
     assert (failed.name, failed.files) == ("quality", outputs["Q4_K_M"].names)
     assert 0.03 < failed.figures["kl"] < 0.1 and 0.75 < failed.figures["top1"] < 0.95
@@ -85,7 +78,7 @@ def test_planted_faults_are_found_in_exactly_their_tensors(model, outputs, tmp_p
             name = f"blk.7.attn_{letter}.weight"
             rows = source.get_tensor(f"model.layers.7.self_attn.{letter}_proj.weight")
             overwrite(damaged, name, ggml.quantize(stored[name][0], rows).tobytes())
-    [check] = read_back(model, [open_output(damaged)], threads=2)
+    [check] = compare_tensors(model, [damaged], threads=2)
     assert (check.status, check.effect) == ("failed", "weights")
     unpermuted = ["blk.7.attn_q.weight", "blk.7.attn_k.weight"]
     assert set(check.figures["faults"]) == {

@@ -9,15 +9,16 @@ from ggufpress.convert.vocab.encoding import Encoding
 from ggufpress.convert.vocab.entries import vocab_entries
 from ggufpress.convert.vocab.metadata import vocab_metadata
 from ggufpress.convert.vocab.pre_tokenizers import BY_NAME
+from ggufpress.formats.header_reader import read_header
 from ggufpress.formats.vocab import MERGES
-from ggufpress.runtime.vocab import Case
+from ggufpress.runtime.vocab import Case, VocabRuntime
 from ggufpress.text.samples import hard_texts
-from ggufpress.validate.vocab import limits
+from ggufpress.validate.limits.catalogue import CATALOGUE
 from ggufpress.validate.vocab.examples import shrink
-from ggufpress.validate.vocab.judge import judging
+from ggufpress.validate.vocab.judge import Judge
 from ggufpress.validate.vocab.new_unicode import NEW_CHARACTERS
 from ggufpress.validate.vocab.probes import ProbeOptions, probe_texts
-from ggufpress.validate.vocab.truth import truth_of
+from ggufpress.validate.vocab.reference_ids import reference_ids
 from support import trained
 from support.parts import GPT2, MINILM, ROOT, SMOLLM2, hub_folder, llama_cpp_tree
 from support.vocabs import open_vocab
@@ -29,7 +30,8 @@ def verdicts(folder, scratch, encoding, texts, plant=dict):
         tokenizer, table, roles = vocab.tokenizer, vocab.table, vocab.roles
         entries = vocab_entries(tokenizer, table, roles, len(tokenizer.definition.tokens))
         path = vocab.write(plant(vocab_metadata(tokenizer, entries, encoding, roles, "model")))
-        with judging(path, tokenizer, table, roles) as judge:
+        with VocabRuntime() as runtime:
+            judge = Judge(runtime, path, read_header(path), vocab.source)
             found = judge.explain([Case(text) for text in texts])
     return [[limit.name for limit in found[Case(text)]] if Case(text) in found else None for text in texts]
 
@@ -85,8 +87,8 @@ def test_the_new_characters_are_those_that_llama_cpp_has_no_class_for():
 
 
 def test_the_docs_list_every_limit():
-    page = (ROOT / "docs" / "runtime-limits.md").read_text()
-    assert [limit.name for limit in limits.CATALOGUE if f"| `{limit.name}` |" not in page] == []
+    page = (ROOT / "docs" / "runtime-limits.md").read_text() + (ROOT / "docs" / "chat.md").read_text()
+    assert [limit.name for limit in CATALOGUE if f"`{limit.name}`" not in page] == []
 
 
 def test_shrinking_finds_the_shortest_text():
@@ -99,7 +101,7 @@ def test_shrinking_finds_the_shortest_text():
 def test_probes_follow_the_seed_and_deep_ones_cover_everything(tmp_path):
     assert len(hard_texts(0)) > 3000 and len(set(hard_texts(0)) - set(hard_texts(1))) > 2000
     with open_vocab(trained.save(trained.byte_bpe(size=400), tmp_path), tmp_path) as vocab:
-        texts = probe_texts(truth_of(vocab.tokenizer), ProbeOptions(deep=True, corpus=("my own text",)))
+        texts = probe_texts(reference_ids(vocab.tokenizer), ProbeOptions(deep=True, corpus=("my own text",)))
         words = [vocab.tokenizer.token_bytes(token).decode(errors="ignore") for token in range(403)]
     joined = "".join(texts)
     assert "my own text" in texts and len(set(joined)) == 0x110000 - 0x800

@@ -1,4 +1,4 @@
-"""The gate catches each kind of fault planted in a good file, and a mend takes it out again."""
+"""The gate catches each kind of fault planted in a good file, and a repair takes it out again."""
 
 from contextlib import ExitStack
 from functools import cache
@@ -201,7 +201,7 @@ def test_a_file_that_does_not_load_is_a_finding_with_the_reason_and_no_path(good
         assert reason in checks[IDS].summary and "/" not in checks[IDS].summary
 
 
-def test_a_mend_changes_only_what_is_at_fault_and_then_nothing(good):
+def test_a_repair_changes_only_what_is_at_fault_and_then_nothing(good):
     vocab, metadata = good("bpe")
     # Another writer's file: a right pre under another name, a key of its own, and none of the optional ones.
     theirs = {"their.key": u32(7), **metadata, PRE: string("hunyuan")}
@@ -211,22 +211,21 @@ def test_a_mend_changes_only_what_is_at_fault_and_then_nothing(good):
     broken = setting(TEMPLATE, string("stale"))(theirs)
     for name in ("BOS added", "a turn marker typed NORMAL", "a late merge removed"):
         broken = FAULTS[name][1](broken)
-    mended = vocab.mend(broken)
-    assert list(mended.metadata.items())[1:] == list(theirs.items())
-    again = vocab.mend(mended.metadata)
-    assert again.metadata == mended.metadata and not again.notes and "add_bos_token" in mended.notes[0]
+    repaired = vocab.repair(broken)
+    assert list(repaired.items())[1:] == list(theirs.items())
+    assert vocab.repair(repaired) == repaired
 
 
-def test_a_mend_restores_a_missing_pre_and_the_word_in_a_name(good):
+def test_a_repair_restores_a_missing_pre_and_the_word_in_a_name(good):
     vocab, metadata = good("bpe")
-    assert vocab.mend(without(PRE)(metadata)).metadata[PRE].data == "qwen2"
+    assert vocab.repair(without(PRE)(metadata))[PRE].data == "qwen2"
     vocab, metadata = good("spm")
-    mended = vocab.mend(setting(NAME, string("Tuned"))(metadata))
-    assert mended.metadata[NAME].data == "Tuned (phi-3 tokenizer)" and "general.name" in mended.notes[-1]
+    repaired = vocab.repair(setting(NAME, string("Tuned"))(metadata))
+    assert repaired[NAME].data == "Tuned (phi-3 tokenizer)"
 
 
-def test_a_mend_refuses_another_vocabulary(good):
+def test_a_repair_refuses_another_vocabulary(good):
     vocab, metadata = good("bpe")
     for other in (edited(TOKENS, lambda tokens, _: tokens.reverse())(metadata), cut_short(metadata)):
         with pytest.raises(SourceError, match="not made for this source"):
-            vocab.mend(other)
+            vocab.repair(other)

@@ -1,0 +1,19 @@
+"""`build`."""
+
+from typing import Any
+
+from ..command import Result, command
+from ..options import BUILD_OPTIONS, taking
+
+
+@command(
+    "build", "smollm2-135m-instruct", "openai-community/gpt2 --quant Q8_0 --quant Q4_K_M --out gpt2-gguf"
+)
+@taking(*BUILD_OPTIONS)
+def build(source: str, **options: Any) -> Result:
+    """Download, convert, prove in llama.cpp, and write the card."""
+    from ... import pipeline
+    from ..report_view import show_report
+
+    report = pipeline.build(source, **options)
+    return Result(report, lambda: show_report(report))

@@ -1,0 +1,54 @@
+"""MXFP4: blocks of 32 values under one exponent. Values 2n and 2n + 1 of a block share a byte."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ....core.errors import SourceError
+from ..lazy import Array, Lazy
+from ..packing import Packing
+from ..scales import Blocks, nibbles
+from ..stored import UNPACKED, StoredTensors
+
+BLOCK = 32
+VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+
+
+def decode(tensors: StoredTensors, name: str) -> Lazy:
+    blocks, exponents = tensors.raw(f"{name}_blocks", ("U8",)), tensors.raw(f"{name}_scales", ("U8",))
+    if blocks.shape != (*exponents.shape, BLOCK // 2):
+        raise SourceError(f"{exponents.derivation} does not fit the shape of its blocks.", UNPACKED)
+    *outer, count = exponents.shape
+
+    def codes(start: int, stop: int) -> Array:
+        return nibbles(blocks.read(start * count, stop * count)).reshape(stop - start, count, BLOCK)
+
+    def read(start: int, stop: int) -> Array:
+        scales = exponents.read(start, stop).view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
+        with np.errstate(all="ignore"):
+            values: Array = VALUES.take(codes(start, stop)) * scales[..., None]
+        return values.reshape(stop - start, -1)
+
+    def repack(start: int, stop: int) -> Array:
+        # ggml's block is the exponent, then bytes that pair value n with value n + 16.
+        low, high = np.split(codes(start, stop), 2, axis=-1)
+        parts = [exponents.read(start, stop)[..., None], low | high << 4]
+        return np.concatenate(parts, axis=-1).reshape(stop - start, -1)
+
+    packed = Lazy((*outer, count * (1 + BLOCK // 2)), blocks.derivation, repack)
+    return Lazy((*outer, count * BLOCK), f"{blocks.derivation}, as MXFP4", read, packed)
+
+
+def decode_in_torch(state: dict[str, Any], name: str, _: Blocks) -> Any:
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    return convert_moe_packed_tensors(
+        state.pop(f"{name}_blocks"), state.pop(f"{name}_scales"), dtype=torch.float32
+    )
+
+
+PACKING = Packing(
+    "MXFP4", "MXFP4", "_blocks", (), lambda scheme: scheme.method == "mxfp4", decode, decode_in_torch
+)

@@ -1,0 +1,85 @@
+"""`audit`: judge published files from their headers, and advise."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Unpack, get_args
+
+from ...core import events
+from ...core.cache import read_cached, write_cached
+from ...core.digests import digest_of
+from ...core.errors import GgufpressError, SourceError, UsageError, system_errors_explained
+from ...core.files import scratch_folder
+from ...formats.outcomes import Advice, Audit, AuditedFile
+from ...formats.report import EFFECTS
+from ...hub.files import open_repository
+from ...hub.source_card import read_source_card
+from ...recipes.catalogue import find_source
+from ..existing.diagnosis import Auditors, rank
+from ..existing.files import ExistingFile, gguf_files_at, gguf_files_in, repositories
+from ..options import AuditOptions, Options, PathLike, parse_options
+
+
+@system_errors_explained()
+def audit(*targets: PathLike, **options: Unpack[AuditOptions]) -> Audit:
+    """A target is a GGUF file, a folder, `hf://owner/repo` or `hf://owner`. Files come worst first."""
+    parsed = parse_options(options, AuditOptions)
+    if parsed.source:  # A mistyped source is the user's error, not each file's.
+        find_source(os.fspath(parsed.source), parsed.recipes)
+    rows = []
+    with scratch_folder() as scratch, closing(Auditors(parsed, scratch)) as auditors:
+        for found in _gather([os.fspath(target) for target in targets]):
+            rows.append(found if isinstance(found, AuditedFile) else _audit_one(found, auditors, parsed))
+    if not any(rows):
+        raise UsageError(
+            "No GGUF model was found.", "Name a GGUF file, or a folder or repository that holds some."
+        )
+    return Audit(files=tuple(sorted(filter(None, rows), key=_severity)))
+
+
+def _gather(targets: Sequence[str]) -> Iterator[ExistingFile | AuditedFile]:
+    for target in targets:
+        repos = repositories(target)
+        if repos is None:
+            yield from gguf_files_at(Path(target))
+        for repo in repos or ():
+            try:
+                yield from gguf_files_in(open_repository(repo), f"hf://{repo}")
+            except GgufpressError as error:
+                if len(targets) == 1 and len(repos or ()) == 1:
+                    raise
+                yield AuditedFile(path=f"hf://{repo}", advice="unknown", reason=error.cause)
+
+
+def _audit_one(file: ExistingFile, auditors: Auditors, options: Options) -> AuditedFile | None:
+    row = AuditedFile(path=file.path, advice="unknown", reason="", shards=len(file.names))
+    try:
+        named = str(options.source or read_source_card(file.files).base_model)
+        key = digest_of(file.path, file.identity, named)
+        cached = read_cached("audit", key)
+        if cached and auditors.of(cached["file"]["source"]).fingerprint == cached["fingerprint"]:
+            return AuditedFile.model_validate(cached["file"])
+        try:
+            if not file.is_model:
+                return None
+            file.require_whole()
+        except SourceError as damage:
+            return row.model_copy(update={"advice": "reconvert", "reason": damage.cause})
+        source = auditors.source_of(file)
+        row, auditor = row.model_copy(update={"source": source}), auditors.of(source)
+        with events.step(f"Auditing {file.path}"):
+            row = row.model_copy(update=vars(auditor.diagnose(file)))
+    except GgufpressError as error:
+        return row.model_copy(update={"reason": " ".join(str(error).split())})
+    write_cached("audit", key, {"fingerprint": auditor.fingerprint, "file": row.model_dump(mode="json")})
+    return row
+
+
+def _severity(row: AuditedFile) -> tuple[bool, int, int, str]:
+    worst = len(EFFECTS)
+    if row.findings:
+        worst = rank(row.findings[0])
+    elif row.advice == "reconvert":  # The file is damaged.
+        worst = -1
+    return row.advice == "leave", worst, get_args(Advice).index(row.advice), row.path

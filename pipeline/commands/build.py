@@ -1,0 +1,24 @@
+"""`build` and `convert`: bring a build folder up to date."""
+
+from typing import Unpack
+
+from ...core.errors import system_errors_explained
+from ...formats.manifest import Manifest
+from ...formats.report import Report
+from ..options import BuildOptions, PathLike, parse_options
+from ..source import resolve
+from ..stages.run import run
+
+
+@system_errors_explained()
+def build(source: PathLike, **options: Unpack[BuildOptions]) -> Report:
+    """Check, download, convert and validate. A failed gate raises `GateError`, with the report."""
+    report = run(resolve(source, parse_options(options, BuildOptions))).manifest.report
+    assert report
+    return report
+
+
+@system_errors_explained()
+def convert(source: PathLike, **options: Unpack[BuildOptions]) -> Manifest:
+    """`build` without the gate. The files cannot be published until they have passed it."""
+    return run(resolve(source, parse_options(options, BuildOptions)), gated=False).manifest

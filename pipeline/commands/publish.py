@@ -1,0 +1,30 @@
+"""`publish`: build what the destination lacks, then commit all of it at once."""
+
+import os
+from typing import Unpack
+
+from ...core.errors import UsageError, system_errors_explained
+from ...formats.outcomes import Publication
+from ..options import PathLike, PublishOptions, parse_options
+from ..release.destinations import destination_address
+from ..source import resolve
+from ..stages.run import run
+
+
+@system_errors_explained()
+def publish(source: PathLike, to: PathLike | None = None, **options: Unpack[PublishOptions]) -> Publication:
+    """Send what is stale to `to`, which is `hf://owner/repo` or a folder. The default is the recipe's."""
+    parsed = parse_options(options, PublishOptions)
+    if parsed.vocab_only:
+        raise UsageError("A file without tensors cannot be published.", "Leave out --vocab-only.")
+    resolved = resolve(source, parsed)
+    address = destination_address(resolved, os.fspath(to) if to else None)
+    result = run(resolved, to=address)
+    return Publication(
+        source=resolved.origin,
+        destination=address,
+        url=result.url,
+        reasons=result.reasons,
+        files=tuple(entry.name for entry in result.manifest.files) if result.url else (),
+        report=result.manifest.report,
+    )

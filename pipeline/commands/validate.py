@@ -1,0 +1,30 @@
+"""`validate`: the gate on a file that anyone made."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+from ...core.errors import system_errors_explained
+from ...core.files import scratch_folder
+from ...formats.report import Report
+from ...validate.gate import make_report, run_checks, with_unreached, with_waivers
+from ..existing.files import local_output
+from ..options import GateOptions, PathLike, parse_options
+from ..source import resolve
+
+
+@system_errors_explained()
+def validate(file: PathLike, source: PathLike, **options: Unpack[GateOptions]) -> Report:
+    """Judge a GGUF file, or the split set that it belongs to. A failure is in the report, not raised."""
+    parsed = parse_options(options, GateOptions)
+    output, resolved = local_output(Path(file)), resolve(source, parsed)
+    with scratch_folder() as scratch, resolved.open_subject(scratch) as subject:
+        subject = replace(subject, metadata=output.headers[0].metadata, path=output.paths[0])
+        reason = "The file has no tensors."
+        if any(header.tensors for header in output.headers):
+            model, reason = resolved.try_mapping()
+            if model:
+                resolved.fetch_weights(model)
+            subject = replace(subject, model=model).with_outputs([output])
+        checks = with_waivers(with_unreached(run_checks(subject), reason), resolved.recipe.waivers)
+        return make_report(resolved.origin.id, output.names, checks, subject.notes)

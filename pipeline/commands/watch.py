@@ -1,0 +1,40 @@
+"""`watch`: which publications are stale, and which new upstream models match a recipe."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...core.errors import system_errors_explained
+from ...core.files import scratch_folder
+from ...core.source import FolderFiles
+from ...formats.outcomes import Survey, Task
+from ...hub.hub_destination import HubDestination
+from ..options import Options, PathLike
+from ..release.destinations import hub_repo
+from ..release.staleness import assess_publication
+from ..release.stored import Release
+from ..source import Source
+from ..stages.plan import open_plan
+from ..tasks import find_models, run_task, sort_tasks
+
+
+@system_errors_explained()
+def watch(names: Sequence[str] = (), *, recipes: PathLike | None = None, prune: bool = False) -> Survey:
+    """Look at the named recipes, or at all that have a destination. No weights are downloaded."""
+    options = Options(recipes=Path(recipes) if recipes else None, prune=prune)
+    tasks = []
+    for found in find_models(names, options):
+        tasks.append(found if isinstance(found, Task) else run_task(found, options, look_at))
+    return sort_tasks(tasks)
+
+
+def look_at(source: Source, task: Task, *, with_sizes: bool = False) -> Task:
+    repo = hub_repo(task.destination)
+    published = Release.found_in(HubDestination(repo).files if repo else FolderFiles(Path(task.destination)))
+    stale = assess_publication(published, source, repo)
+    task = task.model_copy(
+        update={"status": "stale" if stale.reasons else "current", "reasons": stale.reasons}
+    )
+    if with_sizes and stale.redo:
+        with scratch_folder() as scratch, open_plan(source, list(stale.redo), scratch) as plan:
+            return task.model_copy(update={"files": plan.file_sizes()})
+    return task

@@ -1,0 +1,59 @@
+"""Anything that a release holds: a quant, a lone vocabulary, a projector, a matrix or a document."""
+
+from dataclasses import dataclass, field
+
+from ...convert.quantize.plan import Mix
+from ...formats.manifest import FileEntry, Hashes, Role
+from ...formats.quants import FILE_TYPES, UNQUANTIZED
+from ...recipes.schema import Recipe
+from ..source import Source
+
+# ggml's quantizers for these take no notice of an importance matrix.
+WITHOUT_IMPORTANCE = (*UNQUANTIZED, "Q8_0")
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """`label` names it in messages, and in the manifest's `quant`. Only the role `model` has a `mix`."""
+
+    role: Role
+    label: str = ""
+    mix: Mix | None = field(default=None, compare=False)
+    uses_imatrix: bool = False
+
+    def entry(
+        self, name: str, size: int, sha256: str, inputs: Hashes | None = None, basis: str | None = None
+    ) -> FileEntry:
+        """One of its files, as the manifest lists it."""
+        quant, inputs = self.label or None, inputs or {}
+        return FileEntry(
+            name=name, role=self.role, size=size, sha256=sha256, quant=quant, inputs=inputs, basis=basis
+        )
+
+
+VOCABULARY = Artifact("vocab", "vocab")
+PROJECTOR = Artifact("projector", "mmproj")
+IMATRIX = Artifact("imatrix")
+DOCUMENT = Artifact("document")
+
+
+def wanted_artifacts(source: Source) -> tuple[Artifact, ...]:
+    """What the command asks for. The importance matrix and the documents follow from these."""
+    if source.options.vocab_only:
+        return (VOCABULARY,)
+    quants = tuple(_quant(source.recipe, name) for name in source.recipe.quant_names())
+    return (*quants, PROJECTOR) if source.recipe.llama_cpp.mmproj else quants
+
+
+def find_artifact(source: Source, label: str) -> Artifact | None:
+    """What a label in a manifest stands for, unless the recipe no longer says how to make that."""
+    if label in FILE_TYPES or label in source.recipe.mixes:
+        return _quant(source.recipe, label)
+    return next((artifact for artifact in wanted_artifacts(source) if artifact.label == label), None)
+
+
+def _quant(recipe: Recipe, name: str) -> Artifact:
+    own = recipe.mixes.get(name)
+    mix = Mix(name, own.base, own.types) if own else Mix(name, name)
+    has_matrix = bool(recipe.imatrix.file or recipe.imatrix.calibration)
+    return Artifact("model", name, mix, has_matrix and bool(mix.types or mix.base not in WITHOUT_IMPORTANCE))

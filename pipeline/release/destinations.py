@@ -1,0 +1,69 @@
+"""Where a release goes, and which files there are ggufpress's own."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ...core.errors import UsageError
+from ...formats.manifest import MANIFEST
+from ...hub.destination import Destination
+from ...hub.folder_destination import open_folder
+from ...hub.hub_destination import HubDestination
+from ...recipes.catalogue import HUB_PREFIX, parse_model_id
+from ..source import Source
+from .stored import Release
+
+
+def destination_address(source: Source, to: str | None = None) -> str:
+    address = to or source.recipe.destination.to
+    if not address:
+        raise UsageError(
+            "No destination was given.",
+            "Pass --to hf://owner/repo or a folder (with make: TO=…), or set destination.to in the recipe.",
+        )
+    address = address.replace("{name}", source.origin.id.rpartition("/")[2])
+    return f"hf://{repo}" if (repo := hub_repo(address)) else str(Path(address).expanduser())
+
+
+def hub_repo(address: str) -> str | None:
+    """The repository that an address names, or None for a folder."""
+    if not HUB_PREFIX.match(address) and "://" not in address:
+        return None
+    repo, revision = parse_model_id(address)
+    if not repo or revision not in (None, "main"):
+        raise UsageError(f"{address} is not a destination.", "Write hf://owner/repo, or name a folder.")
+    return repo
+
+
+@contextmanager
+def open_destination(address: str, source: Source) -> Iterator[Destination]:
+    if repo := hub_repo(address):
+        yield HubDestination(repo, private=source.recipe.destination.private, pull_request=source.options.pr)
+    elif source.options.pr:
+        raise UsageError("A folder has no pull requests.", "Leave out --pr, or publish to hf://owner/repo.")
+    elif Path(address).resolve() == source.out.resolve():
+        raise UsageError(f"{address} is the build folder itself.", "Give --to or --out another folder.")
+    else:
+        with open_folder(Path(address)) as folder:
+            yield folder
+
+
+def require_consent(destination: Destination, source: Source) -> None:
+    if source.restricted and destination.is_public and not source.recipe.destination.allow_public:
+        raise UsageError(
+            f"{source.origin.id} is gated or private, and {destination.address} would be open to all.",
+            "Pass --private for a private repository or, if the licence allows it, --allow-public.",
+        )
+
+
+def require_ownership(destination: Destination, names: Iterable[str], source: Source) -> None:
+    """ggufpress owns what its manifest lists, and nothing else."""
+    old = Release.found_in(destination.files)
+    owned = {MANIFEST, *(entry.name for entry in old.manifest.files)} if old else set()
+    present = destination.files.sizes if destination.files else {}
+    foreign = sorted(name for name in {*names} - owned if name in present)
+    if foreign and not source.options.adopt:
+        raise UsageError(
+            f"{destination.address} already holds {', '.join(foreign)}, which ggufpress did not write.",
+            "Pass --adopt to replace them, or choose another place.",
+        )

@@ -1,0 +1,132 @@
+"""What must be redone, and why. Decided from a manifest alone, so that every machine decides alike."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ...core.errors import UsageError
+from ...formats.manifest import Hashes
+from ...hub.source_card import README
+from ...validate.gate import is_installed
+from ..source import Source
+from .artifact import PROJECTOR, Artifact, find_artifact, wanted_artifacts
+from .inputs import card_input, file_inputs, verdict_inputs
+from .stored import Release
+
+HEADERS = "headers are rewritten"
+CHANGES = {
+    "weights": "the weights changed, so everything is redone",
+    "tensors_stage": "this ggufpress makes other tensors, so they are redone",
+    "script": "llama.cpp's script or the settings that it reads changed, so its tensors are redone",
+    "calibration": "the calibration changed, so the importance matrix and its quants are redone",
+    "imatrix_stage": "this ggufpress computes another importance matrix, so it and its quants are redone",
+    "mix": "the mix's tensor types changed, so those tensors are redone",
+    "config": "the config changed, so headers and whatever it is folded into are redone",
+    "tokenizer": f"the tokenizer, template or stop ids changed, so {HEADERS}",
+    "metadata": f"the name, licence or other metadata changed, so {HEADERS}",
+    "layout": "the split changed, so the same tensors go into other files",
+    "header_stage": f"this ggufpress writes other headers, so {HEADERS}",
+    "runtime": "the runtime's version changed, so the gate runs again",
+    "thresholds": "the thresholds changed, so the gate runs again",
+    "waivers": "the waivers changed, so the gate runs again",
+    "probes": "the probes changed, so the gate runs again",
+    "gate_stage": "this ggufpress has another gate, so it runs again",
+}
+
+
+@dataclass(frozen=True)
+class Staleness:
+    """`redo` has a reason for each stale artifact, and `remove` the labels of those no longer wanted.
+
+    `documents` has a reason if only the card or the reports are stale.
+    """
+
+    redo: Mapping[Artifact, str]
+    remove: tuple[str, ...] = ()
+    documents: str | None = None
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        labels: dict[str, list[str]] = {}
+        for artifact, reason in self.redo.items():
+            labels.setdefault(reason, []).append(artifact.label)
+        sentences = [f"{', '.join(names)}: {reason}" for reason, names in labels.items()]
+        sentences += [f"{label}: no longer wanted, so it is removed" for label in self.remove]
+        return (*sentences, self.documents) if self.documents else tuple(sentences)
+
+
+def assess(
+    release: Release | None, source: Source, wanted: Sequence[Artifact], *, gated: bool, repo: str | None
+) -> Staleness:
+    """What `release` needs in order to hold just the `wanted` artifacts."""
+    if not release:
+        return Staleness(dict.fromkeys(wanted, "not made yet"))
+    redo = {}
+    for artifact in wanted:
+        reason = stale_file(release, source, artifact) or (gated and stale_verdict(release, source, artifact))
+        if reason:
+            redo[artifact] = reason
+    if list(redo) == [PROJECTOR]:
+        redo[wanted[0]] = "the projector is loaded beside it"
+    labels = [artifact.label for artifact in wanted]
+    remove = tuple(label for label in release.manifest.quants if label not in labels)
+    return Staleness(redo, remove, None if redo or remove else _stale_documents(release, source, repo))
+
+
+def assess_publication(release: Release | None, source: Source, repo: str | None) -> Staleness:
+    """Unless it is pruned, a published quant stays part of the release, and is kept current."""
+    if release and release.manifest.source.id.lower() != source.origin.id.lower():
+        raise UsageError(
+            f"The destination holds a release of {release.manifest.source.id}, not of {source.origin.id}.",
+            "Publish elsewhere. If the source was only renamed, delete manifest.json there and pass --adopt.",
+        )
+    labels = release.manifest.quants if release and not source.options.prune else ()
+    published = {label: find_artifact(source, label) for label in labels}
+    if undefined := [label for label, artifact in published.items() if not artifact]:
+        raise UsageError(
+            f"The destination holds {', '.join(undefined)}, which the recipe does not define.",
+            "Put the mix back in the recipe, or pass --prune to remove it.",
+        )
+    wanted = dict.fromkeys([*wanted_artifacts(source), *filter(None, published.values())])
+    return assess(release, source, list(wanted), gated=True, repo=repo)
+
+
+def stale_file(release: Release, source: Source, artifact: Artifact) -> str | None:
+    entries = release.manifest.of_quant(artifact.label)
+    if not entries:
+        return "not made yet"
+    if change := _change(entries[0].inputs, file_inputs(source, artifact)):
+        return change
+    matrix = release.manifest.with_role("imatrix") if artifact.uses_imatrix else ()
+    damage = release.damage([*entries, *matrix])
+    return f"{damage}, so it is rebuilt" if damage else None
+
+
+def stale_verdict(release: Release, source: Source, artifact: Artifact) -> str | None:
+    for entry in release.manifest.of_quant(artifact.label):
+        verdict = entry.verdict
+        if not verdict or not verdict.passed or verdict.sha256 != entry.sha256 or not release.manifest.report:
+            return "it has not passed the gate yet"
+        if change := _change(verdict.inputs, verdict_inputs(source, artifact)):
+            return change
+        for dependency in filter(is_installed, verdict.lacked):
+            return f"{dependency} is installed now, so a check that could not run does"
+    return None
+
+
+def _change(old: Hashes, new: Hashes) -> str | None:
+    for name in (*CHANGES, *new, *old):
+        if old.get(name) != new.get(name):
+            is_key = name.startswith("recipe.")
+            return CHANGES.get(
+                name, f"{name.removeprefix('recipe.')} changed" if is_key else "its inputs changed"
+            )
+    return None
+
+
+def _stale_documents(release: Release, source: Source, repo: str | None) -> str | None:
+    if release.manifest.card != card_input(source, repo):
+        return "what the card says of the model changed, so the card is rewritten"
+    # People may edit the README.
+    ours = [entry for entry in release.manifest.with_role("document") if entry.name != README]
+    damage = release.damage(ours) or (README not in release.files.sizes and f"{README} is missing")
+    return f"{damage}, so it is rewritten" if damage else None

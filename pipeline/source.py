@@ -1,0 +1,174 @@
+"""A source at one commit, with its recipe and the command's options: where every command begins."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+
+import psutil
+
+from ..convert.checkpoint.select import config_files, weight_files
+from ..convert.mapping.families import map_model
+from ..core import events
+from ..core.digests import digest_of
+from ..core.documents import read_user_text
+from ..core.errors import SourceError, UsageError
+from ..core.source import FolderFiles, SourceFiles
+from ..core.tokenizer import Tokenizer
+from ..formats.file_names import file_stem
+from ..formats.manifest import Origin
+from ..formats.mapped import MappedModel
+from ..hub.files import open_repository
+from ..hub.source_card import SourceCard, read_source_card
+from ..recipes.catalogue import Found, find_source
+from ..recipes.reader import parse_recipe
+from ..recipes.schema import Recipe
+from ..runtime.script import Script
+from ..text.chat.roles import find_roles, rendered_chats
+from ..text.load import open_tokenizer
+from ..text.tokenizer_files import tokenizer_files
+from ..text.trust import Trust
+from ..validate.gate import require_known_checks
+from ..validate.subject import Subject
+from ..validate.vocab.probes import ProbeOptions
+from .options import Options, PathLike
+
+MEMORY_SHARE = 0.75
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """`recipe` has the options laid over it. `restricted` says that the source is gated or private."""
+
+    recipe: Recipe
+    recipe_name: str | None
+    options: Options
+    files: SourceFiles
+    origin: Origin
+    restricted: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.recipe.name or self.origin.id.rpartition("/")[2]
+
+    @property
+    def stem(self) -> str:
+        return file_stem(self.name, self.recipe.mixes)
+
+    @property
+    def out(self) -> Path:
+        return (self.options.out or Path("dist", self.recipe_name or self.stem)).expanduser()
+
+    @property
+    def memory(self) -> int:
+        return int(self.recipe.memory or psutil.virtual_memory().total * MEMORY_SHARE)
+
+    @cached_property
+    def probes(self) -> ProbeOptions:
+        options = self.options
+        corpus = corpus_texts(options.corpus) if options.corpus else ()
+        return ProbeOptions(options.seed, corpus, bool(options.deep), threads=options.thread_count)
+
+    @cached_property
+    def card(self) -> SourceCard:
+        """What our own card and headers say of the model. Their base model is the source itself."""
+        card, own = read_source_card(self.files), self.recipe.card
+        base = own.base_model or (self.origin.id if self.origin.commit else None)
+        if own.license:
+            card = replace(card, license=own.license, license_name=None, license_link=None)
+        return replace(card, base_model=(base,) if base else ())
+
+    @cached_property
+    def script(self) -> Script | None:
+        table = self.recipe.llama_cpp
+        if table.mmproj and not table.tree:
+            raise UsageError("A projector is made by llama.cpp's script.", "Pass --llama-cpp DIR.")
+        return Script(table.tree, table.python) if table.tree else None
+
+    @cached_property
+    def weights_digest(self) -> str:
+        """No weight is downloaded for it."""
+        return self._digest_of(weight_files(self.files))
+
+    @cached_property
+    def config_digest(self) -> str:
+        return self._digest_of(config_files(self.files.sizes))
+
+    @cached_property
+    def tokenizer_digest(self) -> str:
+        return self._digest_of({*tokenizer_files(self.files.sizes)} - {*config_files(self.files.sizes)})
+
+    def open_tokenizer(self) -> AbstractContextManager[Tokenizer]:
+        trust = Trust(self.options.trust_remote_code, self.recipe.trusted_code)
+        return open_tokenizer(self.files, self.recipe.tokenizer, trust)
+
+    @contextmanager
+    def open_subject(self, scratch: Path) -> Iterator[Subject]:
+        """What the gate needs to know of this source. The command adds the files to judge."""
+        with self.open_tokenizer() as tokenizer:
+            roles = find_roles(self.files, tokenizer, self.recipe.chat, self.recipe.infill)
+            probes = replace(self.probes, chats=rendered_chats(tokenizer, roles))
+            yield Subject(self.files, tokenizer, roles, self.recipe, probes, scratch, self.memory)
+
+    def try_mapping(self) -> tuple[MappedModel | None, str]:
+        """The source's tensors, or the reason why there are none to compare a file with."""
+        try:
+            return map_model(self.files), ""
+        except SourceError as error:
+            events.warn(f"The weights are not compared with the source's. {error.cause}")
+            return None, f"The source's weights cannot be mapped. {error.cause}"
+
+    def fetch_weights(self, model: MappedModel) -> None:
+        for name in model.weight_files:
+            self.files.fetch(name)
+
+    def _digest_of(self, names: Iterable[str]) -> str:
+        return digest_of({name: self.files.digest(name) for name in names})
+
+
+def resolve(source: PathLike | Found, options: Options) -> Source:
+    """Find the recipe, lay the options over it, and resolve its revision to a commit."""
+    found = source if isinstance(source, Found) else find_source(os.fspath(source), options.recipes)
+    recipe = _with_options(found.recipe, options)
+    require_known_checks(recipe.waivers)
+    if not recipe.source:
+        raise UsageError(f"The recipe {found.name} has no source of its own.", "Run `ggufpress republish`.")
+    if not found.folder:
+        files = open_repository(recipe.source, recipe.revision)
+        origin = Origin(id=files.label, commit=files.commit)
+        return Source(recipe, found.name, options, files, origin, files.restricted)
+    if recipe.revision:
+        raise UsageError(f"{recipe.source} is a folder, so it has no revisions.", "Leave the revision out.")
+    return Source(recipe, found.name, options, FolderFiles(found.folder), Origin(id=found.folder.name))
+
+
+def _with_options(recipe: Recipe, options: Options) -> Recipe:
+    def given(**keys: object) -> dict[str, object]:
+        return {key: value for key, value in keys.items() if value}
+
+    data = recipe.model_dump(exclude_unset=True)
+    data |= given(revision=options.revision, split_size=options.split_size, memory=options.memory)
+    data["quants"] = recipe.quant_names(tuple(options.quants))
+    tables = {
+        "waivers": dict(options.waivers),
+        "llama_cpp": given(tree=options.llama_cpp, python=options.llama_cpp_python),
+        "destination": given(private=options.private, allow_public=options.allow_public),
+    }
+    if options.imatrix or options.calibration:  # Either one replaces both of the recipe's.
+        tables["imatrix"] = {"file": options.imatrix, "calibration": options.calibration}
+    for name, keys in tables.items():
+        data[name] = data.get(name, {}) | keys
+    return parse_recipe(data, "options")
+
+
+def corpus_texts(path: Path) -> tuple[str, ...]:
+    """Each line alone, and each paragraph whole."""
+    lines = read_user_text(path).split("\n")
+    paragraphs = ("\n".join(run) for _, run in groupby(lines, key=lambda line: not line.strip()))
+    texts = tuple(dict.fromkeys(text for text in (*lines, *paragraphs) if text.strip()))
+    if not texts:
+        raise UsageError(f"The corpus {path} is empty.", "Put your own texts in it, one or more to a line.")
+    return texts

@@ -1,0 +1,1 @@
+"""The stages of a build. `run.py` alone knows their order."""

@@ -1,0 +1,150 @@
+"""Stage: decide all that can be decided about a build before any weight is downloaded."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from ...convert.checkpoint.select import embedding_rows
+from ...convert.mapping.families import map_model
+from ...convert.quantize.plan import plan_types
+from ...convert.quantize.shards import plan_files
+from ...convert.script.conversion import script_model, write_projector
+from ...core import events
+from ...core.background import in_background
+from ...core.errors import GgufpressError, UnknownArchitectureError
+from ...formats.header import Header, encode_header, string
+from ...formats.imatrix import ImportanceMatrix, imatrix_metadata
+from ...formats.mapped import MappedModel
+from ...validate.subject import Subject
+from ...validate.vocab.choose import choose_vocab
+from ..release.artifact import PROJECTOR, VOCABULARY, Artifact
+from ..release.provenance import commit_key, descriptive_keys
+from ..source import Source
+
+# A header must name an architecture, even one that holds nothing but a vocabulary.
+VOCAB_ARCHITECTURE = "llama"
+
+# An artifact's file names, with the header of each.
+Files = dict[str, Header]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`subject` has the keys that all headers share, and the model, unless only a vocabulary is wanted.
+
+    A `scripted` model comes from llama.cpp's script, and is only an outline until `load_model` has run.
+    """
+
+    source: Source
+    subject: Subject
+    scripted: bool
+    notes: tuple[str, ...]
+    files: Mapping[Artifact, Files]
+
+    @property
+    def imatrix_name(self) -> str:
+        return f"{self.source.stem}-imatrix.gguf"
+
+    @property
+    def uses_imatrix(self) -> bool:
+        return any(artifact.uses_imatrix for artifact in self.files)
+
+    def file_sizes(self, *artifacts: Artifact) -> dict[str, int]:
+        """Of these artifacts, or of all."""
+        sizes = {}
+        for artifact in artifacts or self.files:
+            for name, header in self.files[artifact].items():
+                sizes[name] = len(encode_header(header)) + header.data_size
+        return sizes
+
+
+@contextmanager
+def open_plan(source: Source, artifacts: Sequence[Artifact], scratch: Path) -> Iterator[Plan]:
+    """The source's tokenizer stays open until the block ends."""
+    mapping = in_background(partial(_map, source, scratch), source.options.thread_count)
+    with ExitStack() as stack:
+        with events.step("Reading the config, the tensor headers and the tokenizer"):
+            try:
+                subject = stack.enter_context(source.open_subject(scratch))
+            except GgufpressError:
+                mapping()  # A fault of the checkpoint as a whole says more than one of its tokenizer.
+                raise
+            model, scripted = mapping()
+        architecture = model.architecture if model else VOCAB_ARCHITECTURE
+        vocab = choose_vocab(
+            subject.vocab_source,
+            name=source.name,
+            architecture=architecture,
+            rows=model.embedding_rows if model else embedding_rows(source.files),
+            vocab_only=source.options.vocab_only,
+        )
+        metadata = {
+            "general.architecture": string(architecture),
+            **descriptive_keys(source),
+            **commit_key(source),
+            **(model.metadata if model else {}),
+            **vocab.metadata,
+        }
+        subject = replace(subject, metadata=metadata, planned=True, model=model)
+        notes = (*subject.notes, *(model.notes if model else ()), *vocab.notes)
+        plan = Plan(source, subject, scripted, notes, files={})
+        yield replace(plan, files=plan_artifacts(plan, model, artifacts))
+
+
+def load_model(plan: Plan) -> MappedModel | None:
+    """The model, with tensors that can be read."""
+    if plan.scripted and plan.source.script:
+        return script_model(plan.source.script, plan.source.files, plan.subject.scratch, outline=False)
+    return plan.subject.model
+
+
+def plan_artifacts(
+    plan: Plan,
+    model: MappedModel | None,
+    artifacts: Sequence[Artifact],
+    matrix: ImportanceMatrix | None = None,
+) -> dict[Artifact, Files]:
+    """Without `matrix`, the quants that will have one are planned as if they had."""
+    source, recipe = plan.source, plan.source.recipe
+    if not model:
+        return {VOCABULARY: {f"{source.stem}-{VOCABULARY.label}.gguf": Header(plan.subject.metadata)}}
+    planned = {}
+    if PROJECTOR in artifacts:
+        outline = write_projector_of(source, plan.subject.scratch / "outline.gguf", outline=True)
+        planned[PROJECTOR] = {f"mmproj-{source.stem}-{recipe.llama_cpp.mmproj}.gguf": outline}
+    for weighted in (False, True):
+        mixes = {each: each.mix for each in artifacts if each.mix and each.uses_imatrix == weighted}
+        if not mixes:
+            continue
+        tensors = plan_types(model, list(mixes.values()), weighted and (matrix or True))
+        metadata = dict(plan.subject.metadata)
+        if weighted and matrix:
+            metadata |= imatrix_metadata(matrix, plan.imatrix_name)
+        for artifact, mix in mixes.items():
+            planned[artifact] = plan_files(
+                source.stem,
+                mix,
+                metadata,
+                tensors[mix.name],
+                split_size=recipe.split_size,
+                bare_first_shard=recipe.bare_first_shard,
+            )
+    return {artifact: planned[artifact] for artifact in artifacts}
+
+
+def write_projector_of(source: Source, path: Path, *, outline: bool = False) -> Header:
+    assert source.script and source.recipe.llama_cpp.mmproj
+    return write_projector(source.script, source.files, path, source.recipe.llama_cpp.mmproj, outline=outline)
+
+
+def _map(source: Source, scratch: Path) -> tuple[MappedModel | None, bool]:
+    if source.options.vocab_only:
+        return None, False
+    try:
+        return map_model(source.files), False
+    except UnknownArchitectureError:
+        if not source.script:
+            raise
+        return script_model(source.script, source.files, scratch, outline=True), True

@@ -1,0 +1,95 @@
+"""Stages: the gate, on the vocabulary, on the mapping and on each batch. Each adds to the report."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from ...core.files import write_atomically
+from ...formats.manifest import encode_record
+from ...formats.mapped import MappedModel
+from ...formats.report import GateError, Report
+from ...hub.report_page import render_report
+from ...validate.definition import Stage
+from ...validate.gate import (
+    BEFORE_WEIGHTS,
+    make_report,
+    require_pass,
+    require_publishable,
+    run_checks,
+    with_unreached,
+)
+from ...validate.subject import Subject
+from .commit import REPORT_HTML, REPORT_JSON
+from .find_work import Work
+from .plan import Plan
+from .write import Batch
+
+FAILED = "failed"
+
+
+def prove_vocabulary(plan: Plan, work: Work) -> Report:
+    """Needs no tensor, so it can refuse a source before its weights are downloaded."""
+    report = make_report(plan.source.origin.id, (), (), plan.notes)
+    return _add(report, work, plan.subject, BEFORE_WEIGHTS)
+
+
+def prove_mapping(plan: Plan, work: Work, model: MappedModel | None, report: Report) -> Report:
+    if not model:
+        return report.model_copy(update={"checks": with_unreached(report.checks, "The file has no tensors.")})
+    if work.gated:
+        plan.source.fetch_weights(model)
+    return _add(report, work, replace(plan.subject, model=model), ["mapping"])
+
+
+def prove_files(plan: Plan, work: Work, model: MappedModel | None, batch: Batch, report: Report) -> Report:
+    if not work.gated:
+        return report
+    stages: list[Stage] = ["header"]
+    if model:
+        # One greedy chat is enough for a release.
+        stages += ["weights"] if report.files else ["weights", "generation"]
+    subject = replace(plan.subject, model=model, earlier=[*work.kept_checks, *report.checks])
+    subject = subject.with_outputs(batch.outputs)
+    names = chain(report.files, *(output.names for output in batch.outputs))
+    report = make_report(report.source, names, report.checks, [*report.notes, *batch.notes])
+    report = _add(report, work, subject, stages)
+    if batch.projector:
+        report = report.model_copy(update={"files": (*report.files, batch.projector.name)})
+        report = _add(report, work, replace(subject, projector=batch.projector), ["projector"])
+    return report
+
+
+def _add(report: Report, work: Work, subject: Subject, stages: Sequence[Stage]) -> Report:
+    """Stops the build at a failure, or at a check that publishing needs and that did not run."""
+    if not work.gated:
+        return report
+    checks = run_checks(subject, stages)
+    # A quant's `quality` comes again, failed, if a later batch holds a smaller quant that outdoes it.
+    again = {(check.name, check.files) for check in checks}
+    earlier = [check for check in report.checks if (check.name, check.files) not in again]
+    report = report.model_copy(update={"checks": (*earlier, *checks)})
+    require_pass(report)
+    if work.publication:
+        require_publishable(checks)
+    return report
+
+
+@contextmanager
+def failure_reported(out: Path) -> Iterator[None]:
+    """Keep the report of a failed gate apart from the last good build, until a build passes."""
+    try:
+        yield
+    except GateError as error:
+        if not error.report:
+            raise
+        write_atomically(out / FAILED / REPORT_JSON, encode_record(error.report))
+        write_atomically(out / FAILED / REPORT_HTML, render_report(error.report).encode())
+        raise GateError(
+            error.cause, f"{error.advice}\nThe report is {out / FAILED / REPORT_HTML}.", error.report
+        ) from None
+    with suppress(OSError):
+        for name in (REPORT_JSON, REPORT_HTML):
+            (out / FAILED / name).unlink()
+        (out / FAILED).rmdir()

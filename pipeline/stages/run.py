@@ -1,0 +1,29 @@
+"""The stages in their order. `build`, `convert`, `publish` and `republish` are all this one function."""
+
+from ..source import Source
+from .calibrate import calibrate
+from .commit import Committed, commit, make_manifest, stage
+from .find_work import find_work
+from .plan import load_model, open_plan
+from .prove import failure_reported, prove_files, prove_mapping, prove_vocabulary
+from .reserve import reserve
+from .write import write_batch
+
+
+def run(source: Source, *, gated: bool = True, to: str | None = None) -> Committed:
+    """Bring the build folder up to date and, with `to`, that destination. A failed gate is `GateError`."""
+    with find_work(source, gated, to) as work:
+        if not work.artifacts:
+            return commit(work, None)
+        with failure_reported(source.out), open_plan(source, work.artifacts, work.scratch) as plan:
+            batches = reserve(plan, work)
+            report = prove_vocabulary(plan, work)
+            model = load_model(plan)
+            report = prove_mapping(plan, work, model, report)
+            matrix = calibrate(plan, work, model)
+            staged = stage(work, matrix.files if matrix else {})
+            for artifacts in batches:
+                batch = write_batch(plan, work, model, matrix, artifacts)
+                report = prove_files(plan, work, model, batch, report)
+                staged += stage(work, batch.files)
+        return commit(work, make_manifest(work, model, staged, report))

@@ -1,0 +1,118 @@
+"""Stage: put one batch of artifacts on disk, with as little work as earlier releases allow."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ...convert.quantize.write import RangeReader, Written, write_files
+from ...core import events
+from ...core.digests import digest_of, hash_file
+from ...core.source import FolderFiles
+from ...formats.header import TensorInfo, encode_header
+from ...formats.manifest import FileEntry
+from ...formats.mapped import MappedModel
+from ...formats.output import Output
+from ..release.artifact import PROJECTOR, VOCABULARY, Artifact
+from ..release.inputs import STAGES, file_inputs, recipe_inputs
+from ..release.reuse import derivations, find_earlier
+from .calibrate import StoredMatrix
+from .find_work import Work
+from .plan import Files, Plan, plan_artifacts, write_projector_of
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A file that is not in the scratch folder was already right where it stands."""
+
+    files: Mapping[Path, FileEntry]
+    outputs: tuple[Output, ...]
+    notes: tuple[str, ...] = ()
+    projector: Path | None = None
+
+
+@dataclass(frozen=True)
+class _Quant:
+    """One quant's files. Either they stand in `folder` with these `digests`, or they are to be written."""
+
+    basis: str
+    folder: Path
+    headers: Files
+    digests: Mapping[str, str] = field(default_factory=dict)
+    reusable: Mapping[TensorInfo, RangeReader] = field(default_factory=dict)
+
+
+def write_batch(
+    plan: Plan,
+    work: Work,
+    model: MappedModel | None,
+    matrix: StoredMatrix | None,
+    artifacts: Sequence[Artifact],
+) -> Batch:
+    if not model:
+        [(name, header)] = plan.files[VOCABULARY].items()
+        path = work.scratch / name
+        path.write_bytes(encode_header(header))
+        return Batch(
+            {path: _entry(plan, VOCABULARY, path, hash_file(path))}, (Output(VOCABULARY.label, (path,)),)
+        )
+    planned = {artifact: plan.files[artifact] for artifact in artifacts if artifact.mix}
+    if matrix or plan.scripted:  # The plan had to do without the real matrix, or the real tensors.
+        planned = plan_artifacts(plan, model, list(planned), matrix.matrix if matrix else None)
+    quants = {each: _find_bytes(work, model, matrix, each, files) for each, files in planned.items()}
+    written = _write_quants(plan, model, matrix, [quant for quant in quants.values() if not quant.digests])
+    files, outputs, projector = {}, [], None
+    for artifact, quant in quants.items():
+        outputs.append(Output(artifact.label, tuple(quant.folder / name for name in quant.headers)))
+        for path in outputs[-1].paths:
+            sha256 = quant.digests.get(path.name) or written.sha256[path]
+            files[path] = _entry(plan, artifact, path, sha256, quant.basis)
+    if PROJECTOR in artifacts:
+        [projector] = (work.scratch / name for name in plan.files[PROJECTOR])
+        write_projector_of(plan.source, projector)
+        files[projector] = _entry(plan, PROJECTOR, projector, hash_file(projector))
+    return Batch(files, tuple(outputs), written.notes, projector)
+
+
+def _find_bytes(
+    work: Work, model: MappedModel, matrix: StoredMatrix | None, artifact: Artifact, files: Files
+) -> _Quant:
+    source, current = work.source, derivations(model)
+    weighted = matrix.sha256 if matrix and artifact.uses_imatrix else None
+    basis = digest_of(
+        source.weights_digest, STAGES["tensors"], weighted, *recipe_inputs(source.recipe, "tensors").items()
+    )
+    earlier = find_earlier(work.releases, artifact.label, basis)
+    if not earlier:
+        return _Quant(basis, work.scratch, files)
+    if earlier.equals(files, current):
+        files = dict(earlier.headers)  # They name the commit that the files were first made from.
+        if isinstance(place := earlier.release.files, FolderFiles):
+            return _Quant(basis, place.folder, files, {entry.name: entry.sha256 for entry in earlier.entries})
+    return _Quant(basis, work.scratch, files, reusable=earlier.tensors(current))
+
+
+def _write_quants(
+    plan: Plan, model: MappedModel, matrix: StoredMatrix | None, quants: Sequence[_Quant]
+) -> Written:
+    headers, reuse = {}, {}
+    for quant in quants:
+        for name, header in quant.headers.items():
+            headers[quant.folder / name] = header
+            for tensor in header.tensors:
+                if read := quant.reusable.get(replace(tensor, offset=0)):
+                    reuse[quant.folder / name, tensor.name] = read
+    if not headers:
+        return Written({})
+    total = sum(len(header.tensors) for header in headers.values())
+    if reuse:
+        events.note(f"Reusing the bytes of {len(reuse)} of {total} tensors.")
+    if len(reuse) < total:
+        plan.source.fetch_weights(model)
+    options, imatrix = plan.source.options, matrix.matrix if matrix else None
+    return write_files(
+        model, headers, threads=options.thread_count, kernels=options.kernels, imatrix=imatrix, reuse=reuse
+    )
+
+
+def _entry(plan: Plan, artifact: Artifact, path: Path, sha256: str, basis: str | None = None) -> FileEntry:
+    return artifact.entry(path.name, path.stat().st_size, sha256, file_inputs(plan.source, artifact), basis)

@@ -1,0 +1,48 @@
+"""The examples in docs/contributing.md work as they stand, each as one new file in a copy of the source."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from ggufpress.validate.gate import CHECKS
+from support.parts import ROOT
+from support.press import statuses
+
+FOLDERS = ("cli", "convert", "core", "formats", "hub", "pipeline", "recipes", "runtime", "text", "validate")
+PAGE = (ROOT / "docs" / "contributing.md").read_text()
+
+
+@pytest.fixture
+def with_example(tmp_path):
+    def run(heading, path, *arguments):
+        package = tmp_path / "copy" / "ggufpress"
+        for folder in FOLDERS:
+            shutil.copytree(ROOT / folder, package / folder)
+        (package / path).write_text(re.search(rf"### {heading}\n.*?```python\n(.*?)```", PAGE, re.DOTALL)[1])
+        code = f"import sys; sys.path.insert(0, {str(package.parent)!r})\n"
+        code += "from ggufpress.cli.main import main; main()"
+        done = subprocess.run(
+            [sys.executable, "-c", code, *arguments, "--json"], capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+def test_a_check(with_example, source):
+    report = with_example("A check", "validate/checks/has_name.py", "build", "small", "--vocab-only")
+    assert statuses(report)["has_name"] == "passed"
+
+
+def test_a_command(with_example, source):
+    assert with_example("A command", "cli/commands/where.py", "where", "small") == {"folder": "dist/small"}
+
+
+def test_the_manual_lists_every_check():
+    page = (ROOT / "docs" / "gate.md").read_text()
+    assert [name for name in CHECKS if f"`{name}`" not in page] == []

@@ -1,0 +1,44 @@
+"""What the first release of ggufpress published and promised. The files in `released/` are never edited."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from ggufpress.pipeline.release import inputs
+from support.interface import promises
+from support.press import contents, run, run_json
+
+RELEASED = Path(__file__).with_name("released")
+
+
+@pytest.fixture
+def published(source, bare_machine):
+    shutil.copytree(RELEASED / "published", "published")
+    shutil.copytree(RELEASED / "recipes", "recipes")
+    return Path("published")
+
+
+def test_no_command_option_or_part_of_the_api_is_lost():
+    promised = (RELEASED / "interface.txt").read_text().splitlines()
+    assert len(promised) > 300
+    assert sorted(set(promised) - set(promises())) == []
+
+
+def test_nothing_but_a_new_revision_of_a_stage_makes_the_release_stale(published, monkeypatch):
+    for stage, revision in json.loads((published / "manifest.json").read_bytes())["stages"].items():
+        monkeypatch.setitem(inputs.STAGES, stage, revision)
+    before = contents(published)
+    assert len(run_json("watch", "small")["current"]) == 1
+    assert "Nothing to do" in run("publish", "small").stderr
+    assert contents(published) == before
+
+
+def test_publishing_over_it_keeps_every_gguf_file_as_it_is(published):
+    def models():
+        return {name: data for name, data in contents(published).items() if name.endswith(".gguf")}
+
+    before = models()
+    run("publish", "small", "--seed", "1")
+    assert len(before) == 3 and models() == before

@@ -1,0 +1,97 @@
+"""What the checks of chats know of a file and its source, and how they show a difference."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from ...core.child import ChildFailed
+from ...core.events import step
+from ...core.tokenizer import Ids, Tokenizer
+from ...formats.report import Check, Example, Limit, Status, not_run
+from ...runtime.vocab import VocabRuntime
+from ...text.chat.markup import shared_length
+from ...text.chat.roles import Roles
+from ..limits.definition import RuntimeLimit
+from ..subject import Subject
+from ..vocab.judge import Judge
+from ..vocab.probing import vocab_file
+from .file_tokenizer import LoadedFile
+
+TOKENS_BEFORE, TOKENS_AFTER = 3, 8
+EXAMPLES_SHOWN = 3
+
+Finding = tuple[RuntimeLimit, Example]
+
+
+@dataclass(frozen=True)
+class ChatPair:
+    subject: Subject
+    judge: Judge
+    file: LoadedFile
+
+    @property
+    def source(self) -> Tokenizer:
+        return self.subject.tokenizer
+
+    @property
+    def roles(self) -> Roles:
+        return self.subject.roles
+
+    def example(self, expected: Ids, actual: Ids, cause: str = "") -> Example:
+        """The tokens around the first difference."""
+        place = shared_length(expected, actual)
+        window = slice(max(0, place - TOKENS_BEFORE), place + TOKENS_AFTER)
+        expected, actual = expected[window], actual[window]
+        return Example(
+            text=b"".join(map(self.source.token_bytes, expected)).decode(errors="replace"),
+            cause=cause,
+            source_ids=tuple(expected),
+            runtime_ids=tuple(actual),
+            source_pieces=tuple(self.source.definition.tokens[token] for token in expected),
+            runtime_pieces=tuple(self.file.definition.tokens[token] for token in actual),
+        )
+
+
+def _load_pair(subject: Subject) -> ChatPair:
+    subject.work.enter_context(step("Proving chats and stop tokens"))
+    runtime = subject.work.enter_context(VocabRuntime())
+    file = subject.shared(vocab_file)
+    judge = Judge(runtime, file.path, file.header, file.source)
+    return ChatPair(subject, judge, LoadedFile(runtime, file.path, file.header, judge.pair.loaded))
+
+
+def with_pair(
+    name: str, compare: Callable[[ChatPair], Check | None], source_has: Callable[[Subject], object]
+) -> Callable[[Subject], list[Check]]:
+    """A check's `run`. If the file does not load, it is listed only where the `source_has` what it judges."""
+
+    def run(subject: Subject) -> list[Check]:
+        try:
+            check = compare(replace(subject.shared(_load_pair), subject=subject))
+        except ChildFailed as failure:  # `token_ids` fails for the same cause.
+            reason = f"The vocabulary does not work in libllama: {failure.cause}"
+            return [not_run(name, reason)] if source_has(subject) else []
+        return [check] if check else []
+
+    return run
+
+
+def gather_limits(findings: Sequence[Finding]) -> tuple[Limit, ...]:
+    """Each limit once, with its count and its first example."""
+    limits = []
+    for limit in dict.fromkeys(limit for limit, _ in findings):
+        examples = [example for found, example in findings if found == limit]
+        limits.append(
+            Limit(name=limit.name, description=limit.description, count=len(examples), example=examples[0])
+        )
+    return tuple(limits)
+
+
+def first_examples(examples: Iterable[Example]) -> tuple[Example, ...]:
+    different: dict[object, Example] = {}
+    for example in examples:
+        different.setdefault((example.text, example.runtime_ids), example)
+    return tuple(different.values())[:EXAMPLES_SHOWN]
+
+
+def status_of(faults: Sequence[object], limits: Sequence[object]) -> Status:
+    return "failed" if faults else "limited" if limits else "passed"

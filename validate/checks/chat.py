@@ -1,0 +1,193 @@
+"""The file's template and libllama give the ids that the source gives."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ...core.errors import SourceError
+from ...core.tokenizer import Ids
+from ...formats.mapped import model_kind, predicts_tokens
+from ...formats.report import Check, Example
+from ...runtime.vocab import Case
+from ...text.chat.conversations import CONVERSATIONS
+from ...text.chat.embedded import stored_name
+from ...text.chat.render import DEFAULT, TOOL_USE, Rejection, Renderer, Rendering
+from ...text.chat.roles import overridden_chats
+from ..chat.pair import ChatPair, Finding, first_examples, gather_limits, status_of, with_pair
+from ..definition import CheckDefinition
+from ..limits.chat import CHAT_BOS, CHAT_EOS, CHAT_OVERRIDE
+from ..limits.definition import RuntimeLimit
+from ..vocab.examples import fault_examples, ids_example
+from ..vocab.probing import vocab_file
+
+NAME = "chat"
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """One conversation. `source` differs from `bare` only where a class overrides the template."""
+
+    name: str
+    source: str
+    bare: Rendering
+    file: Rendering
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`split` is the text, where only its ids are wrong. No new header can fix a `lasting` fault."""
+
+    cause: str
+    split: Case | None = None
+    lasting: bool = False
+
+
+def check_chat(pair: ChatPair) -> Check | None:
+    source, embedded = pair.source, pair.file.tokenizer.templates
+    if mismatch := _other_names({stored_name(name) for name in source.templates}, set(embedded)):
+        return _failed(mismatch)
+    if not embedded:
+        reason = "The source's class writes chats in code, and has no template that a file could hold."
+        return Check(name=NAME, status="not_run", summary=reason) if source.overrides_chat else None
+    try:
+        chats = list(_render(pair))
+    except SourceError as error:
+        return _failed(f"In the file: {error.cause}")
+    if not chats:
+        reason = next((r.reason for r in pair.roles.behaviour.renderings if isinstance(r, Rejection)), "")
+        return Check(name=NAME, status="not_run", summary=f"The source rejects every conversation. {reason}")
+    return _compare(pair, chats)
+
+
+def _compare(pair: ChatPair, chats: Sequence[Rendered]) -> Check:
+    faults: list[tuple[Fault, Example]] = []
+    limited: list[list[Finding]] = []
+    for chat, expected in zip(chats, pair.source.encode([chat.source for chat in chats]), strict=True):
+        actual = [] if isinstance(chat.file, Rejection) else pair.file.encode_chats([chat.file])[0]
+        if actual == expected:
+            continue
+        verdict = _judge(pair, chat, actual)
+        if isinstance(verdict, Fault):
+            faults.append((verdict, pair.example(expected, actual, verdict.cause)))
+        else:
+            limited.append([(limit, pair.example(expected, actual)) for limit in verdict])
+    splits = [fault.split for fault, _ in faults if fault.split]
+    shrunk = fault_examples(pair.judge, splits, pair.judge.explain, ids_example)
+    examples = first_examples([*(example for fault, example in faults if not fault.split), *shrunk])
+    repairable = bool(faults) and not any(fault.lasting for fault, _ in faults)
+    return Check(
+        name=NAME,
+        status=status_of(faults, limited),
+        summary=_summary(len(chats), len(faults), len(limited), examples),
+        figures={"conversations": len(chats), "limited": len(limited), "failed": len(faults)},
+        examples=examples,
+        limits=gather_limits([finding for findings in limited for finding in findings]),
+        effect="chat" if faults else None,
+        repairable=repairable and (not splits or pair.subject.shared(vocab_file).is_repairable()),
+    )
+
+
+def _failed(summary: str) -> Check:
+    return Check(name=NAME, status="failed", summary=summary, effect="chat", repairable=True)
+
+
+def _other_names(source: set[str], file: set[str]) -> str | None:
+    if lacking := sorted(source - file):
+        return f"The file lacks the source's chat template ({', '.join(lacking)})."
+    if added := sorted(file - source):
+        return f"The file has a chat template that the source lacks ({', '.join(added)})."
+    return None
+
+
+def _summary(count: int, failed: int, limited: int, examples: Sequence[Example]) -> str:
+    if failed:
+        return f"{failed} of {count} conversations get other ids than the source gives. {examples[0].cause}"
+    if limited:
+        return f"Of {count} conversations, {limited} get other ids than the source's, through limits alone."
+    return f"All {count} conversations get the source's ids."
+
+
+def _render(pair: ChatPair) -> Iterator[Rendered]:
+    """Each conversation that the source accepts, then the same under each template that is picked by name."""
+    source, file, chats = pair.source, pair.file.tokenizer, list(CONVERSATIONS.values())
+    with Renderer(file.templates, file.special_tokens) as renderer:
+        for name in file.templates:
+            renderer.inputs(name)
+        bare = pair.roles.behaviour.renderings
+        yield from _accepted("", overridden_chats(source) or bare, bare, renderer.render(chats))
+        for name, texts in _named_renderings(pair).items():
+            yield from _accepted(
+                f" (template {name})", texts, texts, renderer.render(chats, stored_name(name))
+            )
+
+
+def _named_renderings(pair: ChatPair) -> Mapping[str, list[Rendering]]:
+    if not (names := sorted(pair.source.templates.keys() - {DEFAULT, TOOL_USE})):
+        return {}
+    with Renderer(pair.source.templates, pair.source.special_tokens) as renderer:
+        return {name: renderer.render(list(CONVERSATIONS.values()), name) for name in names}
+
+
+def _accepted(
+    label: str, source: Sequence[Rendering | None], bare: Sequence[Rendering], file: Sequence[Rendering]
+) -> Iterator[Rendered]:
+    for name, text, *others in zip(CONVERSATIONS, source, bare, file, strict=True):
+        if isinstance(text, str):
+            yield Rendered(f'"{name}"{label}', text, *others)
+
+
+def _judge(pair: ChatPair, chat: Rendered, actual: Ids) -> Fault | list[RuntimeLimit]:
+    """For a chat whose ids differ: the fault, or the limits that lead from the source's ids to `actual`."""
+    override = [CHAT_OVERRIDE] * (chat.source != chat.bare)
+    if isinstance(chat.bare, Rejection):
+        both_reject = isinstance(chat.file, Rejection)
+        return (
+            override
+            if both_reject
+            else Fault(f"The file's template accepts {chat.name}, and the source's does not.")
+        )
+    if isinstance(chat.file, Rejection):
+        return Fault(f"The file's template rejects {chat.name}: {chat.file.reason}")
+    if [actual] == pair.source.encode([chat.bare]):
+        return override
+    if chat.file != chat.bare:
+        return Fault(f"For {chat.name}, the file's template, with its BOS and EOS, writes other text.")
+    framing = _judge_framing(pair, chat.bare, actual)
+    if isinstance(framing, Fault):
+        return framing
+    case = Case(chat.bare)
+    split = pair.judge.explain([case]).get(case)
+    if split is not None and not (split and all(limit.allowed_in_chats for limit in split)):
+        return Fault("The text is right, but llama.cpp splits it otherwise.", split=case)
+    return [*override, *framing, *(split or ())]
+
+
+def _judge_framing(pair: ChatPair, text: str, actual: Ids) -> Fault | list[RuntimeLimit]:
+    """llama.cpp frames a chat as it frames any text. transformers leaves that to the template."""
+    before, after = pair.file.framing
+    [unframed] = pair.file.encode([text], parse_special=True)
+    if actual == unframed:
+        return []
+    if pair.file.framing != pair.source.framing:
+        return Fault("llama.cpp frames the chat otherwise: check add_bos_token, add_eos_token and their ids.")
+    adds_bos, adds_eos = unframed[: len(before)] != [*before], bool(after) and unframed[-1:] != [*after]
+    if adds_bos and before[0] in unframed:
+        return Fault(
+            "The chat gets a second BOS, as the template writes its own after other text.", lasting=True
+        )
+    if adds_eos and predicts_tokens(model_kind(pair.file.header)):
+        advice = "For a chat model, set add_eos = false in the recipe's [tokenizer] table."
+        return Fault(
+            f"llama.cpp puts EOS after the prompt, as the source does after text. {advice}", lasting=True
+        )
+    if actual != [*before * adds_bos, *unframed, *after * adds_eos]:
+        return Fault("The text after BOS is split otherwise once llama.cpp has taken BOS off.", lasting=True)
+    return [CHAT_BOS] * adds_bos + [CHAT_EOS] * adds_eos
+
+
+CHECK = CheckDefinition(
+    name=NAME,
+    stage="chat",
+    order=1,
+    revision=1,
+    run=with_pair(NAME, check_chat, lambda subject: subject.tokenizer.templates),
+)

@@ -1,0 +1,151 @@
+"""llama.cpp's own template engine writes the source's text."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ...formats.report import Check, Example
+from ...runtime.server import PROGRAM, Refusal, ServerFailed, find_server, running_server, server_version
+from ...text.chat.conversations import CONVERSATIONS
+from ...text.chat.embedded import template_keys
+from ...text.chat.render import Chat, Rejection, Renderer
+from ...text.chat.sandbox import TODAY
+from ..chat.pair import ChatPair, Finding, first_examples, gather_limits, status_of, with_pair
+from ..chat.stub import write_stub
+from ..definition import CheckDefinition
+from ..limits.definition import RuntimeLimit
+from ..limits.server import SERVER_LAST_TURN, rewritings
+
+NAME = "chat_server"
+
+# The server reads the clock for these variables and for `strftime_now`, so both sides get one fixed day.
+DATES = {"date_string": f"{TODAY:%d %b %Y}", "datetime": f"{TODAY:%b %d %Y}"}
+FIXED_CLOCK = f"{{% macro strftime_now(layout) %}}{TODAY:%Y-%m-%d}{{% endmacro %}}\n"
+TEMPLATE_ERROR = re.compile(r"chat template parsing error|failed to initialize chat template")
+
+Reply = str | Refusal
+
+
+def check_chat_server(pair: ChatPair) -> Check:
+    # The verdict on the same file with transformers' kind of Jinja.
+    chat_check, program = pair.subject.result("chat"), find_server()
+    assert chat_check and program
+    renderings = dict(zip(CONVERSATIONS, pair.roles.behaviour.renderings, strict=False))
+    chats = {
+        name: replace(chat, variables={**DATES, **chat.variables})
+        for name, chat in CONVERSATIONS.items()
+        if isinstance(renderings.get(name), str)
+    }
+    if not chats or "conversations" not in chat_check.figures:
+        return Check(name=NAME, status="not_run", summary=f"No chat can be rendered. {chat_check.summary}")
+    try:
+        replies = _ask(program, pair, chats)
+    except ServerFailed as failure:
+        check = _not_answered(failure)
+    else:
+        check = _compare(pair, chats, replies)
+    return check.model_copy(
+        update={
+            "figures": {"server": server_version(program), **check.figures},
+            "effect": "chat" if check.status == "failed" else None,
+            "repairable": check.status == "failed" and chat_check.repairable,
+        }
+    )
+
+
+def _with_fixed_clock(templates: Mapping[str, str]) -> dict[str, str]:
+    return {name: FIXED_CLOCK * ("strftime_now" in text) + text for name, text in templates.items()}
+
+
+def _request_body(chat: Chat) -> dict[str, Any]:
+    return {
+        "messages": chat.messages,
+        "add_generation_prompt": chat.add_generation_prompt,
+        "chat_template_kwargs": chat.variables,
+        **({"tools": chat.tools} if chat.tools else {}),
+    }
+
+
+def _ask(program: str, pair: ChatPair, chats: Mapping[str, Chat]) -> dict[str, Reply]:
+    templates = template_keys(_with_fixed_clock(pair.file.tokenizer.templates))
+    stub = write_stub(pair.subject.scratch / "stub.gguf", {**pair.file.header.metadata, **templates})
+    try:
+        with running_server(program, stub, "--threads", "1") as server:
+            replies = {name: server.request("/apply-template", _request_body(c)) for name, c in chats.items()}
+    finally:
+        stub.unlink()
+    return {name: reply if isinstance(reply, Refusal) else reply["prompt"] for name, reply in replies.items()}
+
+
+def _not_answered(failure: ServerFailed) -> Check:
+    """A server that is older than the pinned runtime may not know the vocabulary. That is no fault."""
+    at_fault = failure.started or TEMPLATE_ERROR.search(failure.output)
+    what = "cannot use the template" if at_fault else "does not load the file"
+    summary = f"This {PROGRAM} {what}: {failure.cause}"
+    return Check(name=NAME, status="failed" if at_fault else "not_run", summary=summary)
+
+
+def _compare(pair: ChatPair, chats: Mapping[str, Chat], replies: Mapping[str, Reply]) -> Check:
+    faults: list[Example] = []
+    limits: list[Finding] = []
+    limited = 0
+    with Renderer(_with_fixed_clock(pair.source.templates), pair.source.special_tokens) as renderer:
+        for name, chat in chats.items():
+            text, reply = renderer.text(chat), replies[name]
+            if reply == pair.file.without_framing(text):
+                continue
+            expected, actual = pair.file.encode_chats([text, reply if isinstance(reply, str) else ""])
+            if isinstance(reply, Refusal):
+                reason = reply.message.strip().rpartition("\n")[2][-200:]
+                faults.append(pair.example(expected, actual, f'{PROGRAM} refuses "{name}": {reason}'))
+            elif found := _explain(pair, renderer, chat, reply):
+                limits += [(limit, pair.example(expected, actual)) for limit in found]
+                limited += 1
+            else:
+                faults.append(pair.example(expected, actual, f'{PROGRAM} writes other text for "{name}".'))
+    if faults:
+        summary = f"{len(faults)} of {len(chats)} conversations differ. {faults[0].cause}"
+    else:
+        rest = f"; its known rewriting of requests explains the other {limited}" if limited else ""
+        summary = f"{PROGRAM} writes the source's text for {len(chats) - limited} conversations{rest}."
+    return Check(
+        name=NAME,
+        status=status_of(faults, limits),
+        summary=summary,
+        figures={"conversations": len(chats), "limited": limited, "failed": len(faults)},
+        examples=first_examples(faults),
+        limits=gather_limits(limits),
+    )
+
+
+def _explain(pair: ChatPair, renderer: Renderer, chat: Chat, reply: str) -> tuple[RuntimeLimit, ...]:
+    """The fewest rewrites of the request under which the source's template does what the server did."""
+    candidates = list(rewritings(chat))
+    for (limits, _), text in zip(candidates, renderer.render([chat for _, chat in candidates]), strict=True):
+        if isinstance(text, Rejection):
+            continue
+        text = pair.file.without_framing(text)
+        if text == reply:
+            return limits
+        if not chat.add_generation_prompt and _closed_as_history(pair, text) == reply:
+            return (*limits, SERVER_LAST_TURN)
+    return ()
+
+
+def _closed_as_history(pair: ChatPair, text: str) -> str:
+    turn = pair.roles.behaviour.turn
+    finished = turn.footer and text.endswith(turn.footer)
+    return text.removesuffix(turn.footer) + turn.earlier_end if finished else text
+
+
+CHECK = CheckDefinition(
+    name=NAME,
+    stage="chat",
+    order=2,
+    revision=1,
+    run=with_pair(NAME, check_chat_server, lambda subject: subject.tokenizer.templates),
+    applies=lambda subject: subject.result("chat"),
+    needs="llama-server",
+    if_missing="llama-server is not on PATH, so llama.cpp's own template engine was not tried.",
+)

@@ -1,0 +1,48 @@
+"""A vision projector is loaded beside its text model. What it computes is not judged."""
+
+from collections.abc import Iterator
+
+from ...formats.output import Output
+from ...formats.report import Check, Status
+from ...runtime.server import PROGRAM, ServerFailed, find_server, running_server, server_version
+from ..definition import CheckDefinition
+from ..subject import Subject
+
+NAME = "projector_loads"
+UNJUDGED = "Its weights and its results on images were not compared with the source's."
+
+
+def projector_loads(subject: Subject) -> Iterator[Check]:
+    # The pinned library is built without llama.cpp's multimodal part, so the server does the loading.
+    projector, model, program = subject.projector, subject.outputs[-1], find_server()
+    assert projector and program
+    server = f"{PROGRAM} {server_version(program)}"
+    status: Status
+    if not (failure := _failure(program, model, "--mmproj", str(projector.absolute()))):
+        status, summary = "passed", f"{server} loaded it beside the {model.quant} file. {UNJUDGED}"
+    elif _failure(program, model):
+        status, summary = "not_run", f"{server} does not run the text model, even alone: {failure}"
+    else:
+        status, summary = "failed", f"{server} did not load it beside the {model.quant} file: {failure}"
+    yield Check(name=NAME, status=status, summary=summary, files=(projector.name,))
+
+
+def _failure(program: str, model: Output, *options: str) -> str | None:
+    try:
+        with running_server(program, model.paths[0], "--ctx-size", "512", *options):
+            return None
+    except ServerFailed as failure:
+        return failure.cause
+
+
+CHECK = CheckDefinition(
+    name=NAME,
+    stage="projector",
+    order=1,
+    revision=1,
+    run=projector_loads,
+    applies=lambda subject: subject.projector,
+    needs="llama-server",
+    if_missing="llama-server is not on PATH.",
+    needed_to_publish=True,
+)

@@ -1,0 +1,48 @@
+"""Reasoning and tool tags keep their tokens, and reach the client."""
+
+from ...formats.report import Check, Example
+from ..chat.pair import ChatPair, status_of, with_pair
+from ..definition import CheckDefinition
+
+NAME = "reasoning_tags"
+
+
+def check_reasoning_tags(pair: ChatPair) -> Check | None:
+    tags, behaviour = pair.roles.tags, pair.roles.behaviour
+    if not tags:
+        return None
+    faults = [fault for tag in tags if (fault := _fault(pair, tag))]
+    opens = " The template opens the reasoning block." if behaviour.turn.opens_reasoning else ""
+    block = behaviour.reasoning
+    return Check(
+        name=NAME,
+        status=status_of(faults, ()),
+        summary=(faults[0].cause if faults else f"These keep their tokens and are printed: {' '.join(tags)}.")
+        + opens,
+        figures={
+            "tags": [*tags],
+            "reasoning": [block.opening, block.closing] if block else None,
+            "template_opens_reasoning": behaviour.turn.opens_reasoning,
+        },
+        examples=tuple(faults),
+        effect="chat" if faults else None,
+        repairable=bool(faults),
+    )
+
+
+def _fault(pair: ChatPair, tag: str) -> Example | None:
+    [expected], [actual] = (side.encode_continuation([tag]) for side in (pair.source, pair.file.tokenizer))
+    if actual != expected:
+        return pair.example(expected, actual, f"{tag} is split otherwise than in the source: check its type.")
+    if tag.strip() not in pair.file.runtime.detokenize([actual], special=False)[0]:
+        return pair.example(expected, actual, f"{tag} vanishes from the output, since it is typed CONTROL.")
+    return None
+
+
+CHECK = CheckDefinition(
+    name=NAME,
+    stage="chat",
+    order=4,
+    revision=1,
+    run=with_pair(NAME, check_reasoning_tags, lambda subject: subject.roles.tags),
+)

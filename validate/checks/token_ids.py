@@ -1,0 +1,91 @@
+"""Every probe gets the source's ids from libllama."""
+
+from collections.abc import Iterator
+
+from pydantic import JsonValue
+
+from ...core.child import ChildFailed
+from ...formats.report import EFFECTS, Check, Effect, Example, Limit
+from ...runtime.vocab import Case, KeepsCrashing
+from ...text.samples import natural_texts
+from ..definition import CheckDefinition
+from ..limits.byte_bpe import inexact_regex
+from ..subject import Subject
+from ..vocab.examples import fault_examples, ids_example, limits_met
+from ..vocab.judge import Judge
+from ..vocab.outcome import NATURAL_BOUND, Outcome
+from ..vocab.probes import ProbeOptions
+from ..vocab.probing import probe_counts, probe_status, probe_summary, run_probes, vocab_file, why_not_probed
+
+NAME = "token_ids"
+
+
+def token_ids(subject: Subject) -> list[Check]:
+    try:
+        judge, outcome = subject.shared(run_probes)
+        check = _compare(judge, outcome, subject.probes)
+    except ChildFailed as failure:
+        crashes = []
+        if isinstance(failure, KeepsCrashing):
+            crashes.append(Example(text=failure.case.text[:400], cause=failure.cause))
+        summary = why_not_probed(failure, subject.tokenizer)
+        check = Check(name=NAME, status="failed", summary=summary, examples=tuple(crashes), effect="chat")
+    repairable = check.status == "failed" and subject.shared(vocab_file).is_repairable()
+    return [check.model_copy(update={"repairable": repairable})]
+
+
+def _compare(judge: Judge, outcome: Outcome, options: ProbeOptions) -> Check:
+    effects = {case: _effect(judge, case, options) for case, found in outcome.ids.items() if not found}
+    faults = sorted(
+        effects, key=lambda case: (EFFECTS.index(effects[case]), len(case.text), case.add_special)
+    )
+    counts = probe_counts(outcome, outcome.ids)
+    summary = probe_summary(counts, "get the source's ids", "get other ids than the source gives")
+    shares: dict[str, JsonValue] = {kind: round(share, 5) for kind, share in outcome.shares.items()}
+    most = round(max(outcome.shares.values()), 5)
+    return Check(
+        name=NAME,
+        status=probe_status(outcome.ids),
+        summary=" ".join([summary, *_reach(outcome)]),
+        figures={**counts, "seed": options.seed, "share_affected": most, "share_affected_by_kind": shares},
+        examples=fault_examples(judge, faults, judge.explain, ids_example),
+        limits=tuple(
+            _with_rate(limit, outcome) for limit in limits_met(judge, outcome.ids, judge.explain, ids_example)
+        ),
+        effect=effects[faults[0]] if faults else None,
+    )
+
+
+def _rate(outcome: Outcome) -> str:
+    worst = max(outcome.shares, key=outcome.shares.__getitem__)
+    if not outcome.shares[worst]:
+        return "No token of the ordinary prose and code is affected."
+    return f"Of the ordinary texts, {worst} is affected most: {outcome.shares[worst]:.2%} of its tokens."
+
+
+def _reach(outcome: Outcome) -> Iterator[str]:
+    if any(outcome.shares.values()):
+        yield _rate(outcome)
+    for limit in sorted(outcome.barred, key=lambda limit: limit.name):
+        if limit == inexact_regex:
+            yield f"The pre-tokenizer differs in a chat, or in over {NATURAL_BOUND:.1%} of ordinary text."
+        else:
+            yield f"{limit.description} That is not accepted in a chat."
+
+
+def _with_rate(limit: Limit, outcome: Outcome) -> Limit:
+    if limit.name != inexact_regex.name:
+        return limit
+    return limit.model_copy(update={"description": f"{limit.description} {_rate(outcome)}"})
+
+
+def _effect(judge: Judge, case: Case, options: ProbeOptions) -> Effect:
+    tokenizer = judge.reference.tokenizer
+    marker = tokenizer.templates and tokenizer.token_id(case.text) in judge.pair.in_use
+    if case == Case(case.text) and (marker or case.text in options.chats):
+        return "chat"
+    ordinary = not case.text or (case.parse_special and case.text in natural_texts().values())
+    return "text" if ordinary else "rare"
+
+
+CHECK = CheckDefinition(name=NAME, stage="vocabulary", order=1, revision=1, run=token_ids)

@@ -1,0 +1,36 @@
+"""The file's tokens, types, merges and scores are the source's, entry by entry."""
+
+from ...formats import vocab as keys
+from ...formats.report import EFFECTS, Check, Example
+from ..definition import CheckDefinition
+from ..subject import Subject
+from ..vocab.entries import array, mismatches
+from ..vocab.probing import vocab_file
+
+NAME = "vocab_entries"
+
+
+def compare_entries(subject: Subject) -> list[Check]:
+    file = subject.shared(vocab_file)
+    found = list(mismatches(file.header, file.source, file.entries))
+    found.sort(key=lambda mismatch: EFFECTS.index(mismatch.effect))
+    tokens, merges = len(file.entries.tokens), len(array(file.header, keys.MERGES))
+    wrong = sum(mismatch.count for mismatch in found)
+    figures = {"tokens": tokens, "merges": merges, "failed": wrong}
+    if not found:
+        also = f" and {merges:,} merges" if merges else ""
+        summary = f"All {tokens:,} tokens with their types{also} are the source's."
+        return [Check(name=NAME, status="passed", summary=summary, figures=figures)]
+    check = Check(
+        name=NAME,
+        status="failed",
+        summary=f"Entries that differ from the source: {wrong:,}. {found[0].cause}",
+        figures=figures,
+        examples=tuple(Example(text=mismatch.text, cause=mismatch.cause) for mismatch in found),
+        effect=found[0].effect,
+        repairable=file.alternative is not None,
+    )
+    return [check]
+
+
+CHECK = CheckDefinition(name=NAME, stage="vocabulary", order=3, revision=1, run=compare_entries)

@@ -1,0 +1,31 @@
+"""How a file in `checks/` declares its check."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from ..formats.report import Check, Dependency
+from .subject import Subject
+
+# In the order in which they run. The first two need no tensor, and `header` needs no tensor's data.
+Stage = Literal["vocabulary", "chat", "mapping", "header", "weights", "generation", "projector"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckDefinition:
+    name: str
+    stage: Stage
+    # Its place within the stage.
+    order: int
+    # Raise it when a verdict could change. Published files then pass the gate again.
+    revision: int
+    # Gives one result, or one for each file, or none if the model has nothing of the kind to judge.
+    run: Callable[[Subject], Iterable[Check]]
+    applies: Callable[[Subject], object] = lambda subject: True
+    # An optional program, and what the report says in its absence.
+    needs: Dependency | None = None
+    if_missing: str = ""
+    # `publish` refuses a release for which this did not run.
+    needed_to_publish: bool = False
+    # A report lists this as not run even where the gate never reached it.
+    always_listed: bool = False

@@ -1,0 +1,94 @@
+"""What the checks are given: the files under test, and the source that they are held to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self, TypeVar, cast
+
+from ..core.child import ChildFailed
+from ..core.source import SourceFiles
+from ..core.tokenizer import Tokenizer
+from ..formats.header import Header, Metadata
+from ..formats.mapped import MappedModel
+from ..formats.output import Output
+from ..formats.report import Check
+from ..recipes.schema import Recipe
+from ..text.chat.roles import Roles
+from .vocab.pair import VocabSource
+from .vocab.probes import ProbeOptions
+
+T = TypeVar("T")
+
+
+class SharedWork(ExitStack):
+    """What several checks of one stage need. It is made once, and closed when the stage ends."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.done: dict[object, Any] = {}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The fields up to `memory` describe the source. A command adds what it has of the rest."""
+
+    files: SourceFiles
+    tokenizer: Tokenizer
+    roles: Roles
+    recipe: Recipe
+    probes: ProbeOptions
+    scratch: Path
+    memory: int
+
+    # The header's keys. The vocabulary is loaded from `path`, or else from a file of these keys alone.
+    metadata: Metadata = field(default_factory=dict)
+    path: Path | None = None
+    # Whether `metadata` is what a build meant to write, and not what was read from a file.
+    planned: bool = False
+    # The source's tensors, if they can be mapped.
+    model: MappedModel | None = None
+    # The headers of each file or split set, by its names. An audit has no more than these.
+    headers: Mapping[tuple[str, ...], Sequence[Header]] = field(default_factory=dict)
+    outputs: Sequence[Output] = ()
+    projector: Path | None = None
+    # The checks of quants that were judged before these, in this run or an earlier one.
+    earlier: Sequence[Check] = ()
+
+    # The runner sets these two.
+    results: Sequence[Check] = ()
+    work: SharedWork = field(default_factory=SharedWork)
+
+    @property
+    def threads(self) -> int:
+        return self.probes.threads
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self.tokenizer.notes, *self.roles.notes)
+
+    @property
+    def vocab_source(self) -> VocabSource:
+        return VocabSource(self.tokenizer, self.recipe.tokenizer, self.roles.tokens, self.probes)
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode([text], add_special=True)[0]
+
+    def with_outputs(self, outputs: Sequence[Output]) -> Self:
+        return replace(self, outputs=outputs, headers={output.names: output.headers for output in outputs})
+
+    def result(self, name: str) -> Check | None:
+        """The first result of a check that came earlier in the same run."""
+        return next((check for check in self.results if check.name == name), None)
+
+    def shared(self, make: "Callable[[Subject], T]") -> T:
+        """`make(self)`, once in a stage. If libllama failed on it, each caller gets that failure."""
+        if make not in self.work.done:
+            try:
+                self.work.done[make] = make(self)
+            except ChildFailed as failure:
+                self.work.done[make] = failure
+        made = self.work.done[make]
+        if isinstance(made, ChildFailed):
+            raise made
+        return cast(T, made)

@@ -1,0 +1,70 @@
+"""What the experiments know of a file and its source."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from gguf.constants import TokenType
+
+from ...core.tokenizer import Definition, Tokenizer
+from ...formats import vocab as keys
+from ...formats.header import Header
+from ...formats.vocab import TokenRoles
+from ...recipes.tokenizer_table import TokenizerTable
+from ...runtime.vocab import CONTROL, UNKNOWN, USER_DEFINED, LoadedVocab
+from .probes import ProbeOptions
+from .reference_ids import ReferenceIds
+
+TYPE_BITS = {TokenType.UNKNOWN: UNKNOWN, TokenType.CONTROL: CONTROL, TokenType.USER_DEFINED: USER_DEFINED}
+
+
+@dataclass(frozen=True)
+class VocabSource:
+    """All that a verdict on a vocabulary depends on, apart from the file."""
+
+    tokenizer: Tokenizer
+    table: TokenizerTable
+    roles: TokenRoles
+    options: ProbeOptions
+
+
+@dataclass(frozen=True)
+class VocabPair:
+    """`visible` special tokens are printed on purpose. `in_use` are those that chats and stopping need."""
+
+    reference: ReferenceIds
+    header: Header
+    loaded: LoadedVocab
+    visible: frozenset[int]
+    in_use: frozenset[int]
+
+    @property
+    def definition(self) -> Definition:
+        return self.reference.tokenizer.definition
+
+    def spelling(self, token: int) -> str:
+        """As the file has it, with U+FFFD for bytes that are no text."""
+        text: str = self.header.get(keys.TOKENS)[token]
+        return text.encode(errors="surrogateescape").decode(errors="replace")
+
+    @cached_property
+    def retyped(self) -> dict[bool, list[int]]:
+        """The tokens that libllama matches otherwise than their type in the file says, by `parse_special`."""
+        types = self.header.get(keys.TYPES) or [TokenType.NORMAL] * self.loaded.size
+        typed = {
+            token: TYPE_BITS[kind]
+            for token, kind in enumerate(types[: self.loaded.size])
+            if kind in TYPE_BITS
+        }
+        return {
+            parse: [
+                token
+                for token in sorted({*typed, *self.loaded.attributes})
+                if _matched(typed.get(token, 0), parse)
+                != _matched(self.loaded.attributes.get(token, 0), parse)
+            ]
+            for parse in (True, False)
+        }
+
+
+def _matched(bits: int, parse_special: bool) -> bool:
+    return parse_special if bits & (CONTROL | UNKNOWN) else bool(bits & USER_DEFINED)
