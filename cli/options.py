@@ -97,6 +97,19 @@ GATE_OPTIONS = (
         "--memory", metavar="SIZE", help="The gate's cap on memory.  [default: 75% of this machine's]"
     ),
 )
+REQUIRE = click.option(
+    "--require", metavar="CHECK", multiple=True, help="Fail if this check does not run; repeat for more."
+)
+VALIDATE_OPTIONS = (
+    *GATE_OPTIONS,
+    REQUIRE,
+    click.option(
+        "--quality-tokens",
+        type=click.IntRange(min=16),
+        metavar="N",
+        help="Measure each quant on so many tokens.  [default: 256, and 8192 to publish]",
+    ),
+)
 BUILD_OPTIONS = (
     SOURCE,
     QUANT,
@@ -116,7 +129,7 @@ BUILD_OPTIONS = (
     ),
     ADOPT,
     PRUNE,
-    *GATE_OPTIONS,
+    *VALIDATE_OPTIONS,
 )
 
 

@@ -27,7 +27,8 @@ def show_report(report: Report, *, stderr: bool = False) -> None:
         write(f"Limits of llama.cpp that apply: {', '.join(limit.name for limit in limits)}.")
     if any(check.repairable for check in report.failures):
         write("Another header would fix this: see `ggufpress repair --help`.")
-    write(f"{'Passed' if report.passed else 'Failed'} in {report.runtime}.", "bold")
+    verdict = f"{'Passed' if report.passed else 'Failed'} in {report.runtime}."
+    write(f"{verdict} {findings.caveat(report)}".strip(), "bold")
 
 
 def _detail(check: Check) -> str:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import regex
 
@@ -12,6 +12,7 @@ from .quants import FILE_TYPES
 SIDECAR_WORDS = re.compile("imatrix|mmproj|mtp-|dflash-|eagle3-|dspark-")
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 WORD = regex.compile(r"(?:[\p{L}\p{N}_.]\p{M}*)+")
+QUANT_LIKE = re.compile(r"([IT]?Q|MXFP)\d_\w+|B?F(16|32)")
 MAX_STEM_BYTES = 160
 
 
@@ -52,3 +53,9 @@ def resolve_tag(paths: Iterable[str], tag: str) -> str | None:
     word = re.compile(rf"(^|[-./]){re.escape(tag)}[.-]", re.IGNORECASE)
     firsts = (group[0] for group in group_shards(filter(is_model_file, paths)))
     return next(filter(word.search, firsts), None)
+
+
+def quant_tag(path: str, own_mixes: Collection[str] = ()) -> str | None:
+    """The last word of a file's name that looks like a quant, be it one of llama.cpp's or not."""
+    words = re.split("[-. ]", path.rpartition("/")[2].upper())
+    return next((word for word in reversed(words) if word in own_mixes or QUANT_LIKE.fullmatch(word)), None)

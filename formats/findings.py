@@ -1,14 +1,18 @@
 """Views of a report that the terminal, the card and the report page share."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from .report import Check, Limit, Report, Status
 
 WORST_FIRST: tuple[Status, ...] = ("failed", "waived", "not_run", "limited", "passed")
 MEASURES = {
     "kl": ("KL", ".2g"),
+    "kl_standard_error": ("±", ".1g"),
+    "kl_p99": ("KL, 99th percentile", ".2g"),
     "top1": ("Same top token", ".1%"),
+    "perplexity": ("Perplexity", ",.2f"),
     "cosine": ("Cosine", ".5f"),
     "score_difference": ("Score difference", ".2g"),
 }
@@ -22,6 +26,8 @@ class Quality:
     size: int
     baseline: str
     measures: Mapping[str, float]
+    tokens: int = 0
+    by_text: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
 
 def rows(report: Report) -> list[Check]:
@@ -53,12 +59,42 @@ def limits(checks: Iterable[Check]) -> list[Limit]:
 def qualities(report: Report) -> list[Quality]:
     """Largest first."""
     found = []
-    for figures in (check.figures for check in report.checks if check.name == "quality"):
+    measured: list[Mapping[str, Any]] = [check.figures for check in report.checks if check.name == "quality"]
+    for figures in measured:
         quant, size = figures.get("quant"), figures.get("size")
-        measures = {name: value for name in MEASURES if isinstance(value := figures.get(name), int | float)}
+        by_text = {text: _measures(each) for text, each in figures.get("by_text", {}).items()}
         if isinstance(quant, str) and isinstance(size, int):
-            found.append(Quality(quant, size, str(figures.get("baseline", "")), measures))
+            baseline, tokens = str(figures.get("baseline", "")), figures.get("tokens", 0)
+            found.append(Quality(quant, size, baseline, _measures(figures), tokens, by_text))
     return sorted(found, key=lambda quality: -quality.size)
+
+
+def _measures(figures: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name in MEASURES if isinstance(value := figures.get(name), int | float)}
+
+
+def columns_by_text(qualities: Sequence[Quality]) -> dict[str, dict[str, dict[str, str]]]:
+    """`quality_columns` for each text, if there are several."""
+    texts = dict.fromkeys(text for quality in qualities for text in quality.by_text)
+    return {
+        text: quality_columns([replace(q, measures=q.by_text.get(text, {})) for q in qualities])
+        for text in texts
+        if len(texts) > 1
+    }
+
+
+def outputs_compared(report: Report) -> bool:
+    """Whether llama.cpp's results were held to transformers', and agreed."""
+    return any(c.name == "source_outputs" and c.status in ("passed", "limited") for c in report.checks)
+
+
+def caveat(report: Report) -> str:
+    """What a reader must know before all else: a ruined conversion looks like this."""
+    predicts_nothing = any(c.name == "quality" and c.figures.get("trained") is False for c in report.checks)
+    ran = any(c.name == "source_outputs" and c.figures for c in report.checks)
+    if predicts_nothing and not ran:
+        return "The model predicts nothing, and its weights were not compared with the source's."
+    return ""
 
 
 def quality_columns(qualities: Sequence[Quality]) -> dict[str, dict[str, str]]:

@@ -9,6 +9,7 @@ from ..core.errors import SourceError
 from ..core.source import read_range
 from .header import Header, TensorInfo
 from .header_reader import read_header
+from .quants import FILE_TYPES
 from .tensor_types import byte_count
 
 
@@ -76,3 +77,9 @@ class Output:
 
 def has_imatrix(header: Header) -> bool:
     return any(key.startswith("quantize.imatrix.") for key in header.metadata)
+
+
+def labelled_quant(header: Header) -> str | None:
+    return next(
+        (name for name, number in FILE_TYPES.items() if number == header.get("general.file_type")), None
+    )

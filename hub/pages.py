@@ -48,6 +48,7 @@ def _environment(is_markdown: bool) -> Environment:
     )
     environment.filters |= {
         "size": human_size,
+        "thousands": "{:,}".format,
         "visible": visible,
         "shell": shell_word,
         "markdown": Markdown,

@@ -31,6 +31,8 @@ def render_report(report: Report) -> str:
         rows=sorted(findings.rows(report), key=lambda check: findings.WORST_FIRST.index(check.status)),
         limits=findings.limits(report.checks),
         qualities=findings.qualities(report),
+        by_text=findings.columns_by_text(findings.qualities(report)),
+        caveat=findings.caveat(report),
         plot=Markup(plot) if plot else None,
         align=align,
         spelled=spelled,

@@ -27,7 +27,12 @@ class GateOptions(SourceOptions, total=False):
     memory: int | str
 
 
-class BuildOptions(GateOptions, total=False):
+class ValidateOptions(GateOptions, total=False):
+    require: Sequence[str]
+    quality_tokens: int
+
+
+class BuildOptions(ValidateOptions, total=False):
     quants: Sequence[str]
     out: PathLike
     vocab_only: bool
@@ -53,6 +58,7 @@ class RepublishOptions(TypedDict, total=False):
     threads: int
     out: PathLike
     only: str
+    require: Sequence[str]
     dry_run: bool
     cluster: str
     max_disk: int | str
@@ -85,6 +91,8 @@ class Options:
     corpus: Path | None = None
     deep: bool = False
     memory: int | str | None = None
+    require: Sequence[str] = ()
+    quality_tokens: int | None = None
     quants: Sequence[str] = ()
     out: Path | None = None
     vocab_only: bool = False
@@ -122,6 +130,8 @@ def parse_options(keywords: Mapping[str, Any], accepted: type) -> Options:
     for option in fields(Options):
         if option.name in given and option.type == Path | None:
             given[option.name] = Path(given[option.name])
+    if isinstance(given.get("require"), str):
+        given["require"] = (given["require"],)
     if "max_disk" in given:
         given["max_disk"] = parse_size(given["max_disk"], "--max-disk")
     return Options(**given)

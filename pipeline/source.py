@@ -24,6 +24,7 @@ from ..formats.mapped import MappedModel
 from ..hub.files import open_repository
 from ..hub.source_card import SourceCard, read_source_card
 from ..recipes.catalogue import Found, find_source
+from ..recipes.quant_tables import PUBLISHED_TOKENS
 from ..recipes.reader import parse_recipe
 from ..recipes.schema import Recipe
 from ..runtime.script import Script
@@ -49,6 +50,7 @@ class Source:
     files: SourceFiles
     origin: Origin
     restricted: bool = False
+    publishing: bool = False
 
     @property
     def name(self) -> str:
@@ -65,6 +67,14 @@ class Source:
     @property
     def memory(self) -> int:
         return int(self.recipe.memory or psutil.virtual_memory().total * MEMORY_SHARE)
+
+    @property
+    def sets_depth(self) -> bool:
+        return "tokens" in self.recipe.quality.model_fields_set
+
+    @property
+    def quality_tokens(self) -> int:
+        return PUBLISHED_TOKENS if self.publishing and not self.sets_depth else self.recipe.quality.tokens
 
     @cached_property
     def probes(self) -> ProbeOptions:
@@ -111,7 +121,9 @@ class Source:
         with self.open_tokenizer() as tokenizer:
             roles = find_roles(self.files, tokenizer, self.recipe.chat, self.recipe.infill)
             probes = replace(self.probes, chats=rendered_chats(tokenizer, roles))
-            yield Subject(self.files, tokenizer, roles, self.recipe, probes, scratch, self.memory)
+            yield Subject(
+                self.files, tokenizer, roles, self.recipe, probes, scratch, self.memory, self.quality_tokens
+            )
 
     def try_mapping(self) -> tuple[MappedModel | None, str]:
         """The source's tensors, or the reason why there are none to compare a file with."""
@@ -129,20 +141,30 @@ class Source:
         return digest_of({name: self.files.digest(name) for name in names})
 
 
-def resolve(source: PathLike | Found, options: Options) -> Source:
+def resolve(source: PathLike | Found, options: Options, *, publishing: bool = False) -> Source:
     """Find the recipe, lay the options over it, and resolve its revision to a commit."""
     found = source if isinstance(source, Found) else find_source(os.fspath(source), options.recipes)
     recipe = _with_options(found.recipe, options)
-    require_known_checks(recipe.waivers)
+    require_known_checks(recipe.waivers, "waive")
+    require_known_checks(options.require, "require")
+    if both := [name for name in options.require if name in recipe.waivers]:
+        raise UsageError(f"The check {both[0]} is both required and waived.", "Leave one of the two out.")
     if not recipe.source:
         raise UsageError(f"The recipe {found.name} has no source of its own.", "Run `ggufpress republish`.")
     if not found.folder:
         files = open_repository(recipe.source, recipe.revision)
         origin = Origin(id=files.label, commit=files.commit)
-        return Source(recipe, found.name, options, files, origin, files.restricted)
+        return Source(recipe, found.name, options, files, origin, files.restricted, publishing)
     if recipe.revision:
         raise UsageError(f"{recipe.source} is a folder, so it has no revisions.", "Leave the revision out.")
-    return Source(recipe, found.name, options, FolderFiles(found.folder), Origin(id=found.folder.name))
+    return Source(
+        recipe,
+        found.name,
+        options,
+        FolderFiles(found.folder),
+        Origin(id=found.folder.name),
+        publishing=publishing,
+    )
 
 
 def _with_options(recipe: Recipe, options: Options) -> Recipe:
@@ -154,6 +176,7 @@ def _with_options(recipe: Recipe, options: Options) -> Recipe:
     data["quants"] = recipe.quant_names(tuple(options.quants))
     tables = {
         "waivers": dict(options.waivers),
+        "quality": given(tokens=options.quality_tokens),
         "llama_cpp": given(tree=options.llama_cpp, python=options.llama_cpp_python),
         "destination": given(private=options.private, allow_public=options.allow_public),
     }

@@ -65,7 +65,7 @@ def run_task(found: Found, options: Options, action: Callable[[Source, Task], Ta
     task = blank_task(found)
     try:
         with system_errors_explained():
-            source = resolve(found, options)
+            source = resolve(found, options, publishing=True)
             task = task.model_copy(update={"destination": destination_address(source)})
             return action(source, task)
     except GgufpressError as error:

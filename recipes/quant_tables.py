@@ -12,6 +12,8 @@ from .table import RecipePath, Stale, Table
 
 # The rule that compares a quant with a smaller one is safe from this many tokens on.
 QUALITY_TOKENS = 256
+# Figures that others will quote get this many, unless the recipe sets a number.
+PUBLISHED_TOKENS = 8192
 
 
 def _standard_mix(name: str) -> str:
@@ -34,6 +36,7 @@ def _spelling(quant: str) -> str:
 
 
 QuantName = Annotated[str, AfterValidator(_spelling)]
+Cosine = Annotated[float, Field(ge=-1, le=1)]
 Cap = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -60,11 +63,18 @@ class ImatrixTable(Table):
 
 
 class QualityTable(Table):
-    """`[quality]`: the text that quants are compared on, and a cap on KL for all or for each by name."""
+    """`[quality]`: the text that quants are compared on, and bounds for all of them or for each by name."""
 
     text: Annotated[RecipePath | None, Stale("verdict", "thresholds")] = None
-    tokens: Annotated[int, Stale("verdict", "thresholds")] = Field(QUALITY_TOKENS, ge=16)
+    tokens: Annotated[int, Stale("verdict", "depth")] = Field(QUALITY_TOKENS, ge=16)
     max_kl: Annotated[Cap | Mapping[QuantName, Cap] | None, Stale("verdict", "thresholds")] = None
+    min_cosine: Annotated[Cosine | Mapping[QuantName, Cosine] | None, Stale("verdict")] = None
+    max_score_difference: Annotated[Cap | Mapping[QuantName, Cap] | None, Stale("verdict")] = None
 
-    def cap(self, quant: str) -> float | None:
-        return self.max_kl.get(quant) if isinstance(self.max_kl, Mapping) else self.max_kl
+    @property
+    def bounds(self) -> dict[str, float | Mapping[str, float] | None]:
+        return {"kl": self.max_kl, "cosine": self.min_cosine, "score_difference": self.max_score_difference}
+
+    def bound(self, measure: str, quant: str) -> float | None:
+        bound = self.bounds[measure]
+        return bound.get(quant) if isinstance(bound, Mapping) else bound

@@ -106,8 +106,8 @@ class Recipe(Table):
             raise ValueError("imatrix.file fits one model; a recipe that watches needs imatrix.calibration")
         try:
             self.quant_names()
-            for capped in self.quality.max_kl if isinstance(self.quality.max_kl, Mapping) else ():
-                quant_name(capped, tuple(self.mixes))
+            for bound in self.quality.bounds.values():
+                self.quant_names(tuple(bound) if isinstance(bound, Mapping) else None)
         except UsageError as error:
             raise ValueError(f"{error.cause} {error.advice}".rstrip(".")) from None
         return self

@@ -10,10 +10,10 @@ def knows_architecture(name: str, scratch: Path) -> bool:
     path = scratch / "architecture.gguf"
     path.write_bytes(encode_header(Header({"general.architecture": string(name)})))
     with runtime_child() as child:
-        return "unknown model architecture" not in child.call(_log_of_loading, path)
+        return "unknown model architecture" not in child.call(log_of_loading, path)
 
 
-def _log_of_loading(path: Path) -> str:
+def log_of_loading(path: Path) -> str:
     api = llama()
     with captured_log() as log:
         api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())

@@ -1,7 +1,7 @@
-"""Watching libllama multiply, to sum the squares of each weight's inputs. For use in a child process."""
+"""Watching libllama multiply, to keep or sum up the inputs of each weight. For use in a child process."""
 
 import ctypes
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from ..core.errors import SourceError
 from ..formats.imatrix import Activations
 from ..formats.tensor_types import TYPE_IDS
-from .ggml import ggml
+from .ggml import Floats, ggml
 from .library import llama
+
+Receiver = Callable[[str, int, int, Floats], None]
 
 
 class _Node(ctypes.Structure):
@@ -43,11 +45,13 @@ _Node._fields_ = (
 
 
 class _Collector:
-    def __init__(self, path: Path, names: Collection[str], chunk_tokens: int, threads: int) -> None:
+    """Calls `receive` with a tensor's name, its number of matrices, one of them, and the rows that it got."""
+
+    def __init__(
+        self, path: Path, names: Collection[str], chunk_tokens: int, threads: int, receive: Receiver
+    ) -> None:
         api = llama()
-        self.names = {name.encode() for name in names}
-        self.sums: dict[str, NDArray[np.float64]] = {}
-        self.counts: dict[str, NDArray[np.int64]] = {}
+        self.names, self.receive = {name.encode() for name in names}, receive
         self.failure: Exception | None = None
         model_params = api.llama_model_default_params()
         model_params.n_gpu_layers, model_params.use_extra_bufts = 0, False
@@ -80,31 +84,33 @@ class _Collector:
         )
 
     def _add(self, node: _Node) -> None:
-        weight, squares = node.operands[0].contents, np.square(node.operands[1].contents.array(np.float32))
+        weight, inputs = node.operands[0].contents, node.operands[1].contents.array(np.float32)
         name, width, matrices = weight.name.decode(), weight.sizes[0], weight.sizes[2]
-        sums = self.sums.setdefault(name, np.zeros((matrices, width)))
-        counts = self.counts.setdefault(name, np.zeros(matrices, np.int64))
         if ggml().ggml_op_name(node.operation) == b"MUL_MAT_ID":
             # For each token, the experts that it was routed to. They get an input each, or share one.
             routes = node.operands[2].contents.array(np.int32)[0, 0]
-            inputs = np.broadcast_to(squares[0], (*routes.shape, width))
+            inputs = np.broadcast_to(inputs[0], (*routes.shape, width))
             for expert in np.unique(routes):
-                routed = inputs[routes == expert]
-                sums[expert] += routed.sum(axis=0)
-                counts[expert] += len(routed)
+                self.receive(name, matrices, int(expert), inputs[routes == expert])
         else:
-            by_matrix = squares.swapaxes(0, 1).reshape(matrices, -1, width)
-            sums += by_matrix.sum(axis=1)
-            counts += by_matrix.shape[1]
+            for matrix, rows in enumerate(inputs.swapaxes(0, 1).reshape(matrices, -1, width)):
+                self.receive(name, matrices, matrix, rows)
 
 
 _collector: _Collector
+_sums: dict[str, NDArray[np.float64]] = {}
+_counts: dict[str, NDArray[np.int64]] = {}
+
+
+def _add_squares(name: str, matrices: int, matrix: int, rows: Floats) -> None:
+    _sums.setdefault(name, np.zeros((matrices, rows.shape[1])))[matrix] += np.square(rows).sum(axis=0)
+    _counts.setdefault(name, np.zeros(matrices, np.int64))[matrix] += len(rows)
 
 
 def start(path: Path, names: Collection[str], text: str, chunk_tokens: int, threads: int) -> list[int]:
     """Load the model to watch the tensors in `names`, and tokenize `text`, parsing special tokens."""
     global _collector
-    _collector = _Collector(path, names, chunk_tokens, threads)
+    _collector = _Collector(path, names, chunk_tokens, threads, _add_squares)
     data = text.encode()
     count = abs(llama().llama_tokenize(_collector.vocab, data, len(data), None, 0, True, True))
     ids = (llama().llama_token * count)()
@@ -131,9 +137,24 @@ def observe(ids: Sequence[int]) -> None:
 
 def collected() -> dict[str, Activations]:
     return {
-        name: Activations(sums.astype(np.float32), _collector.counts[name].astype(np.float32))
-        for name, sums in _collector.sums.items()
+        name: Activations(sums.astype(np.float32), _counts[name].astype(np.float32))
+        for name, sums in _sums.items()
     }
+
+
+def inputs_of(
+    path: Path, names: Collection[str], ids: Sequence[int], threads: int
+) -> dict[tuple[str, int], Floats]:
+    """By a tensor's name and the number of its matrix, the rows that it is multiplied with on these ids."""
+    global _collector
+    inputs: dict[tuple[str, int], Floats] = {}
+
+    def keep(name: str, _: int, matrix: int, rows: Floats) -> None:
+        inputs[name, matrix] = rows.copy()
+
+    _collector = _Collector(path, names, len(ids), threads, keep)
+    observe(ids)
+    return inputs
 
 
 def _give_up(what: str) -> Any:

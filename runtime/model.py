@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +16,7 @@ from ..core.child import Child, ChildFailed
 from .library import llama, runtime_child
 
 Floats = NDArray[np.float32]
-Purpose = Literal["logits", "pooled", "states"]
+Purpose = Literal["logits", "skipping", "pooled", "states"]
 
 # Positions in one step. With 262,144 tokens in the vocabulary, their logits take 128 MiB.
 BATCH = 128
@@ -46,6 +47,15 @@ class Model:
         for start in range(0, len(inputs), BATCH):
             yield self._child.call(_logits, inputs[start : start + BATCH], start)
 
+    def logits_at(self, ids: Sequence[int], positions: Sequence[int]) -> Iterator[Floats]:
+        """The same at positions with gaps. The first token after a gap attends only to itself."""
+        self._child.call(_begin, list(ids), "skipping")
+        starts = [n for n, position in enumerate(positions) if not n or position != positions[n - 1] + 1]
+        for first, last in pairwise([*starts, len(ids)]):
+            yield self._child.call(_logits_after_gap, ids[first], positions[first])
+            for start in range(first + 1, last, BATCH):
+                yield self._child.call(_logits, list(ids[start : min(last, start + BATCH)]), positions[start])
+
     def pooled(self, ids: Sequence[int]) -> Floats:
         """The embedding, or a reranker's scores. A file without pooling gives the mean over the tokens."""
         vector: Floats = self._child.call(_embeddings, list(ids), "pooled").mean(axis=0)
@@ -61,15 +71,18 @@ class Model:
 
 
 @contextmanager
-def open_model(path: Path | Sequence[Path], *, threads: int, exact: bool, context: int) -> Iterator[Model]:
+def open_model(
+    path: Path | Sequence[Path], *, threads: int, exact: bool, context: int, ranks: bool = False
+) -> Iterator[Model]:
     """Load one file, the first of its shards, or all shards in order.
 
     `exact` takes away the runtime's own rounding: the cache is F32 and flash attention is off.
+    `ranks` does what llama-server's --reranking does: llama.cpp's script leaves a reranker's pooling unset.
     """
     paths = [path] if isinstance(path, Path) else list(path)
     with runtime_child() as child:
         try:
-            child.call(_load, paths, threads, exact, context)
+            child.call(_load, paths, threads, exact, context, ranks)
             yield Model(child)
         except ChildFailed as failure:
             if not failure.cause.startswith(child.role):
@@ -92,22 +105,24 @@ def _with_reason(failure: ChildFailed, folder: Path) -> ChildFailed:
 
 
 class _Session:
-    def __init__(self, model: Any, threads: int, exact: bool, length: int) -> None:
-        self.model, self.threads, self.exact, self.length = model, threads, exact, length
+    def __init__(self, model: Any, threads: int, exact: bool, length: int, ranks: bool) -> None:
+        self.model, self.threads, self.exact, self.length, self.ranks = model, threads, exact, length, ranks
         self.vocab = llama().llama_model_get_vocab(model)
         self.vocab_size: int = llama().llama_vocab_n_tokens(self.vocab)
         self.has_encoder: bool = llama().llama_model_has_encoder(model)
         self.contexts: dict[Purpose, Any] = {}
+        self.context: Any = None
 
     def fresh_context(self, purpose: Purpose) -> Any:
         if purpose not in self.contexts:
             self.contexts[purpose] = self._new_context(purpose)
-        if memory := llama().llama_get_memory(self.contexts[purpose]):
+        self.context = self.contexts[purpose]
+        if memory := llama().llama_get_memory(self.context):
             llama().llama_memory_clear(memory, True)
-        return self.contexts[purpose]
+        return self.context
 
     def _new_context(self, purpose: Purpose) -> Any:
-        api, embeddings = llama(), purpose != "logits"
+        api, embeddings = llama(), purpose in ("pooled", "states")
         params = api.llama_context_default_params()
         params.n_ctx = self.length
         # Attention in both directions must see the whole input in one step.
@@ -118,16 +133,23 @@ class _Session:
         params.embeddings = embeddings
         if purpose == "states":
             params.pooling_type = api.LLAMA_POOLING_TYPE_NONE
+        if purpose == "pooled" and self.ranks:
+            params.pooling_type = api.LLAMA_POOLING_TYPE_RANK
+        if purpose == "skipping":
+            params.n_seq_max, params.kv_unified = 2, True
         if self.exact:
             params.type_k = params.type_v = api.GGML_TYPE_F32
             params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
         return api.llama_init_from_model(self.model, params) or _give_up("could not make a context")
 
-    def run(self, step: Any, context: Any, ids: list[int], position: int, all_outputs: bool) -> None:
+    def run(
+        self, step: Any, context: Any, ids: list[int], position: int, all_outputs: bool, sequence: int = 0
+    ) -> None:
         batch = llama().llama_batch_init(len(ids), 0, 1)
         batch.n_tokens = len(ids)
         for n, token in enumerate(ids):
-            batch.token[n], batch.pos[n], batch.n_seq_id[n], batch.seq_id[n][0] = token, position + n, 1, 0
+            batch.token[n], batch.pos[n] = token, position + n
+            batch.n_seq_id[n], batch.seq_id[n][0] = 1, sequence
             batch.logits[n] = all_outputs or n == len(ids) - 1
         status = step(context, batch)
         llama().llama_batch_free(batch)
@@ -146,7 +168,7 @@ def _give_up(what: str) -> Any:
     raise RuntimeError(what)
 
 
-def _load(paths: list[Path], threads: int, exact: bool, length: int) -> None:
+def _load(paths: list[Path], threads: int, exact: bool, length: int, ranks: bool) -> None:
     global _session
     api = llama()
     params = api.llama_model_default_params()
@@ -157,15 +179,15 @@ def _load(paths: list[Path], threads: int, exact: bool, length: int) -> None:
         model = api.llama_model_load_from_splits((ctypes.c_char_p * len(names))(*names), len(names), params)
     else:
         model = api.llama_model_load_from_file(names[0], params)
-    _session = _Session(model or _give_up(f"could not load {paths[0].name}"), threads, exact, length)
+    _session = _Session(model or _give_up(f"could not load {paths[0].name}"), threads, exact, length, ranks)
 
 
 def _floats(pointer: Any, rows: int, width: int) -> Floats:
     return np.ctypeslib.as_array(pointer or _give_up("gave no output"), (rows, width))
 
 
-def _begin(ids: list[int]) -> list[int]:
-    context = _session.fresh_context("logits")
+def _begin(ids: list[int], purpose: Purpose = "logits") -> list[int]:
+    context = _session.fresh_context(purpose)
     if not _session.has_encoder:
         return ids
     _session.run(llama().llama_encode, context, ids, 0, all_outputs=True)
@@ -173,9 +195,18 @@ def _begin(ids: list[int]) -> list[int]:
 
 
 def _logits(ids: list[int], position: int, all_outputs: bool = True) -> Floats:
-    context = _session.contexts["logits"]
+    context = _session.context
     _session.run(llama().llama_decode, context, ids, position, all_outputs)
     return _floats(llama().llama_get_logits(context), len(ids) if all_outputs else 1, _session.vocab_size)
+
+
+def _logits_after_gap(token: int, position: int) -> Floats:
+    """llama.cpp allows no gap within a sequence, but a new one may start anywhere, and be copied over."""
+    api, context = llama(), _session.context
+    _session.run(api.llama_decode, context, [token], position, all_outputs=True, sequence=1)
+    api.llama_memory_seq_cp(api.llama_get_memory(context), 1, 0, -1, -1)
+    api.llama_memory_seq_rm(api.llama_get_memory(context), 1, -1, -1)
+    return _floats(api.llama_get_logits(context), 1, _session.vocab_size)
 
 
 def _embeddings(ids: list[int], purpose: Purpose) -> Floats:

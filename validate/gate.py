@@ -73,11 +73,28 @@ def with_waivers(checks: Iterable[Check], waivers: Mapping[str, str]) -> tuple[C
     return tuple(results)
 
 
-def require_known_checks(names: Iterable[str]) -> None:
+def with_required(checks: Iterable[Check], required: Collection[str]) -> tuple[Check, ...]:
+    """A required check that did not run has failed."""
+    results = []
+    for check in checks:
+        if check.name in required and check.status == "not_run":
+            summary = f"It is required, and did not run. {check.summary}"
+            check = check.model_copy(update={"status": "failed", "summary": summary})
+        results.append(check)
+    return tuple(results)
+
+
+def with_absent(checks: Sequence[Check], required: Iterable[str]) -> tuple[Check, ...]:
+    """When all stages are over: the required checks that gave no result are listed as not run."""
+    absent = [name for name in dict.fromkeys(required) if all(check.name != name for check in checks)]
+    return (*checks, *(not_run(name, "It found nothing to judge in this model.") for name in absent))
+
+
+def require_known_checks(names: Iterable[str], verb: str) -> None:
     for name in names:
         if name not in CHECKS:
             raise UsageError(
-                f"There is no check named {name} to waive.",
+                f"There is no check named {name} to {verb}.",
                 f"{did_you_mean(name, CHECKS)}The checks are {', '.join(CHECKS)}.",
             )
 

@@ -6,6 +6,8 @@ import numpy as np
 
 from ..convert.checkpoint.lazy import Array
 
+TRAINED_PERPLEXITY = 0.01
+
 
 def log_softmax(logits: Array) -> Array:
     """In place. Row by row, the temporaries stay in the processor's cache."""
@@ -25,3 +27,13 @@ def cosines(expected: Array, found: Array) -> Array:
     lengths = np.linalg.norm(expected, axis=1) * np.linalg.norm(found, axis=1)
     result: Array = (expected * found).sum(axis=1) / np.maximum(lengths, 1e-30)
     return result
+
+
+def perplexity(log_probabilities: Any) -> float:
+    """NaN stands for a token with nothing to predict."""
+    return float(np.exp(min(-np.nanmean(log_probabilities, dtype=np.float64), 100)))
+
+
+def predicts_prose(perplexity: float, vocabulary: int) -> bool:
+    """What tells a trained model from a random one, whose perplexity is the vocabulary's size or more."""
+    return perplexity < TRAINED_PERPLEXITY * vocabulary

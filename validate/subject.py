@@ -13,6 +13,7 @@ from ..formats.header import Header, Metadata
 from ..formats.mapped import MappedModel
 from ..formats.output import Output
 from ..formats.report import Check
+from ..recipes.quant_tables import QUALITY_TOKENS
 from ..recipes.schema import Recipe
 from ..text.chat.roles import Roles
 from .vocab.pair import VocabSource
@@ -31,7 +32,7 @@ class SharedWork(ExitStack):
 
 @dataclass(frozen=True)
 class Subject:
-    """The fields up to `memory` describe the source. A command adds what it has of the rest."""
+    """The fields up to `quality_tokens` describe the source. A command adds what it has of the rest."""
 
     files: SourceFiles
     tokenizer: Tokenizer
@@ -40,6 +41,7 @@ class Subject:
     probes: ProbeOptions
     scratch: Path
     memory: int
+    quality_tokens: int = QUALITY_TOKENS
 
     # The header's keys. The vocabulary is loaded from `path`, or else from a file of these keys alone.
     metadata: Metadata = field(default_factory=dict)

@@ -5,7 +5,19 @@ from typing import Any
 import click
 
 from ..command import Result, command
-from ..options import ADOPT, FOLDER, MAX_DISK, NAMES, PRUNE, PULL_REQUEST, RECIPES, THREADS, flag, taking
+from ..options import (
+    ADOPT,
+    FOLDER,
+    MAX_DISK,
+    NAMES,
+    PRUNE,
+    PULL_REQUEST,
+    RECIPES,
+    REQUIRE,
+    THREADS,
+    flag,
+    taking,
+)
 
 
 @command("republish", "--dry-run", "my-recipe --cluster tcp://scheduler:8786")
@@ -19,6 +31,7 @@ from ..options import ADOPT, FOLDER, MAX_DISK, NAMES, PRUNE, PULL_REQUEST, RECIP
     PULL_REQUEST,
     ADOPT,
     PRUNE,
+    REQUIRE,
     RECIPES,
     THREADS,
 )

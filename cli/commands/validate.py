@@ -5,11 +5,13 @@ from typing import Any
 import click
 
 from ..command import Result, command
-from ..options import FILE, GATE_OPTIONS, source_option, taking
+from ..options import FILE, VALIDATE_OPTIONS, source_option, taking
 
 
 @command("validate", "gpt2-Q8_0.gguf --source openai-community/gpt2")
-@taking(click.argument("file", type=FILE), source_option("The source model.", required=True), *GATE_OPTIONS)
+@taking(
+    click.argument("file", type=FILE), source_option("The source model.", required=True), *VALIDATE_OPTIONS
+)
 def validate(file: str, source: str, **options: Any) -> Result:
     """Gate any GGUF file, whoever made it."""
     from ... import pipeline

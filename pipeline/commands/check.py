@@ -4,10 +4,10 @@ from typing import Unpack
 
 from ...core.errors import system_errors_explained
 from ...core.files import scratch_folder
-from ...formats.mapped import MappedModel
 from ...formats.outcomes import Forecast
 from ...validate.gate import BEFORE_WEIGHTS, CHECKS, is_installed, make_report, run_checks, with_unreached
-from ...validate.mapping.plan import plan_proof
+from ...validate.mapping.lengths import source_lengths
+from ...validate.mapping.plan import ProofPlan, plan_proof
 from ..options import PathLike, PublishOptions, parse_options
 from ..release.artifact import wanted_artifacts
 from ..source import resolve
@@ -21,12 +21,14 @@ CONVERSION_MEMORY = 600 << 20
 @system_errors_explained()
 def check(source: PathLike, **options: Unpack[PublishOptions]) -> Forecast:
     """A source that cannot be converted raises. If its vocabulary fails, the report says so."""
-    resolved = resolve(source, parse_options(options, PublishOptions))
+    parsed = parse_options(options, PublishOptions)
+    resolved = resolve(source, parsed, publishing=bool(parsed.max_disk))
     with scratch_folder() as scratch, open_plan(resolved, wanted_artifacts(resolved), scratch) as plan:
         disk = plan_disk(plan, gated=True)
         batches = disk.batches(resolved.options.max_disk)
         checks = with_unreached(run_checks(plan.subject, BEFORE_WEIGHTS), "`check` reads no weights.")
     model, memory = plan.subject.model, resolved.memory
+    proof = plan_proof(model, source_lengths(resolved.files), memory) if model else None
     fitting = [size for size in disk.outputs.values() if size <= memory]
     too_large = [artifact.label for artifact, size in disk.outputs.items() if size > memory]
     return Forecast(
@@ -37,20 +39,20 @@ def check(source: PathLike, **options: Unpack[PublishOptions]) -> Forecast:
         disk=max(map(disk.peak, batches)),
         smallest_disk=disk.smallest,
         batches=tuple(tuple(artifact.label for artifact in batch) for batch in batches),
-        memory=max(CONVERSION_MEMORY, *fitting, plan_proof(model, memory).memory if model else 0),
-        planned_checks=_planned_checks(model, memory, too_large),
+        memory=max(CONVERSION_MEMORY, *fitting, proof.memory if proof else 0),
+        planned_checks=_planned_checks(proof, too_large),
         limits=(*(model.limits if model else ()), *(limit for check in checks for limit in check.limits)),
         report=make_report(resolved.origin.id, (), checks, plan.notes),
     )
 
 
-def _planned_checks(model: MappedModel | None, memory: int, too_large: list[str]) -> dict[str, str]:
+def _planned_checks(proof: ProofPlan | None, too_large: list[str]) -> dict[str, str]:
     names = [name for name, check in CHECKS.items() if check.always_listed]
-    if not model:
+    if not proof:
         return dict.fromkeys(names, "Will not run: the file has no tensors.")
     plans = dict.fromkeys(names, "Will run on each file.")
     if too_large:
         plans["loads"] = plans["quality"] = f"Will not run on {', '.join(too_large)}, for lack of memory."
     if is_installed("torch"):
-        return plans | {"source_outputs": plan_proof(model, memory).description}
+        return plans | {"source_outputs": proof.description}
     return plans | {"source_outputs": "Will not run: torch is not installed."}

@@ -17,7 +17,7 @@ def publish(source: PathLike, to: PathLike | None = None, **options: Unpack[Publ
     parsed = parse_options(options, PublishOptions)
     if parsed.vocab_only:
         raise UsageError("A file without tensors cannot be published.", "Leave out --vocab-only.")
-    resolved = resolve(source, parsed)
+    resolved = resolve(source, parsed, publishing=True)
     address = destination_address(resolved, os.fspath(to) if to else None)
     result = run(resolved, to=address)
     return Publication(

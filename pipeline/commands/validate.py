@@ -7,16 +7,16 @@ from typing import Unpack
 from ...core.errors import system_errors_explained
 from ...core.files import scratch_folder
 from ...formats.report import Report
-from ...validate.gate import make_report, run_checks, with_unreached, with_waivers
+from ...validate.gate import make_report, run_checks, with_absent, with_required, with_unreached, with_waivers
 from ..existing.files import local_output
-from ..options import GateOptions, PathLike, parse_options
+from ..options import PathLike, ValidateOptions, parse_options
 from ..source import resolve
 
 
 @system_errors_explained()
-def validate(file: PathLike, source: PathLike, **options: Unpack[GateOptions]) -> Report:
+def validate(file: PathLike, source: PathLike, **options: Unpack[ValidateOptions]) -> Report:
     """Judge a GGUF file, or the split set that it belongs to. A failure is in the report, not raised."""
-    parsed = parse_options(options, GateOptions)
+    parsed = parse_options(options, ValidateOptions)
     output, resolved = local_output(Path(file)), resolve(source, parsed)
     with scratch_folder() as scratch, resolved.open_subject(scratch) as subject:
         subject = replace(subject, metadata=output.headers[0].metadata, path=output.paths[0])
@@ -27,4 +27,5 @@ def validate(file: PathLike, source: PathLike, **options: Unpack[GateOptions]) -
                 resolved.fetch_weights(model)
             subject = replace(subject, model=model).with_outputs([output])
         checks = with_waivers(with_unreached(run_checks(subject), reason), resolved.recipe.waivers)
+        checks = with_required(with_absent(checks, parsed.require), parsed.require)
         return make_report(resolved.origin.id, output.names, checks, subject.notes)

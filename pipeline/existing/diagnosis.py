@@ -18,6 +18,7 @@ from ...formats.report import EFFECTS, Check, Effect, not_run
 from ...formats.vocab import vocabulary_keys
 from ...recipes.catalogue import Found
 from ...recipes.schema import Recipe
+from ...validate.checks.generation_defaults import repaired_generation_defaults
 from ...validate.checks.hyperparameters import repaired_hyperparameters
 from ...validate.gate import BEFORE_WEIGHTS, is_installed, run_checks, with_waivers
 from ...validate.subject import Subject
@@ -95,14 +96,18 @@ class Auditor:
         if key not in self._judged:
             self._judged[key] = run_checks(subject, BEFORE_WEIGHTS)
         unmapped = with_waivers([not_run("hyperparameters", reason)], self.source.recipe.waivers)
-        return (*self._judged[key], *(run_checks(subject, ["header"]) or unmapped))
+        return (*self._judged[key], *(() if model else unmapped), *run_checks(subject, ["header"]))
 
     def repaired_keys(self, header: Header, findings: Sequence[Check]) -> Metadata:
         """Raises `SourceError` if the tensors were made for another vocabulary."""
         names = {check.name for check in findings}
         if "hyperparameters" in names and (model := self._mapping[0]):
             header = replace(header, metadata=repaired_hyperparameters(model, header))
-        if names <= {"hyperparameters"}:
+        if "generation_defaults" in names:
+            header = replace(
+                header, metadata=repaired_generation_defaults(self.source.files, header.metadata)
+            )
+        if names <= {"hyperparameters", "generation_defaults", "file_type"}:
             return header.metadata
         return repaired_metadata(header, self.subject.vocab_source)
 

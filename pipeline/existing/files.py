@@ -12,8 +12,7 @@ from ...core.source import FolderFiles, SourceFiles
 from ...formats.file_names import all_shards, group_shards
 from ...formats.header import Header
 from ...formats.header_reader import parse_header, read_header
-from ...formats.output import Output
-from ...formats.quants import FILE_TYPES
+from ...formats.output import Output, labelled_quant
 from ...hub.files import HubFiles
 from ...hub.folder_destination import SEARCH_DEPTH
 from ...hub.listing import gguf_repositories
@@ -113,7 +112,4 @@ def local_output(path: Path) -> Output:
         raise SourceError(
             f"{path.name} is a shard, and {lost[0]} is not beside it.", "Get all of the shards."
         )
-    file_type = read_header(paths[0]).get("general.file_type")
-    return Output(
-        next((name for name, number in FILE_TYPES.items() if number == file_type), "unknown"), paths
-    )
+    return Output(labelled_quant(read_header(paths[0])) or "unknown", paths)

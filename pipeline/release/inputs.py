@@ -17,7 +17,7 @@ from .artifact import PROJECTOR, Artifact
 from .provenance import descriptive_keys
 
 # Raise a stage's number when its output changes. The golden tests fail until that is done.
-STAGES = {"header": 1, "tensors": 1, "imatrix": 1, "gate": gate_revision(), "card": 1}
+STAGES = {"header": 1, "tensors": 1, "imatrix": 1, "gate": gate_revision(), "card": 2}
 
 
 def file_inputs(source: Source, artifact: Artifact) -> Hashes:
@@ -42,9 +42,8 @@ def verdict_inputs(source: Source, artifact: Artifact) -> Hashes:
     recipe, probes, quality = source.recipe, source.probes, source.recipe.quality
     return {
         "file": digest_of(file_inputs(source, artifact)),
-        "thresholds": digest_of(
-            quality.tokens, quality.cap(artifact.label), _text(quality.text), recipe.memory
-        ),
+        "thresholds": digest_of(quality.bound("kl", artifact.label), _text(quality.text), recipe.memory),
+        "depth": str(source.quality_tokens),
         "waivers": digest_of(recipe.waivers),
         "probes": digest_of(probes.seed, probes.deep, probes.corpus),
         "runtime": runtime_version(),

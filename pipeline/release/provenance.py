@@ -1,20 +1,10 @@
 """The header keys that describe a model: its licence, its origin and its sampling defaults."""
 
-from ...core.documents import read_json
-from ...core.errors import SourceError
-from ...core.source import SourceFiles
-from ...formats.header import Metadata, Value, f32, i32, string, u32
+from ...convert.checkpoint.generation import sampling_defaults
+from ...formats.header import Metadata, string, u32
 from ..source import Source
 
 COMMIT_KEY = "ggufpress.source.commit"
-SAMPLING = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
-}
-LARGEST_SETTING = 2**31 - 1
 
 
 def descriptive_keys(source: Source) -> Metadata:
@@ -36,21 +26,8 @@ def descriptive_keys(source: Source) -> Metadata:
             "general.base_model.0.organization": string(owner),
             "general.base_model.0.repo_url": string(f"https://huggingface.co/{base}"),
         }
-    return keys | _sampling_defaults(source.files)
+    return keys | sampling_defaults(source.files)
 
 
 def commit_key(source: Source) -> Metadata:
     return {COMMIT_KEY: string(source.origin.commit)} if source.origin.commit else {}
-
-
-def _sampling_defaults(files: SourceFiles) -> dict[str, Value]:
-    config, keys = read_json(files, "generation_config.json"), {}
-    for name, key in SAMPLING.items():
-        if (value := config.get(name)) is None:
-            continue
-        if not isinstance(value, int | float) or not abs(value) <= LARGEST_SETTING:
-            raise SourceError(
-                f"generation_config.json: {name} is {value!r}.", "Make it a number, or remove it."
-            )
-        keys[f"general.sampling.{key}"] = i32(int(value)) if name == "top_k" else f32(value)
-    return keys

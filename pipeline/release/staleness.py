@@ -25,11 +25,12 @@ CHANGES = {
     "metadata": f"the name, licence or other metadata changed, so {HEADERS}",
     "layout": "the split changed, so the same tensors go into other files",
     "header_stage": f"this ggufpress writes other headers, so {HEADERS}",
+    "gate_stage": "this ggufpress has another gate, so it runs again",
     "runtime": "the runtime's version changed, so the gate runs again",
     "thresholds": "the thresholds changed, so the gate runs again",
     "waivers": "the waivers changed, so the gate runs again",
     "probes": "the probes changed, so the gate runs again",
-    "gate_stage": "this ggufpress has another gate, so it runs again",
+    "depth": "quality is to be measured on another number of tokens, so the gate runs again",
 }
 
 
@@ -106,7 +107,10 @@ def stale_verdict(release: Release, source: Source, artifact: Artifact) -> str |
         verdict = entry.verdict
         if not verdict or not verdict.passed or verdict.sha256 != entry.sha256 or not release.manifest.report:
             return "it has not passed the gate yet"
-        if change := _change(verdict.inputs, verdict_inputs(source, artifact)):
+        wanted, depth = dict(verdict_inputs(source, artifact)), verdict.inputs.get("depth", "")
+        if not source.sets_depth and depth.isdecimal() and int(depth) > source.quality_tokens:
+            wanted["depth"] = depth
+        if change := _change(verdict.inputs, wanted):
             return change
         for dependency in filter(is_installed, verdict.lacked):
             return f"{dependency} is installed now, so a check that could not run does"

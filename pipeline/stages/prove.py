@@ -18,6 +18,8 @@ from ...validate.gate import (
     require_pass,
     require_publishable,
     run_checks,
+    with_absent,
+    with_required,
     with_unreached,
 )
 from ...validate.subject import Subject
@@ -61,11 +63,22 @@ def prove_files(plan: Plan, work: Work, model: MappedModel | None, batch: Batch,
     return report
 
 
+def prove_required(work: Work, report: Report | None) -> None:
+    """`--require` holds for the verdicts that are kept from earlier runs too."""
+    required = work.source.options.require
+    if work.gated and required:
+        report = report or make_report(work.source.origin.id, (), (), ())
+        # Of a check of all files, this run's result replaces the kept one.
+        kept = [check for check in work.kept_checks if check.files or not report.checks]
+        checks = with_required(with_absent([*kept, *report.checks], required), required)
+        require_pass(report.model_copy(update={"checks": checks}))
+
+
 def _add(report: Report, work: Work, subject: Subject, stages: Sequence[Stage]) -> Report:
     """Stops the build at a failure, or at a check that publishing needs and that did not run."""
     if not work.gated:
         return report
-    checks = run_checks(subject, stages)
+    checks = with_required(run_checks(subject, stages), work.source.options.require)
     # A quant's `quality` comes again, failed, if a later batch holds a smaller quant that outdoes it.
     again = {(check.name, check.files) for check in checks}
     earlier = [check for check in report.checks if (check.name, check.files) not in again]

@@ -16,6 +16,7 @@ from ...formats.header import Header, encode_header
 from ...formats.header_reader import read_header
 from ...formats.tensor_types import byte_count
 from ...hub.files import HubFiles
+from ...validate.mapping.lengths import source_lengths
 from ...validate.mapping.plan import plan_proof
 from ...validate.quants.baseline import scratch_bytes
 from ..release.artifact import PROJECTOR, Artifact
@@ -96,9 +97,9 @@ def plan_disk(plan: Plan, *, gated: bool) -> DiskPlan:
     if plan.scripted:
         held += read_header(plan.subject.scratch / SCRIPT_OUTPUT).data_size
     if model and gated:
-        alone = plan_proof(model, source.memory).disk
+        alone = plan_proof(model, source_lengths(source.files), source.memory).disk
         quants = [artifact.label for artifact in plan.files if artifact.mix]
-        beside = scratch_bytes(model, quants, source.memory, source.recipe.quality)
+        beside = scratch_bytes(model, quants, source.memory, source.quality_tokens)
     if model and source.recipe.imatrix.calibration:
         alone = max(alone, byte_count("BF16", sum(math.prod(tensor.shape) for tensor in model.tensors)))
     return DiskPlan(outputs, download, held, alone, beside)

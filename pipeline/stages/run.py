@@ -5,7 +5,7 @@ from .calibrate import calibrate
 from .commit import Committed, commit, make_manifest, stage
 from .find_work import find_work
 from .plan import load_model, open_plan
-from .prove import failure_reported, prove_files, prove_mapping, prove_vocabulary
+from .prove import failure_reported, prove_files, prove_mapping, prove_required, prove_vocabulary
 from .reserve import reserve
 from .write import write_batch
 
@@ -14,6 +14,7 @@ def run(source: Source, *, gated: bool = True, to: str | None = None) -> Committ
     """Bring the build folder up to date and, with `to`, that destination. A failed gate is `GateError`."""
     with find_work(source, gated, to) as work:
         if not work.artifacts:
+            prove_required(work, None)
             return commit(work, None)
         with failure_reported(source.out), open_plan(source, work.artifacts, work.scratch) as plan:
             batches = reserve(plan, work)
@@ -26,4 +27,5 @@ def run(source: Source, *, gated: bool = True, to: str | None = None) -> Committ
                 batch = write_batch(plan, work, model, matrix, artifacts)
                 report = prove_files(plan, work, model, batch, report)
                 staged += stage(work, batch.files)
+            prove_required(work, report)
         return commit(work, make_manifest(work, model, staged, report))

@@ -1,12 +1,10 @@
 """What the first release of ggufpress published and promised. The files in `released/` are never edited."""
 
-import json
 import shutil
 from pathlib import Path
 
 import pytest
 
-from ggufpress.pipeline.release import inputs
 from support.interface import promises
 from support.press import contents, run, run_json
 
@@ -26,13 +24,9 @@ def test_no_command_option_or_part_of_the_api_is_lost():
     assert sorted(set(promised) - set(promises())) == []
 
 
-def test_nothing_but_a_new_revision_of_a_stage_makes_the_release_stale(published, monkeypatch):
-    for stage, revision in json.loads((published / "manifest.json").read_bytes())["stages"].items():
-        monkeypatch.setitem(inputs.STAGES, stage, revision)
-    before = contents(published)
-    assert len(run_json("watch", "small")["current"]) == 1
-    assert "Nothing to do" in run("publish", "small").stderr
-    assert contents(published) == before
+def test_nothing_but_the_newer_gate_makes_the_release_stale(published):
+    [task] = run_json("watch", "small")["stale"]
+    assert task["reasons"] == ["Q8_0, Q4_0: this ggufpress has another gate, so it runs again"]
 
 
 def test_publishing_over_it_keeps_every_gguf_file_as_it_is(published):

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from ggufpress.convert.mapping.families import map_model
 from ggufpress.core.source import FolderFiles
-from ggufpress.validate.mapping import comparison
+from ggufpress.validate.mapping import reference
 from support.gate import PLENTY, checks_of, subject_of, tokenizer_of
 
 
@@ -19,14 +19,14 @@ def mapped(folder):
 def in_this_process():
     """A new child would spend five seconds on importing torch, for each of some eighty proofs."""
     child = SimpleNamespace(call=lambda function, *arguments: function(*arguments))
-    return patch.object(comparison, "reference_child", lambda: nullcontext(child))
+    return patch.object(reference, "Child", lambda *_, **__: nullcontext(child))
 
 
 def prove(folder, scratch, model=None, memory=PLENTY, own_child=False):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    ids_alone = tokenizer_of(lambda text: tokenizer.encode(text).ids)
+    ids_alone = tokenizer_of(lambda text: tokenizer.encode(text).ids, tokenizer.get_added_tokens_decoder())
     subject = subject_of(
         ids_alone, scratch, files=FolderFiles(folder), model=model or mapped(folder), memory=memory
     )

@@ -76,7 +76,7 @@ class Renderer:
         """By default with the template that transformers would pick. If `strict`, overreach is an error."""
         names = [name or self._pick(chat) for chat in chats]
         jobs = [
-            (self.templates[name], self._variables(chat))
+            (self.templates[name], {**self.special_tokens, **chat_variables(chat)})
             for name, chat in zip(names, chats, strict=True)
             if name in self.templates
         ]
@@ -95,21 +95,22 @@ class Renderer:
     def _pick(self, chat: Chat) -> str:
         return TOOL_USE if chat.tools is not None and TOOL_USE in self.templates else DEFAULT
 
-    def _variables(self, chat: Chat) -> dict[str, Any]:
-        return {
-            "documents": None,
-            **self.special_tokens,
-            **chat.variables,
-            "messages": chat.messages if chat.verbatim else [*map(_normalized, chat.messages)],
-            "tools": chat.tools,
-            **({} if (add := chat.add_generation_prompt) is None else {"add_generation_prompt": add}),
-        }
-
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
             return self._child.call_within(MAX_BATCH_SECONDS, function, *args)
         except ChildFailed as failure:
             raise SourceError(failure.cause, ADVICE) from None
+
+
+def chat_variables(chat: Chat) -> dict[str, Any]:
+    """What a template sees, apart from the special tokens."""
+    return {
+        "documents": None,
+        **chat.variables,
+        "messages": chat.messages if chat.verbatim else [*map(_normalized, chat.messages)],
+        "tools": chat.tools,
+        **({} if (add := chat.add_generation_prompt) is None else {"add_generation_prompt": add}),
+    }
 
 
 def reasoning_of(message: Message) -> Any:

@@ -39,6 +39,10 @@ class Overreach(BaseException):
     """The template passed a limit. Jinja swallows ordinary exceptions in places, so this is not one."""
 
 
+class Refusal(TemplateError):
+    """The template called `raise_exception`."""
+
+
 class _OutOfTime(Overreach):
     pass
 
@@ -83,7 +87,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
+    raise Refusal(message)
 
 
 def _to_json(
@@ -103,7 +107,7 @@ def _out_of_time(*_: object) -> NoReturn:
 
 
 @cache
-def _environment() -> _Sandbox:
+def environment() -> _Sandbox:
     signal.signal(signal.SIGPROF, _out_of_time)
     with suppress(ValueError):  # macOS has no such limit, and a lower one may be in force.
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
@@ -119,7 +123,7 @@ def _environment() -> _Sandbox:
 
 @contextmanager
 def _limits() -> Iterator[None]:
-    _environment()
+    environment()
     signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
     try:
         yield
@@ -130,7 +134,7 @@ def _limits() -> Iterator[None]:
 
 
 @contextmanager
-def _time_to_compile(template: str) -> Iterator[None]:
+def time_to_compile(template: str) -> Iterator[None]:
     """Inside `_limits`, whose time starts anew afterwards."""
     if len(template) > MAX_TEMPLATE_CHARACTERS:
         raise Overreach(f"it has more than {MAX_TEMPLATE_CHARACTERS:,} characters")
@@ -145,11 +149,11 @@ def _time_to_compile(template: str) -> Iterator[None]:
 
 @cache
 def _compiled(template: str) -> Template:
-    with _time_to_compile(template):
-        return _environment().from_string(template)
+    with time_to_compile(template):
+        return environment().from_string(template)
 
 
-def _attempt(work: Callable[..., Any], *args: Any) -> Any:
+def attempt(work: Callable[..., Any], *args: Any) -> Any:
     """The result, or why there is none and whether a limit was passed."""
     try:
         with _limits():
@@ -164,8 +168,8 @@ def _attempt(work: Callable[..., Any], *args: Any) -> Any:
 
 def _inputs(template: str) -> list[str]:
     _compiled(template)
-    with _time_to_compile(template):
-        return sorted(meta.find_undeclared_variables(_environment().parse(template)))
+    with time_to_compile(template):
+        return sorted(meta.find_undeclared_variables(environment().parse(template)))
 
 
 def _render(template: str, variables: Mapping[str, Any]) -> str:
@@ -178,14 +182,14 @@ def _render(template: str, variables: Mapping[str, Any]) -> str:
 
 def parse(template: str) -> Any:
     """The names that the template reads from outside, or a fault."""
-    return _attempt(_inputs, template)
+    return attempt(_inputs, template)
 
 
 def render(jobs: Sequence[tuple[str, Mapping[str, Any]]], stop_at_overreach: bool) -> list[Any]:
     """The text or the fault of each template with its variables."""
     results = []
     for job in jobs:
-        results.append(result := _attempt(_render, *job))
+        results.append(result := attempt(_render, *job))
         if stop_at_overreach and isinstance(result, dict) and result.get("overreach"):
             break
     return results

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from ...core.errors import SourceError
 from ...core.tokenizer import Ids
+from ...formats.header import Header
 from ...formats.mapped import model_kind, predicts_tokens
 from ...formats.report import Check, Example
 from ...runtime.vocab import Case
 from ...text.chat.conversations import CONVERSATIONS
-from ...text.chat.embedded import stored_name
+from ...text.chat.embedded import embedded_templates, stored_name
 from ...text.chat.render import DEFAULT, TOOL_USE, Rejection, Renderer, Rendering
 from ...text.chat.roles import overridden_chats
+from ..chat.generated import explore_templates
 from ..chat.pair import ChatPair, Finding, first_examples, gather_limits, status_of, with_pair
 from ..definition import CheckDefinition
 from ..limits.chat import CHAT_BOS, CHAT_EOS, CHAT_OVERRIDE
@@ -52,10 +54,75 @@ def check_chat(pair: ChatPair) -> Check | None:
         chats = list(_render(pair))
     except SourceError as error:
         return _failed(f"In the file: {error.cause}")
-    if not chats:
+    if not chats and not (chats := _generated_chats(pair)):
         reason = next((r.reason for r in pair.roles.behaviour.renderings if isinstance(r, Rejection)), "")
-        return Check(name=NAME, status="not_run", summary=f"The source rejects every conversation. {reason}")
-    return _compare(pair, chats)
+        summary = f"The source's template rejects every conversation, so no chat can work. {reason}"
+        return Check(name=NAME, status="failed", summary=summary.strip(), effect="chat")
+    check = _compare(pair, chats)
+    for name in _rewritten_templates(pair):
+        check = _with_exploration(check, pair, name)
+    return check
+
+
+def _generated_chats(pair: ChatPair) -> list[Rendered]:
+    """For a template that takes only conversations of its own form. The file's must write the same."""
+    name = DEFAULT if DEFAULT in pair.source.templates else min(pair.source.templates)
+    found = explore_templates(pair.source, pair.file.tokenizer, name, pair.subject.probes.seed)
+    chats = [Rendered("a generated conversation", text, text, text) for text in found.samples]
+    if found.difference and (text := found.difference["source"]):
+        written = found.difference["file"] or Rejection("it gives no text")
+        chats.append(Rendered("a generated conversation", text, text, written))
+    return chats
+
+
+def _rewritten_templates(pair: ChatPair) -> list[str]:
+    """A file may set, before the source's text, the special tokens that llama.cpp does not supply."""
+    written = embedded_templates(Header(pair.roles.tokens.metadata))
+    return [
+        name
+        for name, text in pair.source.templates.items()
+        if pair.file.tokenizer.templates[stored_name(name)] not in (text, written.get(stored_name(name)))
+    ]
+
+
+def _with_exploration(check: Check, pair: ChatPair, name: str) -> Check:
+    which = "template" if name == DEFAULT else f"template {name}"
+    summary = f"{check.summary} The file's {which} is not the source's."
+    figures = {**check.figures, "same_template": False}
+    if check.status == "failed":
+        return check.model_copy(update={"summary": summary, "figures": figures})
+    found = explore_templates(pair.source, pair.file.tokenizer, name, pair.subject.probes.seed)
+    figures |= {"generated": found.rendered, "branches": found.branches, "untaken_branches": found.untaken}
+    if not found.difference:
+        summary += (
+            f" The two write the same for {found.rendered:,} generated conversations, which take "
+            f"{found.branches - found.untaken} of their {found.branches} branches."
+        )
+        return check.model_copy(update={"summary": summary, "figures": figures})
+    ours, theirs = found.difference["source"], found.difference["file"]
+    how = (
+        "accepts what the source's refuses"
+        if ours is None
+        else "rejects it"
+        if theirs is None
+        else "writes other text"
+    )
+    cause = f"For a generated conversation it {how}."
+    expected, actual = (
+        pair.source.encode([ours or ""])[0],
+        pair.file.encode([theirs or ""], parse_special=True)[0],
+    )
+    example = pair.example(expected, actual, f"{cause} {found.difference['conversation']:.2000}")
+    return Check(
+        name=NAME,
+        status="failed",
+        summary=f"The file's {which} is not the source's. {cause}",
+        figures=figures,
+        examples=(example,),
+        limits=check.limits,
+        effect="chat",
+        repairable=True,
+    )
 
 
 def _compare(pair: ChatPair, chats: Sequence[Rendered]) -> Check:
@@ -188,6 +255,6 @@ CHECK = CheckDefinition(
     name=NAME,
     stage="chat",
     order=1,
-    revision=1,
+    revision=2,
     run=with_pair(NAME, check_chat, lambda subject: subject.tokenizer.templates),
 )

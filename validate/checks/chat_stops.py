@@ -38,11 +38,16 @@ def chat_stops(subject: Subject) -> list[Check]:
     broken = {name for check in subject.results if check.status == "failed" for name in check.files}
     sound = [output for output in subject.outputs if broken.isdisjoint(output.names)]
     fitting = sorted((o for o in sound if o.size <= subject.memory), key=lambda output: output.size)
+    if not sound:
+        failed = dict.fromkeys(
+            check.name for check in subject.results if check.status == "failed" and check.files
+        )
+        return [not_run(NAME, f"Every file failed an earlier check: {', '.join(failed)}.")]
     if not fitting:
         return [not_run(NAME, "No sound file fits in the memory allowed.")]
     if not predicts_tokens(model_kind(fitting[-1].headers[0])):
         return []  # Embedding models that were tuned from a chat model still carry its template.
-    return [chat_with(fitting[-1], subject, is_trained(subject.results))]
+    return [chat_with(fitting[-1], subject, is_trained([*subject.results, *subject.earlier]))]
 
 
 def chat_with(output: Output, subject: Subject, trained: bool | None) -> Check:

@@ -1,7 +1,7 @@
 """Does llama.cpp read from this header the model that was proved?
 
 Another converter may leave out a key that has its default, or add keys that the runtime never reads. So both
-sides are compared as the runtime would see them.
+sides are compared as the runtime would see them, and libllama is asked about each key that only the file has.
 """
 
 import math
@@ -13,6 +13,7 @@ from typing import Any
 from ...formats.header import Header, Metadata
 from ...formats.mapped import MappedModel
 from ...formats.report import Check
+from ...runtime.keys import keys_read
 from ..definition import CheckDefinition
 from ..mapping.fused import fused_like
 from ..subject import Subject
@@ -23,12 +24,30 @@ MAX_LAYERS = 512
 # Converters round floats that they compute in different ways.
 FLOAT_TOLERANCE = 1e-5
 LABELS = "classifier.output_labels"
+# transformers' name for a label without one. llama.cpp's script leaves it out.
+UNNAMED_LABEL = ("LABEL_0",)
 WINDOW_PATTERN = "attention.sliding_window_pattern"
 PREDICTION_LAYERS = "nextn_predict_layers"
 # What llama.cpp assumes in every architecture.
 DEFAULTS = {"attention.causal": True, "pooling_type": 0, "expert_count": 0, "expert_used_count": 0}
 # Keys that are read only for the sake of others, or not at all in a file with a vocabulary.
 INDIRECT = ("vocab_size", "full_attention_interval", "rope.scale_linear", PREDICTION_LAYERS)
+# Keys that llama.cpp takes from another one where they are absent.
+INHERITED = {
+    "attention.key_length_swa": "attention.key_length",
+    "attention.value_length_swa": "attention.value_length",
+    "rope.dimension_count_swa": "rope.dimension_count",
+    "embedding_length_out": "embedding_length",
+}
+# Values with which a key does what its absence does.
+NEUTRAL = {
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "rope.scaling.finetuned": (False, True),
+}
+# These describe the file, or other checks judge them.
+NOT_SETTINGS = re.compile(r"general\.(?!tensor_extra)|(tokenizer|ggufpress|quantize|split|custom)\.")
+MAX_STRAY_KEYS = 200
 
 
 def hyperparameters(subject: Subject) -> Iterator[Check]:
@@ -93,6 +112,29 @@ def _wrong_keys(model: MappedModel, metadata: Metadata) -> Iterator[tuple[str, s
     for key, ours in model.metadata.items():
         if not key.startswith(prefix) and metadata.get(key) != ours:
             yield key, f"{key} is not {_shown(ours.data)}"
+    for key in _stray_keys(model, metadata, wanted, found):
+        yield (
+            key,
+            f"{key} is {_shown(metadata[key].data)}, which llama.cpp reads and the source does not give",
+        )
+
+
+def _stray_keys(
+    model: MappedModel, metadata: Metadata, wanted: dict[str, Any], found: dict[str, Any]
+) -> list[str]:
+    def is_stray(key: str) -> bool:
+        if key in model.metadata or key in model.free_keys or NOT_SETTINGS.match(key):
+            return False
+        if (short := key.removeprefix(f"{model.architecture}.")) == key:
+            return True
+        if short in wanted or short not in found:
+            return False
+        return found[short] not in (wanted.get(INHERITED.get(short, "")), *NEUTRAL.get(short, ()))
+
+    strays = [key for key in metadata if is_stray(key)]
+    if not strays or len(strays) > MAX_STRAY_KEYS:
+        return strays
+    return keys_read(model.metadata, {key: metadata[key] for key in strays})
 
 
 def _as_read(model: MappedModel, metadata: Metadata) -> dict[str, Any]:
@@ -106,8 +148,8 @@ def _as_read(model: MappedModel, metadata: Metadata) -> dict[str, Any]:
         read[WINDOW_PATTERN] = tuple(n % period != full_at for n in range(layers))
     if (period := _count(given, "full_attention_interval")) and "attention.recurrent_layers" not in given:
         read["attention.recurrent_layers"] = tuple((n + 1) % period != 0 for n in range(layers))
-    read[LABELS] = len(labels) if isinstance(labels := read.get(LABELS), tuple) else 1
     read = {key: _collapsed(value, layers) for key, value in read.items()}
+    read[LABELS] = given.get(LABELS, UNNAMED_LABEL)
     head_size = _count(read, "embedding_length") // max(1, _count(read, "attention.head_count"))
     read.setdefault("attention.head_count_kv", read.get("attention.head_count"))
     read.setdefault("attention.key_length", head_size)
@@ -189,5 +231,5 @@ def _as_ggml(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 CHECK = CheckDefinition(
-    name=NAME, stage="header", order=2, revision=1, run=hyperparameters, always_listed=True
+    name=NAME, stage="header", order=2, revision=2, run=hyperparameters, always_listed=True
 )

@@ -25,4 +25,4 @@ def loads(subject: Subject) -> Iterator[Check]:
             yield not_run(NAME, run.unmeasured, output.names)
 
 
-CHECK = CheckDefinition(name=NAME, stage="weights", order=1, revision=1, run=loads, always_listed=True)
+CHECK = CheckDefinition(name=NAME, stage="weights", order=1, revision=2, run=loads, always_listed=True)

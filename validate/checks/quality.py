@@ -1,4 +1,4 @@
-"""Each quant's distance from the baseline, against a cap and smaller files."""
+"""Each quant's distance from the baseline, against a bound and against smaller files."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from ...formats.quants import UNQUANTIZED
 from ...formats.report import Check, not_run
 from ...recipes.quant_tables import QUALITY_TOKENS, QualityTable
 from ..definition import CheckDefinition
+from ..quants.allowed import MEASURES, default_bound, nominal_bits
 from ..quants.baseline import Baseline
 from ..quants.runs import run_outputs
 from ..subject import Subject
@@ -18,6 +19,7 @@ NAME = "quality"
 # Right files are not ordered by size: a quant can have nearly twice the KL of a smaller one.
 SMALLER_FILE_FACTOR = 3
 SMALLER_FILE_SLACK = 0.01
+RECIPE_KEYS = {"kl": "max_kl", "cosine": "min_cosine", "score_difference": "max_score_difference"}
 
 
 def quality(subject: Subject) -> list[Check]:
@@ -29,67 +31,114 @@ def quality(subject: Subject) -> list[Check]:
             fresh.append(_measured(output, run.distance, run.baseline))
         else:
             checks.append(not_run(NAME, run.unmeasured, output.names))
-    checks += judge(fresh, subject.earlier, subject.recipe.quality)
+    source_trained = _said_of_training([*subject.results, *subject.earlier], "source_outputs")
+    checks += judge(fresh, subject.earlier, subject.recipe.quality, source_trained)
     order = {output.names: index for index, output in enumerate(subject.outputs)}
     return sorted(checks, key=lambda check: order.get(check.files, len(order)))
 
 
-def _measured(output: Output, distance: Mapping[str, float], baseline: Baseline) -> Check:
+def _measured(output: Output, distance: Mapping[str, Any], baseline: Baseline) -> Check:
     """The figures of one output, not yet judged."""
-    evaluation = baseline.evaluation
-    if "kl" in distance:
-        found = f"a mean KL of {distance['kl']:.2g} and the same top token {distance['top1']:.1%} of the time"
-    elif "cosine" in distance:
-        found = f"embeddings at a mean cosine of {distance['cosine']:.5f}"
-    else:
-        found = f"scores that differ by {distance['score_difference']:.2g} on average"
-    summary = f"{output.quant} has {found}, against {baseline.quant} over {evaluation.tokens:,} tokens."
+    evaluation = baseline.answers.evaluation
+    against = f"against {baseline.quant} over {evaluation.tokens:,} tokens"
+    summary = f"{output.quant} has {_in_words(distance)}, {against}."
     if output == baseline.source:
         summary = f"{output.quant} is the baseline that the other quants are measured against."
     if baseline.quant not in UNQUANTIZED:
         summary += " The unquantized model does not fit in the memory allowed."
-    if baseline.trained is False:
-        summary += " The model is untrained, so these figures block nothing."
     figures = {
         "quant": output.quant,
         "size": output.size,
+        "bits": nominal_bits(output),
         **distance,
         "tokens": evaluation.tokens,
-        "inputs": digest_of(evaluation.inputs)[:12],
+        "inputs": digest_of([window.ids for window in evaluation.windows])[:12],
         "baseline": baseline.quant,
-        "baseline_perplexity": baseline.perplexity and round(baseline.perplexity, 2),
-        "trained": baseline.trained,
+        "baseline_perplexity": round(baseline.answers.perplexity(), 3)
+        if evaluation.predicts_tokens
+        else None,
+        "trained": baseline.predicts_prose,
         "with_imatrix": output.with_imatrix,
     }
     return Check(name=NAME, status="passed", summary=summary, files=output.names, figures=figures)
 
 
-def judge(fresh: Sequence[Check], known: Iterable[Check], table: QualityTable) -> list[Check]:
+def _in_words(distance: Mapping[str, Any]) -> str:
+    if "cosine" in distance:
+        return f"embeddings at a mean cosine of {distance['cosine']:.5f}"
+    if "score_difference" in distance:
+        return f"scores that differ by {distance['score_difference']:.2g} on average"
+    divergence = f"a mean KL of {distance['kl']:.2g} ± {distance['kl_standard_error']:.1g}"
+    return f"{divergence} and the same top token {distance['top1']:.1%} of the time"
+
+
+def judge(
+    fresh: Sequence[Check], known: Iterable[Check], table: QualityTable, source_trained: bool | None = None
+) -> list[Check]:
     """The fresh checks with their verdicts; then each known one that a fresh, smaller file outdoes."""
     renewed = {check.figures["quant"] for check in fresh}
     earlier = [c for c in known if c.name == NAME and "kl" in c.figures and c.figures["quant"] not in renewed]
-    verdicts = [
-        _failed(check, _over_cap(check.figures, table) or _outdone(check.figures, [*fresh, *earlier]))
-        for check in fresh
-    ]
-    revised = [_failed(c, _outdone(c.figures, fresh)) for c in earlier if c.status == "passed"]
-    return verdicts + [check for check in revised if check.status == "failed"]
+    verdicts = [_verdict(check, [*fresh, *earlier], table, source_trained) for check in fresh]
+    for check in earlier:
+        if (
+            check.status == "passed"
+            and check.figures["trained"]
+            and (reason := _outdone(check.figures, fresh))
+        ):
+            verdicts.append(_failed(check, reason))
+    return verdicts
 
 
-def is_trained(checks: Iterable[Check]) -> bool | None:
-    """None if nothing measured it: the model predicts no tokens, or did not run."""
-    found = (check.figures.get("trained") for check in checks if check.name == NAME)
+def is_trained(checks: Sequence[Check]) -> bool | None:
+    """As transformers finds the source. Without that, a baseline that predicts prose shows it too."""
+    if (trained := _said_of_training(checks, "source_outputs")) is not None:
+        return trained
+    return _said_of_training(checks, NAME)
+
+
+def _said_of_training(checks: Iterable[Check], name: str) -> bool | None:
+    found = (check.figures.get("trained") for check in checks if check.name == name)
     return next((trained for trained in found if isinstance(trained, bool)), None)
 
 
+def _verdict(
+    check: Check, others: Sequence[Check], table: QualityTable, source_trained: bool | None
+) -> Check:
+    figures: Mapping[str, Any] = check.figures
+    measure = next(name for name in MEASURES if name in figures)
+    own_bound = table.bound(measure, figures["quant"])
+    if own_bound is not None and _exceeds(figures, measure, own_bound):
+        return _failed(check, f"The recipe's {RECIPE_KEYS[measure]} is {own_bound:g}.")
+    if figures["trained"] is False:
+        return _of_unpredicting(check, source_trained, within_own_bound=own_bound is not None)
+    usual_bound = default_bound(measure, figures["bits"])
+    if own_bound is None and _exceeds(figures, measure, usual_bound):
+        advice = f"Leave it out, or set {RECIPE_KEYS[measure]} in the recipe's [quality] table."
+        return _failed(check, f"The bound for this quant is {usual_bound:g}. {advice}")
+    return _failed(check, reason) if (reason := _outdone(figures, others)) else check
+
+
+def _of_unpredicting(check: Check, source_trained: bool | None, within_own_bound: bool) -> Check:
+    """A ruined conversion predicts as little as a random model. Only the source can tell them apart."""
+    if source_trained:
+        return _failed(check, "The converted model cannot predict prose, and the source can.")
+    if source_trained is None:
+        reason = "The model cannot predict prose, so these figures say nothing of its quality."
+    elif within_own_bound:
+        return check
+    else:
+        reason = "The source is untrained, so only a bound in the recipe can judge these figures."
+    return check.model_copy(update={"status": "not_run", "summary": f"{check.summary} {reason}"})
+
+
+def _exceeds(figures: Mapping[str, Any], measure: str, bound: float) -> bool:
+    return bool(figures[measure] < bound if measure == "cosine" else figures[measure] > bound)
+
+
 def _failed(check: Check, reason: str) -> Check:
-    verdict = {"status": "failed", "summary": f"{check.summary} {reason}", "effect": "weights"}
-    return check.model_copy(update=verdict) if reason and check.figures["trained"] else check
-
-
-def _over_cap(figures: Mapping[str, Any], table: QualityTable) -> str:
-    cap = table.cap(figures["quant"])
-    return f"The recipe caps its KL at {cap:g}." if cap is not None and figures.get("kl", 0) > cap else ""
+    return check.model_copy(
+        update={"status": "failed", "summary": f"{check.summary} {reason}", "effect": "weights"}
+    )
 
 
 def _outdone(figures: Mapping[str, Any], others: Iterable[Check]) -> str:
@@ -111,4 +160,4 @@ def _outdone(figures: Mapping[str, Any], others: Iterable[Check]) -> str:
     return ""
 
 
-CHECK = CheckDefinition(name=NAME, stage="weights", order=3, revision=1, run=quality, always_listed=True)
+CHECK = CheckDefinition(name=NAME, stage="weights", order=3, revision=2, run=quality, always_listed=True)

@@ -1,4 +1,4 @@
-"""Every stored tensor is as near to the mapped one as its type allows. Only this finds small damage."""
+"""Every stored row is a quantization of the mapped one. Only this finds small damage."""
 
 from collections.abc import Iterator
 
@@ -21,4 +21,4 @@ def read_back(subject: Subject) -> Iterator[Check]:
             yield compared.get(output) or not_run(NAME, UNMAPPED, output.names)
 
 
-CHECK = CheckDefinition(name=NAME, stage="weights", order=2, revision=1, run=read_back, always_listed=True)
+CHECK = CheckDefinition(name=NAME, stage="weights", order=2, revision=2, run=read_back, always_listed=True)

@@ -1,32 +1,53 @@
-"""The mapped model, written in F32 and run by llama.cpp, against transformers."""
+"""llama.cpp against transformers: the mapped model in F32 or, without a mapping, the file itself."""
 
 import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
+from ...convert.checkpoint.pooling import read_pooling
+from ...convert.checkpoint.select import embedding_rows
 from ...convert.mapping.families import map_model
 from ...core.child import ChildFailed
 from ...core.errors import SourceError
 from ...core.events import step
 from ...core.files import scratch_folder
 from ...core.source import FolderFiles
-from ...formats.mapped import IgnoredSetting
+from ...formats.mapped import IgnoredSetting, MappedModel
+from ...formats.output import Output
 from ...formats.report import Check, Limit, not_run
 from ...formats.vocab import vocabulary_keys
 from ..definition import CheckDefinition
-from ..mapping.comparison import Comparison, compare_with_source
+from ..mapping.comparison import Comparison, Proof
+from ..mapping.distance import Distance
 from ..mapping.excerpt import bound_to, write_excerpt
-from ..mapping.inputs import make_inputs
-from ..mapping.plan import ProofPlan, plan_proof
+from ..mapping.inputs import Input, describe, make_inputs, prose_tokens
+from ..mapping.lengths import source_lengths
+from ..mapping.plan import TOKENS, ProofPlan, plan_proof
+from ..mapping.reference import read_checkpoint
+from ..mapping.unmapped import NOISE_MARGIN, compare_file, memory_needed, source_kind
+from ..metrics import predicts_prose
 from ..subject import Subject
 
 NAME = "source_outputs"
+# A layer with a state of its own cannot skip positions.
+RECURRENT = re.compile(r"ssm_|shortconv|time_mix")
 
 
 def source_outputs(subject: Subject) -> list[Check]:
-    model, files, vocab = subject.model, subject.files, vocabulary_keys(subject.metadata)
-    assert model
-    plan = plan_proof(model, subject.memory)
+    if subject.model:
+        return [_prove_mapping(subject, subject.model)]
+    return [_prove_file(subject, output) for output in subject.outputs if not output.damage]
+
+
+def _prove_mapping(subject: Subject, model: MappedModel) -> Check:
+    files, vocab, lengths = subject.files, vocabulary_keys(subject.metadata), source_lengths(subject.files)
+    if any(RECURRENT.search(tensor.name) for tensor in model.tensors):
+        lengths = replace(lengths, takes_positions=False)
+    plan = plan_proof(model, lengths, subject.memory)
     if not plan.fits:
-        return [not_run(NAME, plan.description)]
+        return not_run(NAME, plan.description)
     with scratch_folder(subject.scratch) as folder, step("Proving the mapping against transformers"):
         if plan.part:
             write_excerpt(model, files, plan.part, folder / "excerpt")
@@ -35,42 +56,101 @@ def source_outputs(subject: Subject) -> list[Check]:
                 model = bound_to(model, map_model(files), plan.part)
             except SourceError as error:
                 reason = f"The model is too large for memory, and a part of it is not valid: {error.cause}"
-                return [not_run(NAME, reason)]
-        inputs = make_inputs(model.kind, subject.encode, plan.tokens, model.embedding_rows)
+                return not_run(NAME, reason)
+        inputs = make_inputs(subject, model.kind, lengths, plan.tokens, model.embedding_rows)
+        source = read_checkpoint(model.kind, files, model.weight_files)
+        proof = Proof(source, read_pooling(files) or "mean", vocab, folder, subject.threads)
         try:
-            comparison = compare_with_source(model, files, inputs, vocab, folder, subject.threads)
+            comparison = proof.compare(model, inputs)
         except ChildFailed as failure:
             summary = f"The F32 conversion could not be compared with the source: {failure.cause}"
-            return [Check(name=NAME, status="failed", summary=summary, effect="weights")]
-    return [_verdict(comparison, plan, sum(len(each.ids) for each in inputs))]
+            return Check(name=NAME, status="failed", summary=summary, effect="weights")
+    return _verdict(comparison, plan, inputs, model.embedding_rows)
 
 
-def _verdict(comparison: Comparison, plan: ProofPlan, tokens: int) -> Check:
-    proved, ignored = comparison.proved, comparison.ignored
-    summary = f"In F32, {plan.scope} gives {proved.text} on {tokens:,} tokens, against transformers"
+def _verdict(comparison: Comparison, plan: ProofPlan, inputs: Sequence[Input], vocabulary: int) -> Check:
+    proved, ignored, tokens = comparison.proved, comparison.ignored, prose_tokens(inputs)
+    summary = f"In F32, {plan.scope} gives {proved.text} against transformers"
     summary += " run with llama.cpp's settings." if ignored else "."
-    figures = dict(proved.figures)
-    if ignored:
-        figures |= {f"true_{name}": value for name, value in comparison.true.figures.items()}
+    summary += f" It ran on {describe(inputs)}."
+    figures = _figures(proved) | (_figures(comparison.true, "true_") if ignored else {})
     if routed := comparison.routed:
-        figures |= {f"routed_{name}": value for name, value in routed.figures.items()}
+        figures |= _figures(routed, "routed_")
         summary += (
             " That is with every expert switched on. With the router choosing, rounding tips some close "
             f"choices, which gives {routed.text} and a median of {routed.figures['median_kl']:.2g}."
         )
+    if comparison.experts:
+        proved = comparison.experts
+        figures |= _figures(proved, "experts_")
+        summary += f" With a random router on both sides, which reaches every expert, it gives {proved.text}."
     if not proved.close:
         summary += f" A right mapping is {proved.bound}."
+    figures |= {"tokens": tokens, "whole_model": plan.part is None}
+    if plan.part:
+        figures |= {"layers": list(plan.part.layers), "experts": plan.part.experts}
+    else:
+        figures |= _training(comparison.perplexity, vocabulary)
     return Check(
         name=NAME,
         status="failed" if not proved.close else "limited" if ignored else "passed",
         summary=summary,
-        # JSON has no NaN, which is what a file that computes nonsense gives.
-        figures={name: value if math.isfinite(value) else None for name, value in figures.items()}
-        | {"tokens": tokens, "whole_model": plan.part is None}
-        | ({"layers": list(plan.part.layers), "experts": plan.part.experts} if plan.part else {}),
+        figures=figures,
         limits=tuple(_limit(setting, comparison, tokens, plan) for setting in ignored if proved.close),
         effect=None if proved.close else "weights",
     )
+
+
+def _prove_file(subject: Subject, output: Output) -> Check:
+    files = subject.files
+    try:
+        if (needed := memory_needed(files)) > subject.memory:
+            reason = f"transformers needs {needed / 2**30:.1f} GiB for the source. Raise --memory."
+            return not_run(NAME, reason, output.names)
+        lengths, rows = replace(source_lengths(files), takes_positions=False), embedding_rows(files)
+        rows = rows or len(subject.tokenizer.definition.tokens)
+        inputs = make_inputs(subject, source_kind(files), lengths, min(TOKENS, lengths.short_context), rows)
+        with scratch_folder(subject.scratch) as folder, step("Running the file against transformers"):
+            comparison = compare_file(output, files, inputs, folder, subject.threads)
+    except SourceError as error:
+        return not_run(NAME, f"transformers cannot run the source. {error.cause}", output.names)
+    except (ChildFailed, ValueError) as failure:  # The second is numpy's, for answers of another size.
+        summary = f"{output.quant} could not be compared with the source: {failure}"
+        return Check(name=NAME, status="failed", summary=summary, files=output.names, effect="weights")
+    found, noise = comparison.found, comparison.noise
+    summary = f"{output.quant} itself gives {found.text} against transformers. It ran on {describe(inputs)}."
+    if noise:
+        summary += f" Noise as large as its rounding gives {noise.text}."
+        summary += f" A right file has under {NOISE_MARGIN} times that error."
+    elif not comparison.close:
+        summary += f" A right file is {found.bound}."
+    return Check(
+        name=NAME,
+        status="passed" if comparison.close else "failed",
+        summary=summary,
+        files=output.names,
+        figures=_figures(found)
+        | (_figures(noise, "noise_") if noise else {})
+        | {"tokens": prose_tokens(inputs), "whole_model": True}
+        | _training(comparison.perplexity, rows),
+        effect=None if comparison.close else "weights",
+    )
+
+
+def _figures(distance: Distance, prefix: str = "") -> dict[str, Any]:
+    # JSON has no NaN, which is what a file that computes nonsense gives.
+    return {
+        prefix + name: value if math.isfinite(value) else None for name, value in distance.figures.items()
+    }
+
+
+def _training(perplexity: float | None, vocabulary: int) -> dict[str, Any]:
+    if perplexity is None or not math.isfinite(perplexity):
+        return {}
+    return {
+        "source_perplexity": float(f"{perplexity:.3g}"),
+        "trained": predicts_prose(perplexity, vocabulary),
+    }
 
 
 def _limit(setting: IgnoredSetting, comparison: Comparison, tokens: int, plan: ProofPlan) -> Limit:
@@ -87,10 +167,10 @@ def _limit(setting: IgnoredSetting, comparison: Comparison, tokens: int, plan: P
 CHECK = CheckDefinition(
     name=NAME,
     stage="mapping",
-    order=1,
-    revision=1,
+    order=2,
+    revision=2,
     run=source_outputs,
-    applies=lambda subject: subject.model,
+    applies=lambda subject: subject.model or subject.outputs,
     needs="torch",
     if_missing="torch is not installed. Install the `reference` extra: pip install 'ggufpress[reference]'.",
     needed_to_publish=True,

@@ -33,4 +33,4 @@ def compare_entries(subject: Subject) -> list[Check]:
     return [check]
 
 
-CHECK = CheckDefinition(name=NAME, stage="vocabulary", order=3, revision=1, run=compare_entries)
+CHECK = CheckDefinition(name=NAME, stage="vocabulary", order=3, revision=2, run=compare_entries)

@@ -1,28 +1,35 @@
 """Running a mapped model in llama.cpp and its source in transformers, one after the other."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ...convert.checkpoint.packing import read_packing
-from ...convert.checkpoint.pooling import read_pooling
-from ...convert.mapping.families import text_config
+from ...convert.checkpoint.lazy import Array
 from ...convert.quantize.write import write_files
-from ...core.child import Child
-from ...core.documents import read_json
-from ...core.source import SourceFiles
 from ...formats.header import Header, Metadata, TensorInfo, Value, lay_out, string, u32
-from ...formats.mapped import TOKEN_TYPES, IgnoredSetting, MappedModel
+from ...formats.mapped import (
+    TOKEN_TYPES,
+    IgnoredSetting,
+    MappedModel,
+    MappedTensor,
+    ModelKind,
+    predicts_tokens,
+)
 from ...runtime.model import open_model
-from .distance import MAX_KL, Distance, measure
-from .inputs import Input
-from .reference import Checkpoint, save_answers
+from ..metrics import log_softmax, perplexity
+from .distance import Answer, Distance, measure, runtime_answer
+from .inputs import Input, without_token_types
+from .plan import TOKENS
+from .reference import Checkpoint, Variation, load_answers, reference_child, save_answers
 
 CONTEXT_STEP = 256  # llama.cpp rounds a context up to this.
+ROUTER = "ffn_gate_inp.weight"
+# With rows this long, each token goes mostly to one expert, so that a single wrong one shows.
+ROUTER_ROW_LENGTH = 4
+USED_EXPERTS_KEYS = ("num_experts_per_tok", "top_k_experts")
 
 Settings = tuple[IgnoredSetting, ...]
 
@@ -31,49 +38,96 @@ Settings = tuple[IgnoredSetting, ...]
 class Comparison:
     """`proved` is against transformers with llama.cpp's values for the `ignored` settings, `true` without.
 
-    If `proved` had every expert switched on, `routed` is the same with the router choosing.
+    `perplexity` is the source's own, on prose. If `proved` had every expert switched on, `routed` is the same
+    with the router choosing. In `experts`, both sides had one random router, which reaches them all.
     """
 
     proved: Distance
     true: Distance
     ignored: Settings
+    perplexity: float | None
     routed: Distance | None = None
+    experts: Distance | None = None
 
 
-def compare_with_source(
-    model: MappedModel,
-    files: SourceFiles,
-    inputs: Sequence[Input],
-    vocab: Metadata,
-    scratch: Path,
-    threads: int,
-) -> Comparison:
+@dataclass(frozen=True)
+class Proof:
     """Needs nothing of the architecture but its keys and tensors. A crash of either side is `ChildFailed`."""
-    source, pooling = _source(model, files), read_pooling(files) or "mean"
 
-    def run(model: MappedModel, changes: Mapping[str, Any]) -> Comparison:
-        write_f32(model, vocab, scratch / "proof.gguf", threads)
-        contexts = _contexts(model, inputs)
-        saved = _save_references(source, changes, [(), *contexts.values()], inputs, scratch, threads)
+    source: Checkpoint
+    pooling: str
+    vocab: Metadata
+    scratch: Path
+    threads: int
+
+    def compare(self, model: MappedModel, inputs: Sequence[Input]) -> Comparison:
+        first, experts = self._run(model, inputs, Variation()), model.setting("expert_count")
+        assert first
+        if not experts or not (first.proved.close or first.proved.mostly_close):
+            return first
+        settings = dict.fromkeys(USED_EXPERTS_KEYS, experts) | {"n_group": 1, "topk_group": 1}
+        keys = {"expert_used_count": experts, "expert_group_count": 1, "expert_group_used_count": 1}
+        metadata = {f"{model.architecture}.{key}": u32(count) for key, count in keys.items()}
+        model = replace(model, metadata={**model.metadata, **metadata})
+        # Where two experts all but tie, rounding picks the other one, and that token's logits jump. The
+        # median has shown that the choice is made rightly. With no choice left, the mean must show the rest.
+        if not first.proved.close and (all_on := self._run(model, inputs, Variation(settings))):
+            first = replace(first, proved=all_on.proved, routed=first.proved)
+        if first.proved.close and self._can_switch_experts_on:
+            router = _random_router(experts, model.setting("embedding_length"))
+            prose = [Input(inputs[0].ids[:TOKENS])]
+            if reached := self._run(_with_router(model, router), prose, Variation(settings, router)):
+                return replace(first, experts=reached.proved)
+        return first
+
+    @property
+    def _can_switch_experts_on(self) -> bool:
+        return not self.source.settings.keys().isdisjoint(USED_EXPERTS_KEYS)
+
+    def _run(self, model: MappedModel, inputs: Sequence[Input], variation: Variation) -> Comparison | None:
+        """None if the routers cannot be replaced on both sides alike."""
+        contexts, path = _contexts(model, inputs), self.scratch / "proof.gguf"
+        saved, routers = self._references(variation, [(), *contexts.values()], inputs)
+        if variation.router is not None and routers != sum(t.name.endswith(ROUTER) for t in model.tensors):
+            return None
+        write_f32(model, self.vocab, path, self.threads)
         for context, ignored in contexts.items():
-            references = [
-                np.load(saved[names], mmap_mode="r") for names in dict.fromkeys([_names(ignored), ()])
-            ]
-            with open_model(scratch / "proof.gguf", threads=threads, exact=True, context=context) as running:
-                distances = measure(model.kind, running, inputs, pooling, references)
+            # transformers takes LongRoPE's long factors at far positions, and llama.cpp in a long context.
+            given = [each for each in inputs if context == max(contexts) or not each.positions]
+            references = [saved[names] for names in dict.fromkeys([_names(ignored), ()])]
+            with open_model(path, threads=self.threads, exact=True, context=context) as running:
+                found = (runtime_answer(model.kind, running, each) for each in given)
+                distances = measure(model.kind, given, found, references)
             if not distances[0].close:
                 break
-        return Comparison(distances[0], distances[-1], ignored)
+        perplexity = prose_perplexity(model.kind, inputs[0], saved[()][0])
+        return Comparison(distances[0], distances[-1], ignored, perplexity)
 
-    first, experts = run(model, {}), model.setting("expert_count")
-    if first.proved.close or not experts or not first.proved.figures.get("median_kl", math.inf) < MAX_KL:
-        return first
-    # Where two experts all but tie, rounding picks the other one, and that token's logits jump. The median
-    # has shown that the choice is made rightly. With no choice left, the mean must show the rest.
-    keys = {"expert_used_count": experts, "expert_group_count": 1, "expert_group_used_count": 1}
-    metadata = {**model.metadata, **{f"{model.architecture}.{key}": u32(n) for key, n in keys.items()}}
-    changes = {"num_experts_per_tok": experts, "top_k_experts": experts, "n_group": 1, "topk_group": 1}
-    return replace(first, proved=run(replace(model, metadata=metadata), changes).proved, routed=first.proved)
+    def _references(
+        self, variation: Variation, variants: Sequence[Settings], inputs: Sequence[Input]
+    ) -> tuple[dict[tuple[str, ...], list[Answer]], int]:
+        """transformers' answers when it ignores each set of settings, and how many routers it replaced."""
+        saved: dict[tuple[str, ...], list[Answer]] = {}
+        has_types = any(TOKEN_TYPES in _names(ignored) for ignored in variants)
+        with reference_child() as child:
+            for names, ignored in {_names(ignored): ignored for ignored in variants}.items():
+                folder = self.scratch / f"answers-{len(saved)}"
+                values = {key: value for setting in ignored for key, value in setting.runtime_values.items()}
+                changed = replace(variation, settings={**values, **variation.settings})
+                given = inputs if has_types and TOKEN_TYPES not in names else without_token_types(inputs)
+                routers = child.call(save_answers, self.source, changed, given, folder, self.threads)
+                saved[names] = load_answers(folder, len(inputs), self.pooling)
+        return saved, routers
+
+
+def prose_perplexity(kind: ModelKind, prose: Input, answer: Answer) -> float | None:
+    """On its start, since a long input repeats itself."""
+    if not predicts_tokens(kind):
+        return None
+    targets = prose.ids[kind == "causal" : TOKENS // 2]
+    return perplexity(
+        [log_softmax(np.array(row))[target] for row, target in zip(answer.rows, targets, strict=False)]
+    )
 
 
 def bare_vocabulary(model: MappedModel) -> dict[str, Value]:
@@ -90,10 +144,6 @@ def write_f32(model: MappedModel, vocab: Metadata, path: Path, threads: int) -> 
     )
 
 
-def reference_child() -> Child:
-    return Child("transformers", env={"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
-
-
 def _contexts(model: MappedModel, inputs: Sequence[Input]) -> dict[int, Settings]:
     """The contexts at which llama.cpp computes different things, each with the settings that it ignores."""
     shortest = math.ceil(max(len(each.ids) for each in inputs) / CONTEXT_STEP) * CONTEXT_STEP
@@ -101,34 +151,18 @@ def _contexts(model: MappedModel, inputs: Sequence[Input]) -> dict[int, Settings
     return {context: tuple(s for s in model.ignored if context > s.above_context) for context in contexts}
 
 
-def _save_references(
-    source: Checkpoint,
-    changes: Mapping[str, Any],
-    variants: Sequence[Settings],
-    inputs: Sequence[Input],
-    scratch: Path,
-    threads: int,
-) -> dict[tuple[str, ...], Path]:
-    """transformers' answers when it ignores each set of settings as llama.cpp does."""
-    saved: dict[tuple[str, ...], Path] = {}
-    has_types = any(TOKEN_TYPES in _names(ignored) for ignored in variants)
-    untyped = [replace(each, second_text_from=None) for each in inputs]
-    with reference_child() as child:
-        for names, ignored in {_names(ignored): ignored for ignored in variants}.items():
-            saved[names] = scratch / f"answers-{len(saved)}.npy"
-            values = {key: value for setting in ignored for key, value in setting.runtime_values.items()}
-            given = inputs if has_types and TOKEN_TYPES not in names else untyped
-            child.call(save_answers, source, {**values, **changes}, given, saved[names], threads)
-    return saved
-
-
 def _names(settings: Sequence[IgnoredSetting]) -> tuple[str, ...]:
     return tuple(setting.name for setting in settings)
 
 
-def _source(model: MappedModel, files: SourceFiles) -> Checkpoint:
-    written = read_json(files, "config.json")
-    packing = read_packing(files, written)
-    paths = tuple(files.fetch(name) for name in model.weight_files)
-    source = Checkpoint(model.kind, *text_config(written), paths)
-    return replace(source, packing=packing.name, blocks=packing.blocks) if packing else source
+def _random_router(experts: int, width: int) -> Array:
+    rows = np.random.default_rng(0).standard_normal((experts, width), np.float32)
+    return rows * np.float32(ROUTER_ROW_LENGTH / math.sqrt(width))
+
+
+def _with_router(model: MappedModel, router: Array) -> MappedModel:
+    def replaced(tensor: MappedTensor) -> MappedTensor:
+        is_router = tensor.name.endswith(ROUTER) and tensor.shape == router.shape
+        return replace(tensor, read=lambda start, stop: router[start:stop]) if is_router else tensor
+
+    return replace(model, tensors=tuple(map(replaced, model.tensors)))

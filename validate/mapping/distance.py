@@ -1,94 +1,133 @@
 """How far llama.cpp's answers lie from transformers', for each kind of model."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...convert.checkpoint.lazy import Array
-from ...formats.mapped import ModelKind
+from ...formats.mapped import ModelKind, predicts_tokens
 from ...runtime.model import Model
 from ..metrics import cosines, kl_divergence, log_softmax
-from .inputs import Input
+from .inputs import Input, Topic
 
 MAX_KL = 1e-4
+# The two sides round RoPE's angles differently, by an amount that grows with the position.
+EXACT_POSITIONS = 16384
 MIN_COSINE = 0.999
 # Pooling averages faults away, so the tokens' own states are held to more.
 MIN_TOKEN_COSINE = 0.9999
 # Of the largest score, or of 1 if that is more.
 MAX_SCORE_ERROR = 0.02
+WHERE: dict[Topic, str] = {
+    "prose": "",
+    "chat": " in the chat",
+    "added": " on the added tokens",
+    "far": " at far positions",
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    """To one input: the compared logits, the token states, or one row of scores. `rows` is read once."""
+
+    rows: Iterable[Array]
+    pooled: Array | None = None
 
 
 @dataclass(frozen=True)
 class Distance:
-    """`text` gives the figures in words, and `bound` what a right mapping reaches."""
+    """`text` gives the figures in words, and `bound` what a right mapping reaches.
+
+    `error` is one figure that grows from zero. With `mostly_close`, only a minority of tokens is off.
+    """
 
     figures: dict[str, float]
     close: bool
     text: str
     bound: str
+    error: float
+    mostly_close: bool = False
+
+
+def runtime_answer(kind: ModelKind, model: Model, given: Input) -> Answer:
+    if predicts_tokens(kind):
+        return Answer(_logits(model, given))
+    pooled = model.pooled(given.ids)
+    return Answer([pooled]) if kind == "reranker" else Answer(model.token_states(given.ids), pooled)
 
 
 def measure(
-    kind: ModelKind, model: Model, inputs: Sequence[Input], pooling: str, references: Sequence[Array]
+    kind: ModelKind, inputs: Sequence[Input], found: Iterable[Answer], references: Sequence[Sequence[Answer]]
 ) -> list[Distance]:
-    """Run the model once, and compare it with each of `references`: the rows that transformers gave."""
-    if kind == "reranker":
-        scores = np.stack([model.pooled(each.ids) for each in inputs])
-        return [_score_distance(reference, scores) for reference in references]
-    if kind == "embedding":
-        pooled = np.stack([model.pooled(each.ids) for each in inputs])
-        states = np.concatenate([model.token_states(each.ids) for each in inputs])
-        return [
-            _embedding_distance(_pool(reference, inputs, pooling), pooled, reference, states)
-            for reference in references
-        ]
-    divergences: list[list[float]] = [[] for _ in references]
-    for row, logits in enumerate(_logits(model, inputs[0])):
-        found = log_softmax(logits.astype(np.float64))
-        for by_token, reference in zip(divergences, references, strict=True):
-            by_token.append(abs(kl_divergence(log_softmax(reference[row].astype(np.float64)), found)))
-    return [_kl_distance(np.array(by_token)) for by_token in divergences]
+    """Go through `found` once, and compare it with each of `references`. All have an answer to each input."""
+    if not predicts_tokens(kind):
+        answers, distance = list(found), _score_distance if kind == "reranker" else _embedding_distance
+        return [distance(reference, answers) for reference in references]
+    divergences: list[dict[Topic, list[float]]] = [defaultdict(list) for _ in references]
+    for given, answer, *expected in zip(inputs, found, *references, strict=False):
+        for logits, *rows in zip(answer.rows, *(each.rows for each in expected), strict=True):
+            # A file may lack the rows that only pad the source's vocabulary.
+            width = min(len(logits), len(rows[0]))
+            ours = log_softmax(logits[:width].astype(np.float64))
+            for by_topic, row in zip(divergences, rows, strict=True):
+                theirs = log_softmax(row[:width].astype(np.float64))
+                by_topic[given.topic].append(abs(kl_divergence(theirs, ours)))
+    farthest = max(position for given in inputs for position in (0, *given.positions))
+    return [_kl_distance(by_topic, farthest) for by_topic in divergences]
 
 
-def _kl_distance(by_token: Array) -> Distance:
-    kl, median = _rounded(by_token.mean()), _rounded(np.median(by_token))
+def _kl_distance(by_topic: dict[Topic, list[float]], farthest: int) -> Distance:
+    bounds = dict.fromkeys(by_topic, MAX_KL) | {"far": MAX_KL * max(1, farthest / EXACT_POSITIONS) ** 2}
+    means = {topic: _rounded(np.mean(values)) for topic, values in by_topic.items()}
+    over = [topic for topic, mean in means.items() if not mean < bounds[topic]]
+    shown = over[0] if over else "prose"
+    figures = {"kl" if topic == "prose" else f"{topic}_kl": mean for topic, mean in means.items()}
     return Distance(
-        {"kl": kl, "median_kl": median}, kl < MAX_KL, f"a mean KL of {kl:.2g}", f"under {MAX_KL:g}"
+        figures | {"median_kl": _rounded(np.median(by_topic["prose"]))},
+        not over,
+        f"a mean KL of {means[shown]:.2g}{WHERE[shown]}",
+        f"under {bounds[shown]:.2g}",
+        float(np.max(list(means.values()))),
+        all(np.median(by_topic[topic]) < bounds[topic] for topic in over),
     )
 
 
 def _logits(model: Model, given: Input) -> Iterator[Array]:
-    wanted = set(given.positions)
-    rows = (row for batch in model.logit_batches(given.ids) for row in batch)
-    return (row for position, row in enumerate(rows) if position in wanted)
-
-
-def _pool(states: Array, inputs: Sequence[Input], pooling: str) -> Array:
-    texts = np.split(states, np.cumsum([len(each.ids) for each in inputs])[:-1])
-    return np.stack(
-        [{"mean": text.mean(axis=0), "cls": text[0], "last": text[-1]}[pooling] for text in texts]
+    batches = (
+        model.logits_at(given.ids, given.positions) if given.positions else model.logit_batches(given.ids)
     )
+    wanted, rows = set(given.compared_rows), (row for batch in batches for row in batch)
+    return (row[given.compared_logits] for number, row in enumerate(rows) if number in wanted)
 
 
-def _embedding_distance(true_pooled: Array, pooled: Array, true_states: Array, states: Array) -> Distance:
-    cosine = round(float(cosines(true_pooled.astype(np.float64), pooled.astype(np.float64)).min()), 8)
-    by_token = round(float(cosines(true_states.astype(np.float64), states.astype(np.float64)).mean()), 8)
+def _embedding_distance(reference: Sequence[Answer], found: Sequence[Answer]) -> Distance:
+    pooled = (np.array([answer.pooled for answer in side], np.float64) for side in (reference, found))
+    cosine = round(float(cosines(*pooled).min()), 8)
+    by_token = round(float(cosines(_all_rows(reference), _all_rows(found)).mean()), 8)
     return Distance(
         {"cosine": cosine, "token_cosine": by_token},
         cosine > MIN_COSINE and by_token > MIN_TOKEN_COSINE,
         f"a cosine of {cosine:.6f} (worst embedding) and {by_token:.6f} (mean of single tokens)",
         f"over {MIN_COSINE} and {MIN_TOKEN_COSINE}",
+        1 - min(cosine, by_token),
     )
 
 
-def _score_distance(reference: Array, scores: Array) -> Distance:
-    difference = _rounded(np.abs(reference - scores).max())
-    allowed = MAX_SCORE_ERROR * max(1.0, float(np.abs(reference).max()))
+def _score_distance(reference: Sequence[Answer], found: Sequence[Answer]) -> Distance:
+    scores = _all_rows(reference)
+    difference = _rounded(np.abs(scores - _all_rows(found)).max())
+    allowed = MAX_SCORE_ERROR * max(1.0, float(np.abs(scores).max()))
     text = f"a difference in scores of up to {difference:.2g}"
-    return Distance({"score_difference": difference}, difference < allowed, text, f"under {allowed:.2g}")
+    figures = {"score_difference": difference}
+    return Distance(figures, difference < allowed, text, f"under {allowed:.2g}", difference)
 
 
-def _rounded(value: float) -> float:
+def _all_rows(answers: Sequence[Answer]) -> Array:
+    return np.array([row for answer in answers for row in answer.rows], np.float64)
+
+
+def _rounded(value: float | np.floating) -> float:
     """Further digits depend on the number of threads."""
     return float(f"{value:.2g}")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...formats.mapped import MappedModel, MappedTensor, predicts_tokens
+from .lengths import Lengths
 
 F32_BYTES = 4
 TOKENS = 512
@@ -45,10 +46,10 @@ class ProofPlan:
     memory: int = 0
 
 
-def plan_proof(model: MappedModel, memory: int) -> ProofPlan:
+def plan_proof(model: MappedModel, lengths: Lengths, memory: int) -> ProofPlan:
     """Passing a sliding window counts for more than running every layer."""
     whole, least = _whole(model), 0
-    for tokens in _lengths(model):
+    for tokens in _token_counts(model, lengths):
         for part in (whole, *_parts(model)):
             least = _memory(model, part, tokens)
             if least <= memory:
@@ -71,19 +72,14 @@ def _whole(model: MappedModel) -> Part:
     return Part(tuple(range(layers)), model.setting("expert_count", 0), model.embedding_rows)
 
 
-def _lengths(model: MappedModel) -> list[int]:
-    # A setting that depends on the context shows only on inputs shorter than its threshold.
-    longest = min(
-        [
-            model.setting("context_length", TOKENS),
-            *(s.above_context for s in model.ignored if s.above_context),
-        ]
-    )
-    windows = [s.agrees_up_to for s in model.ignored if s.agrees_up_to <= LONGEST_IGNORED_WINDOW]
-    windows = [n for n in (model.setting("attention.sliding_window", 0), *windows) if n < longest]
-    return sorted({min(longest, n) for n in (TOKENS, max(TOKENS, max(windows, default=0) + PAST_WINDOW))})[
-        ::-1
-    ]
+def _token_counts(model: MappedModel, lengths: Lengths) -> list[int]:
+    """The longest first. LongRoPE's short factors show only on inputs within their context."""
+    ignored = [setting.agrees_up_to for setting in model.ignored]
+    windows = [n for n in lengths.windows if n not in ignored]
+    windows += [n for n in ignored if n <= LONGEST_IGNORED_WINDOW]
+    widest = max((n for n in windows if n < lengths.short_context), default=0)
+    counts = {min(lengths.short_context, n) for n in (TOKENS, max(TOKENS, widest + PAST_WINDOW))}
+    return sorted(counts, reverse=True)
 
 
 def _parts(model: MappedModel) -> Iterator[Part]:

@@ -2,18 +2,25 @@
 
 import gc
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...convert.checkpoint.defaults import transformers_config
+from ...convert.checkpoint.lazy import Array
+from ...convert.checkpoint.packing import read_packing
 from ...convert.checkpoint.scales import Blocks
-from ...core.child import ChildFailed
+from ...convert.mapping.families import text_config
+from ...core.child import Child, ChildFailed
+from ...core.documents import read_json
+from ...core.source import SourceFiles
 from ...formats.mapped import ModelKind
+from .distance import Answer
 from .inputs import Input
 from .plan import TOKENS
+from .reference_changes import at_positions, imitate_rounding, replace_routers
 from .reference_weights import load_state
 
 MODEL_CLASSES = {
@@ -36,18 +43,53 @@ class Checkpoint:
     blocks: Blocks = ()
 
 
+@dataclass(frozen=True)
+class Variation:
+    """What is changed for one run: settings, the matrix of every router, or the precision of all matrices."""
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    router: Array | None = None
+    rounding_error: float = 0.0
+
+
+def read_checkpoint(kind: ModelKind, files: SourceFiles, weight_files: Sequence[str]) -> Checkpoint:
+    written = read_json(files, "config.json")
+    packing = read_packing(files, written)
+    source = Checkpoint(kind, *text_config(written), tuple(map(files.fetch, weight_files)))
+    return replace(source, packing=packing.name, blocks=packing.blocks) if packing else source
+
+
+def reference_child() -> Child:
+    return Child("transformers", env={"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
+
+
+def load_answers(folder: Path, count: int, pooling: str) -> list[Answer]:
+    """What `save_answers` saved."""
+    answers = []
+    for number in range(count):
+        rows = np.load(folder / f"{number}.npy", mmap_mode="r")
+        pooled = rows.mean(axis=0) if pooling == "mean" else rows[0 if pooling == "cls" else -1]
+        answers.append(Answer(rows, pooled))
+    return answers
+
+
 def save_answers(
-    source: Checkpoint, changes: Mapping[str, Any], inputs: Sequence[Input], path: Path, threads: int
-) -> None:
-    """Save the logits, token states or scores of all inputs as the rows of one array."""
+    source: Checkpoint, variation: Variation, inputs: Sequence[Input], folder: Path, threads: int
+) -> int:
+    """Save each input's logits, token states or scores. Gives the number of routers that were replaced."""
     import torch
 
     torch.set_num_threads(threads)
     gc.collect()  # The model of an earlier call must go before this one comes.
-    model = _load(source, changes)
-    with torch.inference_mode():
-        answers = [_answer(model, source.kind, each) for each in inputs]
-    np.save(path, answers[0] if len(answers) == 1 else np.concatenate(answers))
+    model = _load(source, variation.settings)
+    folder.mkdir(exist_ok=True)
+    with torch.no_grad():
+        routers = 0 if variation.router is None else replace_routers(model, variation.router)
+        if variation.rounding_error:
+            imitate_rounding(model, variation.rounding_error)
+        for number, given in enumerate(inputs):
+            np.save(folder / f"{number}.npy", _answer(model, source.kind, given))
+    return routers
 
 
 def _load(source: Checkpoint, changes: Mapping[str, Any]) -> Any:
@@ -79,12 +121,14 @@ def _answer(model: Any, kind: ModelKind, given: Input) -> Any:
 
     ids = torch.tensor([given.ids])
     if kind == "causal":
-        some = {"logits_to_keep": torch.tensor(given.positions)} if len(given.ids) > TOKENS else {}
-        return model(ids, **some).logits[0].numpy()
+        options = {"logits_to_keep": torch.tensor(given.compared_rows)} if len(given.ids) > TOKENS else {}
+        with at_positions(given.positions) as position_options:
+            return model(ids, **options, **position_options).logits[0, :, given.compared_logits].numpy()
     if kind == "seq2seq":
         start = getattr(model.config, "decoder_start_token_id", None)
         shifted = [model.config.pad_token_id if start is None else start, *given.ids[:-1]]
-        return model(ids, decoder_input_ids=torch.tensor([shifted])).logits[0, given.positions].numpy()
+        logits = model(ids, decoder_input_ids=torch.tensor([shifted])).logits[0]
+        return logits[given.compared_rows, given.compared_logits].numpy()
     if kind == "embedding":
         return model(ids).last_hidden_state[0].numpy()
     if given.second_text_from is None:

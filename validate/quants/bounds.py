@@ -4,15 +4,20 @@ Errors are squared, and relative to the weights' own energy: zeros in their plac
 of the same size about 2.
 """
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
 from ...convert.quantize.encode import LARGEST_QUANTIZED
+from ...formats.quants import UNQUANTIZED
 from ...formats.tensor_types import block_weights
 from ...runtime import ggml
 from ...runtime.ggml import Floats
+from .rounding import SourceOrder
 
 # What ggml's quantizers lose of normally distributed weights.
 TYPICAL_ERROR = {
@@ -29,18 +34,76 @@ CHUNK_MARGIN = 2
 # Importance values trade plain error away, without limit in a few blocks and several times in many.
 IMATRIX_MARGIN = 20
 FEW_SEGMENTS = 64
+# A right row of a real model has been seen with 11 times the typical error.
+ROW_MARGIN = 20
+BLOCK_WEIGHTS = 32
+# How far a scale may be off, in units of the type's typical error in one weight.
+TENSOR_SCALE_MARGIN, ROW_SCALE_MARGIN = 0.4, 1.5
+LARGEST_SCALE_ERROR = 0.4
+# Of the source's row, a foreign row holds nothing, and Q1_0 still two thirds.
+LEAST_SHARE = 0.4
+# Of the squared error, rounding puts almost none into a common offset.
+OFFSET_SHARE = 0.25
+# A wrong scale or offset counts only where it costs more than this much of ggml's own error.
+HARMLESS = 1.1
 # Another converter may compute a tensor, such as RoPE's factors, in another order.
 F32_TOLERANCE = 1e-4
 F16_UNDERFLOW = 2.0**-24
+TINY = np.float32(1e-30)
+WORST_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`text` completes a sentence about the rows of a chunk, or about one `row`.
+
+    Error-compensating rounding can cause a fault that is not `certain`.
+    """
+
+    text: str
+    row: int | None = None
+    certain: bool = True
 
 
 @dataclass(frozen=True)
 class Difference:
-    """`fault` completes a sentence about the rows; it is empty if they are as close as they should be."""
+    """No rounding gives the `unrounded` rows. `worst` has the largest relative errors by row."""
 
     error: float = 0.0
     energy: float = 0.0
-    fault: str = ""
+    fault: Fault | None = None
+    unrounded: tuple[int, ...] = ()
+    worst: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """For each row, its relative error and two estimates of the factor on it.
+
+    Rounding to the nearest level gives an `along` of 1, and a scale by least squares an `across` of 1. So a
+    right row has 1 between the two.
+    """
+
+    error: Any
+    along: Any
+    across: Any
+
+    @classmethod
+    def of(cls, weights: Floats, residual: Floats, energies: Floats) -> Self:
+        error = np.vecdot(residual, residual) / energies
+        along = 1 + np.vecdot(residual, weights) / energies
+        return cls(error, along, (2 * along - 1 + error) / np.maximum(along, TINY))
+
+    @classmethod
+    def of_blocks(cls, weights: Floats, residual: Floats) -> Self:
+        blocks = weights.reshape(-1, BLOCK_WEIGHTS)
+        return cls.of(blocks, residual.reshape(blocks.shape), np.maximum(np.vecdot(blocks, blocks), TINY))
+
+    def median(self) -> Self:
+        return type(self)(np.median(self.error), np.median(self.along), np.median(self.across))
+
+    def is_scaled(self, tolerance: float) -> Any:
+        return (self.along > 1 + tolerance) | (self.across < 1 - tolerance)
 
 
 class SourceRows:
@@ -48,37 +111,56 @@ class SourceRows:
 
     def __init__(self, rows: Floats) -> None:
         self.rows = rows
+        self.order = SourceOrder(rows)
 
     @cached_property
     def energies(self) -> Floats:
         return _segment_energies(self.rows.reshape(-1))
 
+    @cached_property
+    def row_energies(self) -> Floats:
+        return np.maximum(np.vecdot(self.rows, self.rows), TINY)
+
     def compare_exactly(self, stored: Floats) -> Difference:
         mapped = self.rows.reshape(-1)
         close = np.array_equal(stored, mapped) or np.allclose(stored, mapped, rtol=F32_TOLERANCE, atol=1e-12)
-        return Difference(fault="" if close else "hold other values than the source")
+        return Difference(fault=None if close else Fault("hold other values than the source"))
 
+    @np.errstate(all="ignore")
     def compare(self, tensor_type: str, stored: Floats, with_imatrix: bool) -> Difference:
         """`stored` is overwritten."""
-        with np.errstate(all="ignore"):
-            errors = _segment_energies(np.subtract(stored, self.rows.reshape(-1), out=stored))
-            error, energy = float(errors.sum(dtype=np.float64)), float(self.energies.sum(dtype=np.float64))
-            excess = errors - SEGMENT_WEIGHTS * _underflow(tensor_type) ** 2
-            worst_right = SEGMENT_MARGIN * TYPICAL_ERROR[tensor_type]
-            if not np.isfinite(error) and not np.isfinite(stored).all():
-                fault = "hold NaN or infinite values"
-            elif ((errors == self.energies) & (excess > 0)).any():
-                fault = "hold zeros in place of weights"
-            elif not self._is_plausible(tensor_type, float(excess.sum()), energy, with_imatrix):
-                fault = f"lie too far from the source for {tensor_type}"
-            elif not with_imatrix and (excess > worst_right * self.energies).any():
-                fault = f"hold a block that lies too far from the source for {tensor_type}"
-            else:
-                fault = ""
-        return Difference(error, energy, fault)
+        unrounded = self.order.broken_rows(tensor_type, stored)
+        residual = np.subtract(stored, self.rows.reshape(-1), out=stored).reshape(self.rows.shape)
+        errors = _segment_energies(stored)
+        error, energy = float(errors.sum(dtype=np.float64)), float(self.energies.sum(dtype=np.float64))
+        if not np.isfinite(error) and not np.isfinite(stored).all():
+            return Difference(error, energy, Fault("hold NaN or infinite values"))
+        excess = errors - SEGMENT_WEIGHTS * _underflow(tensor_type) ** 2
+        if ((errors == self.energies) & (excess > 0)).any():
+            return Difference(error, energy, Fault("hold zeros in place of weights"))
+        if tensor_type in UNQUANTIZED:
+            return Difference(error, energy, self._too_far(tensor_type, excess, with_imatrix=False))
+        fit = _Fit.of(self.rows, residual, self.row_energies)
+        fault = (
+            self._foreign_row(tensor_type, residual, fit)
+            or self._scaled_or_shifted(tensor_type, residual, fit)
+            or self._too_far(tensor_type, excess, with_imatrix)
+            or self._distant_row(tensor_type, residual, fit)
+        )
+        worst = {int(row): float(fit.error[row]) for row in np.argsort(-fit.error)[:WORST_ROWS]}
+        return Difference(error, energy, fault, tuple(unrounded.tolist()), worst)
 
-    def _is_plausible(self, tensor_type: str, error: float, energy: float, with_imatrix: bool) -> bool:
+    def _too_far(self, tensor_type: str, excess: Floats, with_imatrix: bool) -> Fault | None:
+        certain = tensor_type in UNQUANTIZED
+        if not self._is_plausible(tensor_type, float(excess.sum()), with_imatrix):
+            return Fault(f"lie too far from the source for {tensor_type}", certain=certain)
+        if not with_imatrix and (excess > SEGMENT_MARGIN * TYPICAL_ERROR[tensor_type] * self.energies).any():
+            return Fault(f"hold a block that lies too far from the source for {tensor_type}", certain=certain)
+        return None
+
+    def _is_plausible(self, tensor_type: str, error: float, with_imatrix: bool) -> bool:
         margin = IMATRIX_MARGIN if with_imatrix else CHUNK_MARGIN
+        energy = float(self.energies.sum(dtype=np.float64))
         if with_imatrix and self.energies.size < FEW_SEGMENTS:
             return error <= energy
         if error <= min(margin * TYPICAL_ERROR[tensor_type], 1) * energy:
@@ -86,9 +168,54 @@ class SourceRows:
         # Weights with outliers lose more than is typical. ggml shows how much these ones do.
         if not error <= energy < LARGEST_QUANTIZED**2:
             return False
-        uniform = np.ones_like(self.rows[0]) if ggml.aborts_without_importance(tensor_type) else None
-        again = ggml.dequantize(tensor_type, ggml.quantize(tensor_type, self.rows, uniform))
-        return error <= margin * float(_segment_energies(again - self.rows.reshape(-1)).sum())
+        return error <= margin * float(np.square(_ggml_residual(tensor_type, self.rows)).sum())
+
+    def _scaled_or_shifted(self, tensor_type: str, residual: Floats, fit: _Fit) -> Fault | None:
+        """A factor or an offset keeps the order of the weights, and hides in the error of a small type."""
+        noise = math.sqrt(TYPICAL_ERROR[tensor_type])
+        scaled = fit.median().is_scaled(noise * (TENSOR_SCALE_MARGIN + 4 / math.sqrt(residual.size)))
+        error = float(np.vecdot(fit.error, self.row_energies))
+        shifted = residual.size * float(residual.mean()) ** 2 > (OFFSET_SHARE + 30 / residual.size) * error
+        if not scaled and not shifted:
+            return None
+        own = _ggml_residual(tensor_type, self.rows)
+        if error <= HARMLESS * np.square(own).sum() + residual.size * _underflow(tensor_type) ** 2:
+            return None
+        return Fault(f"are {'scaled' if scaled else 'shifted'} against the source's")
+
+    def _foreign_row(self, tensor_type: str, residual: Floats, fit: _Fit) -> Fault | None:
+        """A row that has little of the source's row in it, or far too much."""
+        suspects = (fit.along < LEAST_SHARE) | fit.is_scaled(LARGEST_SCALE_ERROR)
+        for row, found, own in self._by_blocks(tensor_type, residual, fit, suspects):
+            scaled = found.is_scaled(LARGEST_SCALE_ERROR) and found.error > CHUNK_MARGIN * own.error
+            if scaled or found.along < LEAST_SHARE * own.along:
+                return Fault(f"is no {tensor_type} quantization of the source's row", row)
+        return None
+
+    def _distant_row(self, tensor_type: str, residual: Floats, fit: _Fit) -> Fault | None:
+        typical = TYPICAL_ERROR[tensor_type]
+        most_error, most_scale = min(ROW_MARGIN * typical, 1), ROW_SCALE_MARGIN * math.sqrt(typical)
+        suspects = (fit.error > most_error) | fit.is_scaled(most_scale)
+        for row, found, own in self._by_blocks(tensor_type, residual, fit, suspects):
+            far = found.error > max(most_error, min(ROW_MARGIN * own.error, 1))
+            if (far or found.is_scaled(most_scale)) and found.error > CHUNK_MARGIN * own.error:
+                return Fault(f"lies too far from the source's row for {tensor_type}", row, certain=False)
+        return None
+
+    def _by_blocks(
+        self, tensor_type: str, residual: Floats, fit: _Fit, suspects: Any
+    ) -> Iterator[tuple[int, _Fit, _Fit]]:
+        """Each suspect's median block, as stored and as ggml rounds it. One column can spoil any block."""
+        visible = fit.error * self.row_energies > residual.shape[1] * _underflow(tensor_type) ** 2
+        for row in np.flatnonzero(suspects & visible):
+            weights = self.rows[row : row + 1]
+            own = _Fit.of_blocks(weights, _ggml_residual(tensor_type, weights))
+            yield int(row), _Fit.of_blocks(weights, residual[row]).median(), own.median()
+
+
+def _ggml_residual(tensor_type: str, rows: Floats) -> Floats:
+    uniform = np.ones_like(rows[0]) if ggml.aborts_without_importance(tensor_type) else None
+    return ggml.dequantize(tensor_type, ggml.quantize(tensor_type, rows, uniform)) - rows.reshape(-1)
 
 
 def _segment_energies(values: Floats) -> Floats:

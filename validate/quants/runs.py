@@ -1,21 +1,30 @@
 """What the checks of weights share: one pass over the tensors, and one run of each file."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from ...core.child import ChildFailed
+from ...core.errors import SourceError
 from ...core.events import step
 from ...core.files import scratch_folder
 from ...formats.mapped import MappedModel, model_kind
 from ...formats.output import Output
 from ...formats.report import Check
+from ...runtime import importance
+from ...runtime.library import runtime_child
 from ..mapping.fused import fused_like
 from ..subject import Subject
+from ..texts import builtin_prose
 from .baseline import Baseline, find_baseline, fits
-from .evaluation import BadResults, Evaluation, builtin_prose, make_evaluation
+from .compensation import Inputs
+from .evaluation import PROSE, BadResults, Evaluation, make_evaluation
+from .figures import compare_answers, figures_of_baseline
 from .tensors import compare_tensors
 
 SHORT_RUN_TOKENS = 32
+OBSERVED_TOKENS = 128
 UNMAPPED = "ggufpress cannot map this source's weights, so there is nothing to compare the file with."
 
 
@@ -26,7 +35,7 @@ class Run:
     evaluation: Evaluation | None = None
     failure: str = ""
     unmeasured: str = ""
-    distance: Mapping[str, float] = field(default_factory=dict)
+    distance: Mapping[str, Any] = field(default_factory=dict)
     baseline: Baseline | None = None
 
 
@@ -41,7 +50,19 @@ def compared_tensors(subject: Subject) -> dict[Output, Check]:
     readable = [output for output in subject.outputs if not output.damage]
     if not model or not readable:
         return {}
-    return dict(zip(readable, compare_tensors(model, readable, subject.threads), strict=True))
+    checks = compare_tensors(model, readable, subject.threads, partial(_observe, subject, model))
+    return dict(zip(readable, checks, strict=True))
+
+
+def _observe(subject: Subject, model: MappedModel, output: Output, names: Collection[str]) -> Inputs | str:
+    if not fits(model, output.size, subject.memory):
+        return "the file is too large to run in the memory allowed"
+    ids = subject.encode(builtin_prose())[: min(OBSERVED_TOKENS, model.setting("context_length"))]
+    try:
+        with runtime_child() as child:
+            return child.call(importance.inputs_of, output.paths[0], names, ids, subject.threads)
+    except (ChildFailed, SourceError):
+        return "the file does not run"
 
 
 def run_outputs(subject: Subject) -> dict[Output, Run]:
@@ -71,18 +92,20 @@ def run_outputs(subject: Subject) -> dict[Output, Run]:
 
 
 def _measure(output: Output, baseline: Baseline, threads: int) -> Run:
-    evaluation = baseline.evaluation
-    answers = baseline.answers() if output == baseline.source else evaluation.answers(output.paths, threads)
+    evaluation = baseline.answers.evaluation
+    if output == baseline.source:
+        return Run(evaluation, distance=figures_of_baseline(baseline.answers), baseline=baseline)
     try:
-        return Run(evaluation, distance=evaluation.distance(baseline.answers(), answers), baseline=baseline)
+        distance = compare_answers(baseline.answers, evaluation.answers(output.paths, threads))
     except (ChildFailed, BadResults) as error:
         return Run(failure=error.cause, unmeasured=f"{output.quant} does not run.")
+    return Run(evaluation, distance=distance, baseline=baseline)
 
 
 def _run_briefly(subject: Subject, output: Output, unmeasured: str) -> Run:
     header = output.headers[0]
     kind = subject.model.kind if subject.model else model_kind(header)
-    evaluation = make_evaluation(kind, header, builtin_prose(), subject.encode, SHORT_RUN_TOKENS)
+    evaluation = make_evaluation(kind, header, {PROSE: builtin_prose()}, subject.encode, SHORT_RUN_TOKENS)
     try:
         list(evaluation.answers(output.paths, subject.threads))
     except (ChildFailed, BadResults) as error:

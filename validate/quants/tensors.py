@@ -2,10 +2,11 @@
 
 import math
 import threading
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -17,11 +18,23 @@ from ...formats.output import Output, StoredTensor
 from ...formats.report import Check
 from ...runtime import ggml
 from ...runtime.ggml import Floats
-from .bounds import TYPICAL_ERROR, Difference, SourceRows
+from .bounds import TYPICAL_ERROR, WORST_ROWS, Difference, SourceRows
+from .compensation import (
+    Cancellation,
+    Inputs,
+    at_unit_length,
+    errors_cancel,
+    measure_cancellation,
+    misplaced_row,
+)
+from .rounding import KEEP_NOTHING
 
 NAME = "read_back"
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
 FAULTS_SHOWN = 20
+
+# Runs a file, and gives the inputs of the named tensors, or the reason why it cannot.
+Observer = Callable[[Output, Collection[str]], Inputs | str]
 
 
 @dataclass
@@ -32,6 +45,7 @@ class _Tally:
     faults: dict[str, str] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     energies: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    compensated: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,8 +53,39 @@ class _Copy:
     """A stored tensor that should equal a mapped one. Findings about it go under `label`."""
 
     tally: _Tally
+    mapped: MappedTensor
     tensor: StoredTensor
     label: str
+    unrounded: list[int] = field(default_factory=list)
+    worst: Counter[int] = field(default_factory=Counter)
+    # Faults that stand unless the tensor shows that its errors are compensated.
+    doubts: list[str] = field(default_factory=list)
+
+    def add(self, difference: Difference, first: int, last: int) -> None:
+        self.tally.errors[self.label] += difference.error
+        self.tally.energies[self.label] += difference.energy
+        self.unrounded.extend(first + row for row in difference.unrounded)
+        self.worst.update({first + row: error for row, error in difference.worst.items()})
+        if fault := difference.fault:
+            where = f"rows {first} to {last - 1}" if fault.row is None else f"row {first + fault.row}"
+            if fault.certain:
+                self.fail(f"{where} {fault.text}")
+            else:
+                self.doubts.append(f"{where} {fault.text}")
+
+    def fail(self, fault: str) -> None:
+        self.tally.faults.setdefault(self.label, fault)
+
+    @property
+    def doubt(self) -> str:
+        if self.doubts:
+            return self.doubts[0]
+        rows = f"{len(self.unrounded):,} of {self.mapped.rows:,} rows, from row {self.unrounded[0]},"
+        return f"{rows} are rounded from other weights"
+
+    def is_excused(self, found: Cancellation | None) -> bool:
+        """In a file whose errors cancel on the whole."""
+        return found is not None and (errors_cancel([found]) if self.doubts else not found.adds_up)
 
 
 class _Buffers(threading.local):
@@ -55,29 +100,63 @@ class _Buffers(threading.local):
         return self._arrays[name]
 
 
-def compare_tensors(model: MappedModel, outputs: Sequence[Output], threads: int) -> list[Check]:
-    """One check for each output. The source is read once for all of them."""
+def compare_tensors(
+    model: MappedModel, outputs: Sequence[Output], threads: int, observe: Observer
+) -> list[Check]:
+    """One check for each output. The source is read once for all of them, unless a tensor is in doubt."""
     tallies = [_Tally(output) for output in outputs]
     mapped = {tensor.name: tensor for tensor in model.tensors}
+    by_output = [_pair(mapped, tally) for tally in tallies]
     copies = defaultdict(list)
-    for tally in tallies:
-        for name, copy in _pair(mapped, tally):
-            copies[name].append(copy)
+    for copy in chain.from_iterable(by_output):
+        copies[copy.mapped.name].append(copy)
     buffers = _Buffers()
     spans = [(tensor, span) for tensor in model.tensors if copies[tensor.name] for span in tensor.chunks()]
     tasks = (partial(_compare, tensor, span, copies[tensor.name], buffers) for tensor, span in spans)
     with step("Reading tensors back", len(spans)) as advance:
-        for (tensor, (first, last)), found in zip(spans, run_in_order(tasks, threads), strict=True):
+        for (tensor, span), found in zip(spans, run_in_order(tasks, threads), strict=True):
             for copy, difference in zip(copies[tensor.name], found, strict=True):
-                copy.tally.errors[copy.label] += difference.error
-                copy.tally.energies[copy.label] += difference.energy
-                if difference.fault:
-                    copy.tally.faults.setdefault(copy.label, f"rows {first} to {last - 1} {difference.fault}")
+                copy.add(difference, *span)
             advance(1)
+        for tally, held in zip(tallies, by_output, strict=True):
+            sound = [copy for copy in held if copy.label not in tally.faults]
+            _find_misplaced_rows(sound)
+            _require_compensation(tally, [copy for copy in sound if copy.unrounded or copy.doubts], observe)
     return [_verdict(tally) for tally in tallies]
 
 
-def _pair(mapped: Mapping[str, MappedTensor], tally: _Tally) -> list[tuple[str, _Copy]]:
+def _find_misplaced_rows(copies: Sequence[_Copy]) -> None:
+    """For the tensors whose rows the rounding does not vouch for."""
+    for copy in copies:
+        if copy.unrounded or copy.tensor.info.type in KEEP_NOTHING:
+            suspects = [row for row, _ in copy.worst.most_common(WORST_ROWS)]
+            usual = copy.tally.errors[copy.label] / (copy.tally.energies[copy.label] or 1)
+            if found := misplaced_row(copy.mapped, copy.tensor, suspects, usual):
+                copy.fail(f"row {found[0]} holds the source's row {found[1]}")
+
+
+def _require_compensation(tally: _Tally, copies: Sequence[_Copy], observe: Observer) -> None:
+    if not copies:
+        return
+    inputs = observe(tally.output, [copy.tensor.info.name for copy in copies])
+    if isinstance(inputs, str):
+        for copy in copies:
+            copy.fail(f"{copy.doubt}, unless the errors are compensated, which is not known as {inputs}")
+        return
+    even = at_unit_length(inputs)
+    measured = [measure_cancellation(copy.mapped, copy.tensor, even) for copy in copies]
+    compensated = errors_cancel(list(filter(None, measured)))
+    for copy, found in zip(copies, measured, strict=True):
+        # A quantizer may have spent all its freedom on the few tokens with huge activations.
+        if compensated and (
+            copy.is_excused(found) or copy.is_excused(measure_cancellation(copy.mapped, copy.tensor, inputs))
+        ):
+            tally.compensated += 1
+        else:
+            copy.fail(copy.doubt)
+
+
+def _pair(mapped: Mapping[str, MappedTensor], tally: _Tally) -> list[_Copy]:
     stored, pairs = tally.output.tensors, []
     for name in {**mapped, **stored}:
         # Without a head llama.cpp uses the embeddings, and converters differ on writing a tied one.
@@ -94,7 +173,7 @@ def _pair(mapped: Mapping[str, MappedTensor], tally: _Tally) -> list[tuple[str, 
             tally.faults[name] = f"its type is {stored[target].info.type}, which ggufpress cannot judge"
         else:
             label = name if name in stored else f"{name} (missing, so {EMBEDDINGS} stands in)"
-            pairs.append((source, _Copy(tally, stored[target], label)))
+            pairs.append(_Copy(tally, mapped[source], stored[target], label))
     return pairs
 
 
@@ -129,7 +208,7 @@ def _verdict(tally: _Tally) -> Check:
         return Check(
             name=NAME,
             status="failed",
-            summary=f"{output.quant} does not hold the source's weights. {name}: {fault}.{also}",
+            summary=f"{output.quant} does not hold the mapped weights. {name}: {fault}.{also}",
             files=output.names,
             figures={
                 "tensors": count,
@@ -143,10 +222,13 @@ def _verdict(tally: _Tally) -> Check:
         for name, energy in tally.energies.items()
     }
     worst = max(errors, key=errors.__getitem__)
+    summary = f"All {count:,} tensors of {output.quant} hold the weights that ggufpress maps from the source."
+    if tally.compensated:
+        summary += f" In {tally.compensated:,} of them the rounding errors are compensated."
     return Check(
         name=NAME,
         status="passed",
-        summary=f"All {count:,} tensors of {output.quant} match the source as closely as their types allow.",
+        summary=summary,
         files=output.names,
         figures={"tensors": count, "largest_relative_error": round(errors[worst], 6), "in_tensor": worst},
     )

@@ -12,6 +12,7 @@ from ...convert.vocab.size import PLACEHOLDER, list_tokens, tokens_in_use, undro
 from ...core.tokenizer import Definition
 from ...formats import vocab as keys
 from ...formats.header import Header, f32
+from ...formats.mapped import model_kind
 from ...formats.report import Effect
 from ...text.differences import scores_fall
 from ...text.spelling import SPACE_MARK
@@ -20,6 +21,12 @@ from .pair import VocabSource
 # Added tokens get renamed. More plain tokens than this do not differ by damage, but by training.
 DAMAGED_TOKENS = 16
 
+# Each role that llama.cpp reads, with those whose token may stand in for it.
+TOKEN_ROLES = {
+    "bos": ("eos",), "eos": ("sep",), "unk": (), "sep": ("eos",), "pad": (), "mask": (),
+    "fim_pre": (), "fim_suf": (), "fim_mid": (),
+    "prefix": ("fim_pre",), "suffix": ("fim_suf",), "middle": ("fim_mid",),
+}  # fmt: skip
 BPE_MODELS = ("gpt2", "gemma4")
 HIDDEN = {TokenType.CONTROL, TokenType.UNKNOWN}
 TYPE_NAMES = {int(kind): kind.name for kind in TokenType}
@@ -61,6 +68,7 @@ def mismatches(header: Header, source: VocabSource, entries: Entries) -> Iterato
     ) != charsmap(definition):
         yield Mismatch(keys.CHARSMAP, "", "The normalizer's character map is not the source's.")
     yield from _special_ids(header, source)
+    yield from _stray_ids(header, source)
     yield from _own_keys(header, definition)
 
 
@@ -206,7 +214,6 @@ def _scores(header: Header, definition: Definition, entries: Entries) -> Iterato
 
 
 def _special_ids(header: Header, source: VocabSource) -> Iterator[Mismatch]:
-    """Only ids that the source gives are held against a file. Stop ids are a matter for the chat checks."""
     tokenizer = source.tokenizer
     ours = special_ids(tokenizer, source.roles)
     for role, own in tokenizer.special_ids.items():
@@ -217,6 +224,25 @@ def _special_ids(header: Header, source: VocabSource) -> Iterator[Mismatch]:
             yield Mismatch(
                 keys.id_key(role), tokenizer.definition.tokens[own], cause, effect="chat" if used else "rare"
             )
+
+
+def _stray_ids(header: Header, source: VocabSource) -> Iterator[Mismatch]:
+    """Ids for roles that the source gives no token. Stop ids are a matter for the chat checks."""
+    tokenizer = source.tokenizer
+    ours = {"unk": tokenizer.definition.unknown_id} | special_ids(tokenizer, source.roles)
+    for role, same_as in TOKEN_ROLES.items():
+        found = header.get(keys.id_key(role))
+        if (
+            found is not None
+            and role not in tokenizer.special_ids
+            and found not in map(ours.get, (role, *same_as))
+        ):
+            cause = f"{keys.id_key(role)} is {found!r}, and the source gives no token that role."
+            yield Mismatch(keys.id_key(role), "", cause, effect="rare")
+    separates = any(header.get(f"{keys.PREFIX}add_{role}_token") is not False for role in ("sep", "eos"))
+    if model_kind(header) == "reranker" and tokenizer.framing[1] and not separates:
+        cause = "Without add_sep_token, llama.cpp puts nothing between a query and its passage."
+        yield Mismatch(keys.PREFIX + "add_sep_token", "", cause)
 
 
 def _own_keys(header: Header, definition: Definition) -> Iterator[Mismatch]:

@@ -182,7 +182,7 @@ def test_a_class_that_overrides_the_template_is_a_limit_but_excuses_no_fault(tmp
 
 def test_a_template_that_rejects_everything_has_not_passed(tmp_path):
     check = file_of(tmp_path, "{{ raise_exception('Needs audio.') }}").checks()["chat"]
-    assert check.status == "not_run"
+    assert check.status == "failed"
     assert "Needs audio." in check.summary
 
 

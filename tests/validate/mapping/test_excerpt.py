@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from ggufpress.core.source import FolderFiles
 from ggufpress.formats.header import f32
 from ggufpress.validate.mapping import plan
+from ggufpress.validate.mapping.lengths import source_lengths
 from ggufpress.validate.mapping.plan import plan_proof
 from support.gate import PLENTY
 from support.packed_models import pack_fp8, pack_mxfp4, tiny_kimi_k25
@@ -18,10 +20,11 @@ DEEP_GEMMA = {"num_hidden_layers": 62, "width": 32}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
 
 
-def plans(model):
+def plans(folder):
     """Every plan that some cap leads to, from the whole model down."""
-    found = [plan_proof(model, PLENTY)]
-    while (smaller := plan_proof(model, found[-1].memory - 1)).fits:
+    model, lengths = mapped(folder), source_lengths(FolderFiles(folder))
+    found = [plan_proof(model, lengths, PLENTY)]
+    while (smaller := plan_proof(model, lengths, found[-1].memory - 1)).fits:
         found.append(smaller)
     return found
 
@@ -52,7 +55,7 @@ def test_the_smallest_part(family, settings, pack, layers, experts, tmp_path):
     folder = tiny_checkpoint(tmp_path / "source", family, **settings)
     if pack:
         pack(folder)
-    check = prove(folder, tmp_path, memory=plans(mapped(folder))[-1].memory)
+    check = prove(folder, tmp_path, memory=plans(folder)[-1].memory)
     assert check.status == "passed", check.summary
     assert (check.figures["layers"], check.figures["experts"]) == (layers, experts)
     assert "a part of the model" in check.summary
@@ -61,14 +64,14 @@ def test_the_smallest_part(family, settings, pack, layers, experts, tmp_path):
 
 def test_a_multimodal_source_with_packed_experts(tmp_path):
     folder = tiny_kimi_k25(tmp_path / "source")
-    check = prove(folder, tmp_path, memory=plans(mapped(folder))[-1].memory)
+    check = prove(folder, tmp_path, memory=plans(folder)[-1].memory)
     assert (check.status, "the first 4 of 16 experts" in check.summary) == ("passed", True)
 
 
 def test_the_part_is_cut_from_the_mapping_that_will_be_written(tmp_path):
     folder = tiny_checkpoint(tmp_path / "source", "gemma3_text")
     model = mapped(folder)
-    memory = plans(model)[-1].memory
+    memory = plans(folder)[-1].memory
     values = next(values_of(tensor) for tensor in model.tensors if tensor.name == "blk.5.attn_v.weight")
     wrong_tensor = with_tensor(model, in_memory("blk.5.attn_v.weight", -values))
     wrong_key = replace(model, metadata=model.metadata | {"gemma3.rope.freq_base_swa": f32(10000.0)})
@@ -78,7 +81,7 @@ def test_the_part_is_cut_from_the_mapping_that_will_be_written(tmp_path):
 
 def test_real_weights_under_a_cap(tmp_path):
     folder, cap = hub_folder(SMOLLM2), 1100 << 20
-    assert plan_proof(mapped(folder), cap).memory <= cap < plan_proof(mapped(folder), PLENTY).memory
+    assert plans(folder)[-1].memory <= cap < plans(folder)[0].memory
     check = prove(folder, tmp_path, memory=cap)
     assert (check.status, check.figures["layers"], check.figures["kl"] < 1e-9) == (
         "passed",

@@ -23,6 +23,7 @@ LOGITS = 4 * 4 * 128 * MODEL.embedding_rows
 def gate(model, outputs, folder, memory=1 << 30, **quality):
     """The checks by name and quant."""
     given = {"recipe": {"quality": quality}, "model": model, "metadata": VOCAB, "memory": memory}
+    given["quality_tokens"] = quality.get("tokens", 256)
     subject = subject_of(tokenizer_of(encode), folder / "scratch", outputs=list(outputs.values()), **given)
     checks = run_checks(subject, ["weights"])
     quants = {output.names: quant for quant, output in outputs.items()}
@@ -36,15 +37,16 @@ def statuses(checks, quant):
     return tuple(checks[name, quant].status for name in CHECK_NAMES)
 
 
-def test_a_random_model_in_shards_passes_and_its_figures_block_nothing(tmp_path):
+def test_a_random_model_in_shards_builds_and_its_figures_prove_nothing(tmp_path):
     outputs = write_quants(MODEL, tmp_path, ["Q8_0", "Q3_K_M"], split_size=200_000, bare_first_shard=True)
-    checks = gate(MODEL, outputs, tmp_path, max_kl=0)
-    assert {check.status for check in checks.values()} == {"passed"}
+    checks = gate(MODEL, outputs, tmp_path)
+    assert statuses(checks, "Q8_0") == statuses(checks, "Q3_K_M") == ("passed", "passed", "not_run")
+    assert gate(MODEL, outputs, tmp_path, max_kl=0)["quality", "Q8_0"].status == "failed"
     large, small = (checks["quality", quant].figures for quant in outputs)
     assert 0 < 20 * large["kl"] < small["kl"]
     assert large["top1"] > small["top1"]
     assert (small["baseline"], small["tokens"], small["size"]) == ("BF16", 256, outputs["Q3_K_M"].size)
-    assert is_trained(checks.values()) is False
+    assert is_trained([*checks.values()]) is False
 
 
 def test_the_baseline_steps_down_as_memory_shrinks(tmp_path):
@@ -57,16 +59,16 @@ def test_the_baseline_steps_down_as_memory_shrinks(tmp_path):
     checks = gate(MODEL, outputs, tmp_path, memory=outputs["Q4_0"].size + LOGITS)
     assert statuses(checks, "Q4_0") == ("passed", "passed", "not_run")
     assert "not even Q8_0" in checks["quality", "Q4_0"].summary
-    assert is_trained(checks.values()) is None
+    assert is_trained([*checks.values()]) is None
 
 
 def test_scratch_space_covers_the_baseline_unless_it_is_an_output():
-    answers = 4 * 256 * MODEL.embedding_rows
-    assert scratch_bytes(MODEL, ["Q8_0"], 1 << 30) == answers + sum(
+    answers = 2 * (256 + 512) * MODEL.embedding_rows
+    assert scratch_bytes(MODEL, ["Q8_0"], 1 << 30, 256) == answers + sum(
         4 * np.prod(t.shape) for t in MODEL.tensors
     )
-    assert scratch_bytes(MODEL, ["Q8_0"], estimated_size(MODEL, "Q8_0") + LOGITS) == answers
-    assert scratch_bytes(MODEL, ["Q8_0"], 1000) == 0
+    assert scratch_bytes(MODEL, ["Q8_0"], estimated_size(MODEL, "Q8_0") + LOGITS, 256) == answers
+    assert scratch_bytes(MODEL, ["Q8_0"], 1000, 256) == 0
 
 
 def test_damaged_files_fail_and_never_serve_as_the_baseline(tmp_path):
@@ -76,7 +78,8 @@ def test_damaged_files_fail_and_never_serve_as_the_baseline(tmp_path):
     short.write_bytes(short.read_bytes()[:-100])
     garbled.write_bytes(b"no model")
     checks = gate(MODEL, outputs, tmp_path)
-    assert statuses(checks, "Q8_0") == ("passed", "passed", "passed")
+    assert statuses(checks, "Q8_0") == ("passed", "passed", "not_run")
+    assert checks["quality", "Q8_0"].figures["kl"] < 0.001
     for quant, cause in (("BF16", "NaN"), ("Q5_0", "cut short"), ("Q4_0", "not a readable GGUF")):
         assert statuses(checks, quant) == ("failed", "failed", "not_run")
         assert cause in checks["loads", quant].summary
@@ -104,13 +107,17 @@ def test_the_recipes_text_is_used_in_inputs_that_fit_the_context(tmp_path):
     (tmp_path / "own.txt").write_bytes(b"\xef\xbb\xbf" + b"abcd\r\n" * 200)
     outputs = write_quants(MODEL, tmp_path, ["Q8_0"])
     checks = gate(MODEL, outputs, tmp_path, text=tmp_path / "own.txt", tokens=5000)
-    assert checks["quality", "Q8_0"].figures["tokens"] == 1000 + 2  # Each of two inputs starts with BOS.
+    figures = checks["quality", "Q8_0"].figures
+    assert (figures["tokens"], figures["scored_tokens"]) == (
+        512,
+        255,
+    )  # One whole window, and its second half.
 
 
 @pytest.mark.parametrize(("head", "tail"), [([], []), ([1], []), ([], [2]), ([1], [2])])
 def test_every_input_has_the_tokenizers_special_tokens(head, tail):
     header = Header({**MODEL.metadata, "llama.context_length": u32(4 + len(head + tail))})
     evaluation = make_evaluation(
-        "embedding", header, "abcdef", lambda text: [*head, *text.encode(), *tail], 100
+        "embedding", header, {"letters": "abcdef"}, lambda text: [*head, *text.encode(), *tail], 100
     )
-    assert evaluation.inputs == ((*head, *b"abcd", *tail), (*head, *b"ef", *tail))
+    assert [w.ids for w in evaluation.windows] == [(*head, *b"abcd", *tail), (*head, *b"ef", *tail)]

@@ -6,7 +6,14 @@ from ggufpress.formats.report import Check
 from ggufpress.recipes.quant_tables import QualityTable
 from ggufpress.validate.checks.quality import judge
 
-USUAL = {"tokens": 256, "inputs": "prose", "baseline": "BF16", "trained": True, "with_imatrix": False}
+USUAL = {
+    "bits": 4,
+    "tokens": 256,
+    "inputs": "prose",
+    "baseline": "BF16",
+    "trained": True,
+    "with_imatrix": False,
+}
 
 
 def figures(quant, size, kl, **unusual):

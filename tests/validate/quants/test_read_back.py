@@ -8,7 +8,7 @@ import pytest
 from ggufpress.convert.quantize.plan import TENSOR_TYPES
 from ggufpress.runtime import ggml
 from ggufpress.validate.quants.bounds import TYPICAL_ERROR, SourceRows
-from ggufpress.validate.quants.tensors import compare_tensors
+from support.gate import read_back
 from support.synthetic import in_memory, overwrite, random_llama, values_of, with_tensor, write_quants
 
 MODEL = random_llama(layers=1)
@@ -51,20 +51,21 @@ def test_each_types_bound_admits_ggmls_bytes_and_refuses_others(tensor_type):
     zeroed = right.copy()
     zeroed[512:768] = 0
     for with_imatrix in (False, True):
-        assert "zeros" in SourceRows(normal).compare(tensor_type, zeroed.copy(), with_imatrix).fault
-        assert (
-            "too far" in SourceRows(normal).compare(tensor_type, np.roll(right, SHAPE[1]), with_imatrix).fault
-        )
+        assert "zeros" in SourceRows(normal).compare(tensor_type, zeroed.copy(), with_imatrix).fault.text
+        assert SourceRows(normal).compare(tensor_type, np.roll(right, SHAPE[1]), with_imatrix).fault.certain
 
 
 @pytest.mark.parametrize(("claimed", "actual"), [("Q8_0", "Q6_K"), ("Q6_K", "Q5_K"), ("Q5_K", "Q4_K")])
 def test_weights_that_passed_through_a_smaller_type_are_refused(claimed, actual):
     rows = np.random.default_rng(0).normal(size=SHAPE).astype(np.float32)
-    assert "too far" in SourceRows(rows).compare(claimed, round_trip(actual, rows), with_imatrix=False).fault
+    assert (
+        "too far"
+        in SourceRows(rows).compare(claimed, round_trip(actual, rows), with_imatrix=False).fault.text
+    )
 
 
 def faults(source, written, folder, quant="Q4_K_M"):
-    [check] = compare_tensors(source, [write_quants(written, folder, [quant])[quant]], threads=2)
+    [check] = read_back(source, write_quants(written, folder, [quant])[quant])
     assert (check.status == "failed") == ("faults" in check.figures)
     return check.figures.get("faults", {})
 
@@ -96,7 +97,7 @@ def test_small_damage_fails_only_the_file_that_has_it(tmp_path):
     overwrite(outputs["Q4_K_S"], "blk.0.ffn_up.weight", b"\xff" * 16, offset=144 * 9 + 40)
     overwrite(outputs["Q4_0"], "output_norm.weight", np.float32(1.5).tobytes())
     overwrite(outputs["Q8_0"], "blk.0.attn_q.weight", np.float16("inf").tobytes())
-    checks = compare_tensors(MODEL, list(outputs.values()), threads=2)
+    checks = read_back(MODEL, *outputs.values())
     assert [check.figures.get("faults") for check in checks] == [
         None,
         {"blk.0.ffn_up.weight": "rows 0 to 255 hold a block that lies too far from the source for Q4_K"},

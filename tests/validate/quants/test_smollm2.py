@@ -14,8 +14,7 @@ from ggufpress.formats.header import string
 from ggufpress.runtime import ggml
 from ggufpress.validate.checks.quality import is_trained
 from ggufpress.validate.gate import run_checks
-from ggufpress.validate.quants.tensors import compare_tensors
-from support.gate import subject_of, tokenizer_of
+from support.gate import read_back, subject_of, tokenizer_of
 from support.parts import SMOLLM2, hub_folder
 from support.synthetic import llama_quantize, overwrite, stored_tensors, write_quants
 
@@ -78,7 +77,7 @@ def test_planted_faults_are_found_in_exactly_their_tensors(model, outputs, tmp_p
             name = f"blk.7.attn_{letter}.weight"
             rows = source.get_tensor(f"model.layers.7.self_attn.{letter}_proj.weight")
             overwrite(damaged, name, ggml.quantize(stored[name][0], rows).tobytes())
-    [check] = compare_tensors(model, [damaged], threads=2)
+    [check] = read_back(model, damaged)
     assert (check.status, check.effect) == ("failed", "weights")
     unpermuted = ["blk.7.attn_q.weight", "blk.7.attn_k.weight"]
     assert set(check.figures["faults"]) == {

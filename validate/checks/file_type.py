@@ -1,0 +1,102 @@
+"""A file's tensors have the types that its name and its general.file_type promise."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from ...core.child import Child, ChildFailed
+from ...core.errors import SourceError
+from ...core.files import scratch_folder
+from ...formats.file_names import quant_tag
+from ...formats.header import Header, TensorInfo
+from ...formats.output import has_imatrix, labelled_quant
+from ...formats.quants import FILE_TYPES
+from ...formats.report import Check, not_run
+from ...formats.tensor_types import byte_count
+from ...recipes.quant_tables import MixTable
+from ...runtime import mixes
+from ...runtime.library import runtime_child
+from ..definition import CheckDefinition
+from ..subject import Subject
+
+NAME = "file_type"
+# Publishers move some tensors up or down. The layers must keep this share of the promised size.
+LEAST_SIZE = 0.9
+# llama.cpp has fallen back to either of these for rows that are not whole blocks.
+FALLBACKS = {"Q4_0", "IQ4_NL"}
+
+
+def file_type(subject: Subject) -> Iterator[Check]:
+    with_tensors = {names: found for names, found in subject.headers.items() if any(h.tensors for h in found)}
+    if with_tensors:
+        with runtime_child() as child, scratch_folder() as folder:
+            for names, headers in with_tensors.items():
+                yield _judge(child, folder / "outline.gguf", names, headers, subject.recipe.mixes)
+
+
+def _judge(
+    child: Child,
+    outline: Path,
+    names: tuple[str, ...],
+    headers: Sequence[Header],
+    own: Mapping[str, MixTable],
+) -> Check:
+    first, tensors = headers[0], [tensor for header in headers for tensor in header.tensors]
+    label, tag = labelled_quant(first), quant_tag(names[0], own)
+    claims = {"labelled": label, "named": own[tag].base if tag in own else tag}
+    claims = {how: quant for how, quant in claims.items() if quant in FILE_TYPES}
+    if not claims:
+        return not_run(NAME, "Neither its name nor its header names one of llama.cpp's quants.", names)
+    settings = {
+        key: value for key, value in first.metadata.items() if not key.startswith(("tokenizer.", "split."))
+    }
+    mixes.write_outline(outline, settings, {tensor.name: tensor.shape for tensor in tensors})
+    overridden = own[tag].types if tag in own else ()
+    layers = [tensor for tensor in tensors if _follows_the_mix(tensor, overridden)]
+    for quant, how in {quant: how for how, quant in claims.items()}.items():
+        try:
+            planned = child.call(mixes.mix_types, outline, quant, has_imatrix(first))
+        except (SourceError, ChildFailed):
+            return not_run(NAME, f"llama.cpp does not say which types {quant} gives this model.", names)
+        if fault := _broken_promise(quant, [t for t in layers if t.name in planned], planned):
+            summary = f"It is {how} {quant}, but {fault}."
+            return Check(name=NAME, status="failed", summary=summary, files=names, effect="weights")
+    return Check(
+        name=NAME, status="passed", summary=f"Its layers have the types of {tag or label}.", files=names
+    )
+
+
+def _follows_the_mix(tensor: TensorInfo, overridden: Iterable[str]) -> bool:
+    """A source's MXFP4 is copied into every quant."""
+    return (
+        "blk." in tensor.name
+        and tensor.type != "MXFP4"
+        and not any(re.search(p, tensor.name) for p in overridden)
+    )
+
+
+def _broken_promise(quant: str, tensors: Sequence[TensorInfo], planned: Mapping[str, str]) -> str | None:
+    if not tensors:
+        return None
+    main, held = (_main_type(tensors, types) for types in (planned, {t.name: t.type for t in tensors}))
+    as_good = FALLBACKS if main in FALLBACKS and quant not in FALLBACKS else {main}
+    if as_good.isdisjoint(tensor.type for tensor in tensors):
+        return f"its layers are mostly {held}, and none is {main}"
+    promised = sum(
+        min(byte_count(kind, math.prod(t.shape)) for kind in (main, planned[t.name])) for t in tensors
+    )
+    if (share := sum(tensor.size for tensor in tensors) / promised) < LEAST_SIZE:
+        return f"its layers are mostly {held}, and have {share:.0%} of that quant's size"
+    return None
+
+
+def _main_type(tensors: Sequence[TensorInfo], types: Mapping[str, str]) -> str:
+    weights: Counter[str] = Counter()
+    for tensor in tensors:
+        weights[types[tensor.name]] += math.prod(tensor.shape)
+    return weights.most_common(1)[0][0]
+
+
+CHECK = CheckDefinition(name=NAME, stage="header", order=3, revision=1, run=file_type)

@@ -1,0 +1,71 @@
+"""A file's sampling settings and suppressed tokens are those of the source's generation_config.json."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from ...convert.checkpoint.generation import GENERATION_CONFIG, SAMPLING, SAMPLING_PREFIX, sampling_defaults
+from ...core.documents import read_json
+from ...core.source import SourceFiles
+from ...formats.header import Metadata
+from ...formats.report import Check
+from ..definition import CheckDefinition
+from ..subject import Subject
+
+NAME = "generation_defaults"
+SUPPRESSED = "tokenizer.ggml.suppress_tokens"
+
+
+def generation_defaults(subject: Subject) -> Iterator[Check]:
+    for names, headers in subject.headers.items():
+        metadata = headers[0].metadata
+        if wrong := _wrong_keys(subject.files, metadata):
+            found = "; ".join(f"{key} is {_shown(metadata[key].data)}" for key in wrong)
+            yield Check(
+                name=NAME,
+                status="failed",
+                summary=f"The source's {GENERATION_CONFIG} does not give these values: {found}.",
+                files=names,
+                effect="chat" if SUPPRESSED in wrong else "rare",
+                repairable=True,
+            )
+        elif given := _generation_keys(metadata):
+            summary = f"These are the source's: {', '.join(key.rpartition('.')[2] for key in given)}."
+            yield Check(name=NAME, status="passed", summary=summary, files=names)
+
+
+def repaired_generation_defaults(files: SourceFiles, metadata: Metadata) -> Metadata:
+    wrong, ours = _wrong_keys(files, metadata), sampling_defaults(files)
+    return {
+        key: ours[key] if key in wrong else value
+        for key, value in metadata.items()
+        if key not in wrong or key in ours
+    }
+
+
+def _generation_keys(metadata: Metadata) -> list[str]:
+    return [key for key in metadata if key.startswith(SAMPLING_PREFIX) or key == SUPPRESSED]
+
+
+def _wrong_keys(files: SourceFiles, metadata: Metadata) -> list[str]:
+    if not (keys := _generation_keys(metadata)):
+        return []
+    # llama.cpp's script also takes settings that a source gives under llama.cpp's own names.
+    config = read_json(files, GENERATION_CONFIG)
+    given = config | {SAMPLING[name]: config[name] for name in SAMPLING if config.get(name) is not None}
+    return [key for key in keys if not _same(metadata[key].data, given.get(key.rpartition(".")[2]))]
+
+
+def _same(stored: Any, given: Any) -> bool:
+    if isinstance(stored, tuple):
+        return set(stored) <= set(given if isinstance(given, list) else ())
+    if isinstance(stored, int | float) and isinstance(given, int | float):
+        return math.isclose(stored, int(given) if isinstance(stored, int) else given, rel_tol=1e-6)
+    return bool(stored == given)
+
+
+def _shown(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else f"{value!s:.80}"
+
+
+CHECK = CheckDefinition(name=NAME, stage="header", order=4, revision=1, run=generation_defaults)

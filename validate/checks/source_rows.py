@@ -1,0 +1,92 @@
+"""Each row of the mapped embeddings and output head is the source's. A run reaches only a few of them."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from ...convert.checkpoint.lazy import Lazy
+from ...convert.checkpoint.packing import read_packing
+from ...convert.checkpoint.weights import NOT_TEXT, Weights
+from ...core.documents import read_json
+from ...formats.mapped import MappedModel, MappedTensor, predicts_tokens
+from ...formats.report import Check, not_run
+from ...runtime.ggml import widen
+from ..definition import CheckDefinition
+from ..subject import Subject
+
+NAME = "source_rows"
+EMBEDDINGS, HEAD, POSITIONS = "token_embd.weight", "output.weight", "position_embd.weight"
+# What transformers calls each table, written down apart from any mapping.
+SOURCE_NAMES = {
+    EMBEDDINGS: r"shared|(.*\.)?(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|embeddings)",
+    HEAD: r"lm_head|embed_out",
+    "per_layer_token_embd.weight": r"embed_tokens_per_layer",
+    POSITIONS: r"wpe|embeddings\.position_embeddings",
+    "token_types.weight": r"embeddings\.token_type_embeddings",
+}
+# A factor that is folded into a table may be rounded to BF16 with it.
+SCALED_TOLERANCE = 2**-6
+
+
+def source_rows(subject: Subject) -> list[Check]:
+    model, files = subject.model, subject.files
+    assert model
+    weights = Weights(files, model.weight_files, read_packing(files, read_json(files, "config.json")))
+    pairs = list(_tables(model, weights))
+    if not pairs:
+        return [not_run(NAME, "The source's embedding has a name that ggufpress does not know.")]
+    for name, mapped, source in pairs:
+        # RoBERTa's first positions are never used, and are left out.
+        skipped = max(0, source.height - mapped.rows) if name == POSITIONS else 0
+        if (row := _first_wrong_row(mapped, source, skipped)) is not None:
+            summary = f"Row {row} of {mapped.name} is not the source's row in {source.derivation}."
+            return [Check(name=NAME, status="failed", summary=summary, effect="weights")]
+    rows = {mapped.name: min(mapped.rows, source.height) for _, mapped, source in pairs}
+    summary = f"All {sum(rows.values()):,} rows of {', '.join(rows)} are the source's own."
+    return [Check(name=NAME, status="passed", summary=summary, figures={"rows": sum(rows.values())})]
+
+
+def _tables(model: MappedModel, weights: Weights) -> Iterator[tuple[str, MappedTensor, Lazy]]:
+    mapped, source = {tensor.name: tensor for tensor in model.tensors}, {}
+    modules = sorted(
+        {name.rpartition(".")[0] for name in weights.stored if not NOT_TEXT.fullmatch(name)}, key=len
+    )
+    for name, pattern in SOURCE_NAMES.items():
+        found = (f"{module}.weight" for module in modules if re.fullmatch(pattern, module))
+        if tensor := next(filter(weights.has, found), None):
+            source[name] = tensor
+    if predicts_tokens(model.kind):
+        # Either side uses its embedding for a head that it lacks. A save may keep either of a tied pair.
+        mapped.setdefault(HEAD, mapped[EMBEDDINGS])
+        if tied := source.get(EMBEDDINGS) or source.get(HEAD):
+            source = {EMBEDDINGS: tied, HEAD: tied} | source
+    tables = {name: weights.take(name) for name in set(source.values())}
+    distinct = {(mapped[name].name, source[name]): name for name in source if name in mapped}
+    for name in distinct.values():
+        yield name, mapped[name], tables[source[name]]
+
+
+def _first_wrong_row(mapped: MappedTensor, source: Lazy, skipped: int) -> int | None:
+    """The whole table may have one factor folded in. Rows that only one side has are padding."""
+    if mapped.shape[-1] != source.shape[-1]:
+        return 0
+    factor = None
+    for start, stop in mapped.chunks():
+        if (stop := min(stop, source.height - skipped)) <= start:
+            break
+        ours, theirs = widen(mapped.read(start, stop)), widen(source.read(skipped + start, skipped + stop))
+        if factor is None and theirs.any():
+            factor = np.median(ours[theirs != 0] / theirs[theirs != 0])
+        if factor in (1, None):
+            right = ours == theirs
+        else:
+            right = np.isclose(ours, factor * theirs, rtol=SCALED_TOLERANCE, atol=1e-7) & (factor > 0)
+        if not right.all() and (wrong := np.argwhere(~right & ~np.isnan(theirs))).size:
+            return start + int(wrong[0, 0])
+    return None
+
+
+CHECK = CheckDefinition(
+    name=NAME, stage="mapping", order=1, revision=1, run=source_rows, applies=lambda subject: subject.model
+)
