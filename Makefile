@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: help install install-reference test lint bench conformance watch republish $(RECIPES) $(RECIPES:%=publish-%)
+.PHONY: help install install-reference test lint bench conformance mutants watch republish $(RECIPES) $(RECIPES:%=publish-%)
 .DELETE_ON_ERROR:
 
 help:
@@ -21,6 +21,7 @@ help:
 	@echo 'make test, make lint             run the tests; run ruff, mypy and the layer check'
 	@echo 'make bench                       measure against the tools of llama.cpp'
 	@echo 'make conformance TOKENIZERS=DIR  gate each tokenizer in a folder'
+	@echo 'make mutants                     plant faults, and count those that the gate catches'
 	@echo 'ARGS="..." passes more options to the command.'
 	@echo
 	@echo 'Recipes:'
@@ -54,6 +55,9 @@ bench: $(VENV)/.reference .cache/llama.cpp
 conformance: $(VENV)/.test .cache/llama.cpp
 	@test -n "$$TOKENIZERS" || { echo 'Name a folder of tokenizers: make conformance TOKENIZERS=DIR' >&2; exit 2; }
 	$(BIN)/python benchmarks/conformance.py "$$TOKENIZERS" $(ARGS)
+
+mutants: $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
+	PYTHONPATH=benchmarks:tests $(BIN)/python -m mutants $(ARGS)
 
 # mypy and import-linter find the folders under their installed name through a link.
 lint: $(VENV)/.lint

@@ -43,6 +43,7 @@ def map_weights(m: Mapper) -> None:
         _map_classifier(m, width)
     else:
         config.accept("classifier_bias", "classifier_pooling", "classifier_activation")
+        m.free_keys |= {"modern-bert.classifier.pooling_type", "modern-bert.classifier.activation"}
         m.skip(r"(head|decoder)\..*", "the masked-language head")
 
 

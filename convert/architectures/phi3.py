@@ -15,6 +15,7 @@ def map_weights(m: Mapper) -> None:
     m.key("feed_forward_length", u32(inner))
     map_rope(m, read_rope(m, heads.size, ("default", "longrope"), partial=True))
     ignore_window(m)
+    m.free_keys.add("phi3.attention.sliding_window")  # llama.cpp reads it, and then switches it off.
     map_decoder_ends(m)
     for block in m.blocks():
         map_norms(block, heads)

@@ -1,5 +1,6 @@
 """`check`: judge a source without its weights, and say what a build would take."""
 
+from dataclasses import replace
 from typing import Unpack
 
 from ...core.errors import system_errors_explained
@@ -25,6 +26,7 @@ def check(source: PathLike, **options: Unpack[PublishOptions]) -> Forecast:
     resolved = resolve(source, parsed, publishing=bool(parsed.max_disk))
     with scratch_folder() as scratch, open_plan(resolved, wanted_artifacts(resolved), scratch) as plan:
         disk = plan_disk(plan, gated=True)
+        for_publishing = plan_disk(replace(plan, source=replace(resolved, publishing=True)), gated=True)
         batches = disk.batches(resolved.options.max_disk)
         checks = with_unreached(run_checks(plan.subject, BEFORE_WEIGHTS), "`check` reads no weights.")
     model, memory = plan.subject.model, resolved.memory
@@ -37,7 +39,7 @@ def check(source: PathLike, **options: Unpack[PublishOptions]) -> Forecast:
         files=plan.file_sizes(),
         download=disk.download,
         disk=max(map(disk.peak, batches)),
-        smallest_disk=disk.smallest,
+        smallest_disk=for_publishing.smallest,
         batches=tuple(tuple(artifact.label for artifact in batch) for batch in batches),
         memory=max(CONVERSION_MEMORY, *fitting, proof.memory if proof else 0),
         planned_checks=_planned_checks(proof, too_large),

@@ -74,7 +74,7 @@ def _record(_: Any, value: Any, number: int) -> Any:
 
 
 def _compared_values(tree: nodes.Template) -> dict[str, list[Any]]:
-    values = defaultdict(list)
+    values: dict[str, list[Any]] = defaultdict(list)
     for comparison in tree.find_all(nodes.Compare):
         sides = [comparison.expr, *(operand.expr for operand in comparison.ops)]
         constants = [constant for side in sides for constant in _constants(side)]

@@ -19,11 +19,18 @@ REFUSED = {"reason": "it raises an error", "refused": True}
 Side = tuple[str, Mapping[str, str]]
 
 
-def explore(source: Side, file: Side, starts: Sequence[Mapping[str, Any]], seed: int) -> dict[str, Any]:
-    """The fields of an `Exploration`. It ends at the first conversation that the two treat differently."""
+def explore(
+    source: Side, file: Side, starts: Sequence[Mapping[str, Any]], added_bos: str, seed: int
+) -> dict[str, Any]:
+    """The fields of an `Exploration`. It ends at the first conversation that the two treat differently.
+
+    llama.cpp starts a chat with one `added_bos`, whether the template writes it or not.
+    """
     templates = [TracedTemplate(text) for text, _ in (source, file)]
     variator = _variator(templates, {*source[1], *file[1]}, seed)
-    kept, samples, difference = [], [], None
+    kept: list[Conversation] = []
+    samples: list[str] = []
+    difference = None
     count = rendered = last_progress = 0
     while not difference and count < MAX_CONVERSATIONS:
         if count - last_progress > (PATIENCE if rendered else PATIENCE_WITHOUT_TEXT):
@@ -45,8 +52,7 @@ def explore(source: Side, file: Side, starts: Sequence[Mapping[str, Any]], seed:
         if ours and isinstance(ours, str):
             rendered += 1
             samples += [ours] * (len(samples) < SAMPLES)
-        # Where the source merely trips over a conversation, the file may do better.
-        if ours != theirs and (isinstance(ours, str) or (ours == REFUSED and isinstance(theirs, str))):
+        if _differ(ours, theirs, added_bos):
             difference = {"conversation": str(chat), "source": _text(ours), "file": _text(theirs)}
         elif isinstance(ours, dict) and ours.get("overreach"):
             break
@@ -57,6 +63,13 @@ def explore(source: Side, file: Side, starts: Sequence[Mapping[str, Any]], seed:
         "samples": samples,
         "difference": difference,
     }
+
+
+def _differ(source: Any, file: Any, added_bos: str) -> bool:
+    if isinstance(source, str) and isinstance(file, str):
+        return source.removeprefix(added_bos) != file.removeprefix(added_bos)
+    # Where the source merely trips over a conversation, the file may do better.
+    return isinstance(source, str) or (source == REFUSED and isinstance(file, str))
 
 
 def _variator(templates: Sequence[TracedTemplate], special_tokens: set[str], seed: int) -> Variator:

@@ -35,5 +35,6 @@ def explore_templates(source: Tokenizer, file: Tokenizer, name: str, seed: int) 
     starts = [chat_variables(chat) for chat in CONVERSATIONS.values()]
     ours, theirs = source.templates[name], file.templates[stored_name(name)]
     sides = (ours, dict(source.special_tokens)), (theirs, dict(file.special_tokens))
+    added_bos = file.special_tokens.get("bos_token", "") if file.framing[0] else ""
     with Child("The chat template", stranger=True) as child:
-        return Exploration(**child.call_within(MAX_SECONDS, explore, *sides, starts, seed))
+        return Exploration(**child.call_within(MAX_SECONDS, explore, *sides, starts, added_bos, seed))

@@ -44,7 +44,7 @@ def _judge(
     own: Mapping[str, MixTable],
 ) -> Check:
     first, tensors = headers[0], [tensor for header in headers for tensor in header.tensors]
-    label, tag = labelled_quant(first), quant_tag(names[0], own)
+    label, tag = labelled_quant(first) or "", quant_tag(names[0], own) or ""
     claims = {"labelled": label, "named": own[tag].base if tag in own else tag}
     claims = {how: quant for how, quant in claims.items() if quant in FILE_TYPES}
     if not claims:

@@ -21,7 +21,7 @@ from ...formats.output import Output
 from ...runtime.model import open_model
 from ..quants.bounds import TYPICAL_ERROR
 from .comparison import prose_perplexity
-from .distance import Distance, measure, runtime_answer
+from .distance import Answer, Distance, measure, runtime_answer
 from .inputs import Input, without_token_types
 from .plan import BASE_MEMORY, F32_BYTES
 from .reference import Variation, load_answers, read_checkpoint, reference_child, save_answers
@@ -64,7 +64,7 @@ def compare_file(
 ) -> FileComparison:
     kind, pooling, inputs = source_kind(files), read_pooling(files) or "mean", without_token_types(inputs)
     source, error = read_checkpoint(kind, files, weight_files(files)), _rounding_error(output)
-    answers = {}
+    answers: dict[float, list[Answer]] = {}
     with reference_child() as child:
         for rounding_error in {0.0, error}:
             folder = scratch / f"answers-{len(answers)}"

@@ -44,8 +44,9 @@ LARGEST_SCALE_ERROR = 0.4
 LEAST_SHARE = 0.4
 # Of the squared error, rounding puts almost none into a common offset.
 OFFSET_SHARE = 0.25
-# A wrong scale or offset counts only where it costs more than this much of ggml's own error.
-HARMLESS = 1.1
+# A wrong scale or offset counts only where it costs more than so much of ggml's own error, and the typical.
+HARMLESS, NEGLIGIBLE = 1.1, 0.01
+IMPORTANCE_TRIALS = 3
 # Another converter may compute a tensor, such as RoPE's factors, in another order.
 F32_TOLERANCE = 1e-4
 F16_UNDERFLOW = 2.0**-24
@@ -119,7 +120,8 @@ class SourceRows:
 
     @cached_property
     def row_energies(self) -> Floats:
-        return np.maximum(np.vecdot(self.rows, self.rows), TINY)
+        energies: Floats = np.maximum(np.vecdot(self.rows, self.rows), TINY)
+        return energies
 
     def compare_exactly(self, stored: Floats) -> Difference:
         mapped = self.rows.reshape(-1)
@@ -143,7 +145,7 @@ class SourceRows:
         fit = _Fit.of(self.rows, residual, self.row_energies)
         fault = (
             self._foreign_row(tensor_type, residual, fit)
-            or self._scaled_or_shifted(tensor_type, residual, fit)
+            or self._scaled_or_shifted(tensor_type, residual, fit, with_imatrix)
             or self._too_far(tensor_type, excess, with_imatrix)
             or self._distant_row(tensor_type, residual, fit)
         )
@@ -170,18 +172,36 @@ class SourceRows:
             return False
         return error <= margin * float(np.square(_ggml_residual(tensor_type, self.rows)).sum())
 
-    def _scaled_or_shifted(self, tensor_type: str, residual: Floats, fit: _Fit) -> Fault | None:
+    def _scaled_or_shifted(
+        self, tensor_type: str, residual: Floats, fit: _Fit, with_imatrix: bool
+    ) -> Fault | None:
         """A factor or an offset keeps the order of the weights, and hides in the error of a small type."""
+        if not (bias := self._bias(tensor_type, residual, fit, margin=1)):
+            return None
+        usual = TYPICAL_ERROR[tensor_type] * self.row_energies.sum()
+        harmless = HARMLESS * np.square(_ggml_residual(tensor_type, self.rows)).sum() + NEGLIGIBLE * usual
+        if np.square(residual).sum() <= harmless + residual.size * _underflow(tensor_type) ** 2:
+            return None
+        if with_imatrix and self._importance_can_bias(tensor_type):
+            return None
+        return Fault(f"are {bias} against the source's")
+
+    def _bias(self, tensor_type: str, residual: Floats, fit: _Fit, margin: float) -> str | None:
         noise = math.sqrt(TYPICAL_ERROR[tensor_type])
-        scaled = fit.median().is_scaled(noise * (TENSOR_SCALE_MARGIN + 4 / math.sqrt(residual.size)))
+        if fit.median().is_scaled(margin * noise * (TENSOR_SCALE_MARGIN + 4 / math.sqrt(residual.size))):
+            return "scaled"
         error = float(np.vecdot(fit.error, self.row_energies))
-        shifted = residual.size * float(residual.mean()) ** 2 > (OFFSET_SHARE + 30 / residual.size) * error
-        if not scaled and not shifted:
-            return None
-        own = _ggml_residual(tensor_type, self.rows)
-        if error <= HARMLESS * np.square(own).sum() + residual.size * _underflow(tensor_type) ** 2:
-            return None
-        return Fault(f"are {'scaled' if scaled else 'shifted'} against the source's")
+        offset = residual.size * float(residual.mean()) ** 2
+        return "shifted" if offset > margin * (OFFSET_SHARE + 30 / residual.size) * error else None
+
+    def _importance_can_bias(self, tensor_type: str) -> bool:
+        """Weights that are nearly all alike, or a few huge ones, all round the same way."""
+        for seed in range(IMPORTANCE_TRIALS):
+            uneven = np.random.default_rng(seed).lognormal(0, 3, self.rows.shape[1]).astype(np.float32)
+            residual = _ggml_residual(tensor_type, self.rows, uneven).reshape(self.rows.shape)
+            if self._bias(tensor_type, residual, _Fit.of(self.rows, residual, self.row_energies), margin=0.7):
+                return True
+        return False
 
     def _foreign_row(self, tensor_type: str, residual: Floats, fit: _Fit) -> Fault | None:
         """A row that has little of the source's row in it, or far too much."""
@@ -213,9 +233,10 @@ class SourceRows:
             yield int(row), _Fit.of_blocks(weights, residual[row]).median(), own.median()
 
 
-def _ggml_residual(tensor_type: str, rows: Floats) -> Floats:
-    uniform = np.ones_like(rows[0]) if ggml.aborts_without_importance(tensor_type) else None
-    return ggml.dequantize(tensor_type, ggml.quantize(tensor_type, rows, uniform)) - rows.reshape(-1)
+def _ggml_residual(tensor_type: str, rows: Floats, importance: Floats | None = None) -> Floats:
+    if importance is None and ggml.aborts_without_importance(tensor_type):
+        importance = np.ones_like(rows[0])
+    return ggml.dequantize(tensor_type, ggml.quantize(tensor_type, rows, importance)) - rows.reshape(-1)
 
 
 def _segment_energies(values: Floats) -> Floats:

@@ -31,7 +31,7 @@ def test_a_quant_fails_past_three_times_a_smaller_files_kl_and_a_little():
     small = figures("IQ4_XS", 90, 0.1)
     assert failed([figures("Q4_0", 100, 0.309), small]) == []
     assert failed([figures("Q4_0", 100, 0.311), small]) == ["Q4_0"]
-    assert failed([figures("Q2_K", 80, 5), small]) == []
+    assert failed([figures("Q2_K", 80, 4, bits=2), small]) == []
 
 
 def test_the_rule_holds_whichever_file_was_gated_first():

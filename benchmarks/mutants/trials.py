@@ -1,0 +1,206 @@
+"""Planting each fault, keeping those that have an effect, and asking the gate about them."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from itertools import product
+from pathlib import Path
+from random import Random
+from types import SimpleNamespace
+from typing import Literal
+
+from ggufpress import pipeline
+from ggufpress.convert.quantize.write import write_files
+from ggufpress.formats.header import Header, Metadata, lay_out, string
+from ggufpress.formats.imatrix import read_imatrix
+from ggufpress.formats.mapped import MappedModel, MappedTensor
+from ggufpress.formats.output import Output
+from ggufpress.formats.vocab import TEMPLATE
+from ggufpress.pipeline.commands.build import convert
+from ggufpress.pipeline.options import Options
+from ggufpress.pipeline.source import resolve
+from ggufpress.validate.chat.generated import explore_templates
+from ggufpress.validate.gate import CHECKS, run_checks
+from ggufpress.validate.mapping.comparison import write_f32
+from ggufpress.validate.subject import Subject
+from ggufpress.validate.texts import builtin_text
+from support import chats
+from support.gate import subject_of
+from support.press import rewritten
+from support.proofs import in_this_process, mapped
+from support.synthetic import overwrite, stored_tensors, with_tensor
+from support.tiny_models import FULL, LINEAR, tiny_checkpoint
+
+from .effect import Observer
+from .faults import TENSOR_FAULTS, key_faults, without_each_branch
+
+Kind = Literal["keys", "tensors", "mapping", "templates"]
+
+QUANTS = ("Q8_0", "Q4_K_M", "Q2_K")
+RERANKER = {"head": "ForSequenceClassification", "num_labels": 1}
+# One tiny model for each native mapping, by transformers' name.
+NAMES = (
+    "llama", "mistral", "mixtral", "smollm3", "granite", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text",
+    "gemma2", "gemma3_text", "gemma4_text", "gemma4_unified_text", "phi3", "gpt2", "gpt_oss", "deepseek_v3",
+    "bert", "roberta", "modernbert", "t5",
+)  # fmt: skip
+FAMILIES = {name: {} for name in NAMES} | {
+    "qwen3_5_moe_text": {"layer_types": [FULL, LINEAR, LINEAR, FULL]},
+    "xlm-roberta": RERANKER,
+}
+TEMPLATES = (
+    "Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "meta-llama-Llama-3.2-3B-Instruct",
+    "google-gemma-2-2b-it", "microsoft-Phi-3.5-mini-instruct", "ibm-granite-granite-3.3-2B-Instruct",
+    "mistralai-Mistral-Nemo-Instruct-2407", "HuggingFaceTB-SmolLM3-3B", "deepseek-ai-DeepSeek-V3.1",
+    "openai-gpt-oss-120b", "moonshotai-Kimi-K2",
+)  # fmt: skip
+OTHER_SEEDS = (1, 2)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`caught_by` is None for a fault without effect, and "" for a miss."""
+
+    kind: Kind
+    fault: str
+    caught_by: str | None
+
+
+@dataclass(frozen=True)
+class Sample:
+    share: float
+    seed: int
+
+    def draw(self, fault: str) -> Random | None:
+        """The same fault gets the same numbers, whichever others are drawn."""
+        random = Random(f"{self.seed} {fault}")
+        return random if random.random() < self.share else None
+
+
+class Family:
+    """A tiny model's right files, and what they do."""
+
+    def __init__(self, name: str, folder: Path, subject: Subject) -> None:
+        self.name, self.folder, self.subject = name, folder, subject
+        self.model = mapped(folder / "model")
+        self.observer = Observer(self.model)
+        self.right = {path: self.observer.observe(path) for path in sorted(folder.glob("*/model-[FQ]*.gguf"))}
+        self.exact = self.right.pop(folder / "plain" / "model-F32.gguf")
+        self.largest = folder / "plain" / "model-Q8_0.gguf"
+
+    def key_trials(self, sample: Sample) -> Iterator[Outcome]:
+        path = self.folder / self.largest.name
+        for key, value in key_faults(self.model, self._metadata):
+            if sample.draw(
+                fault := f"{self.name}: {key} {'dropped' if value is None else f'= {value.data}'}"
+            ):
+                path.write_bytes(rewritten(self.largest, {key: value}))
+                yield Outcome("keys", fault, self._judge_file(path, self.largest, "hyperparameters"))
+
+    def tensor_trials(self, sample: Sample) -> Iterator[Outcome]:
+        for right, tensor, how in product(self.right, self.model.tensors, TENSOR_FAULTS):
+            fault = f"{self.name}: {tensor.name} {how}, in {right.stem[6:]} ({right.parent.name})"
+            if (random := sample.draw(fault)) and (wrong := TENSOR_FAULTS[how](self.model, tensor, random)):
+                yield Outcome(
+                    "tensors", fault, self._judge_file(self._with(right, wrong), right, "read_back")
+                )
+
+    def mapping_trials(self, sample: Sample) -> Iterator[Outcome]:
+        for tensor, how in product(self.model.tensors, TENSOR_FAULTS):
+            fault = f"{self.name}: {tensor.name} {how}, in the mapping"
+            if (random := sample.draw(fault)) and (wrong := TENSOR_FAULTS[how](self.model, tensor, random)):
+                yield Outcome("mapping", fault, self._judge_mapping(reduce(with_tensor, wrong, self.model)))
+        for key, value in key_faults(self.model, self.model.metadata):
+            fault = f"{self.name}: {key} {'dropped' if value is None else f'= {value.data}'}, in the mapping"
+            if key.startswith(self.model.architecture) and sample.draw(fault):
+                keys = {name: each for name, each in {**self.model.metadata, key: value}.items() if each}
+                yield Outcome("mapping", fault, self._judge_mapping(replace(self.model, metadata=keys)))
+
+    @cached_property
+    def _metadata(self) -> Metadata:
+        return Output("", (self.largest,)).headers[0].metadata
+
+    @cached_property
+    def _vocabulary(self) -> Metadata:
+        return {key: value for key, value in self._metadata.items() if key.startswith("tokenizer.")}
+
+    def _with(self, right: Path, tensors: Sequence[MappedTensor]) -> Path:
+        """A copy of the file in which these tensors are quantized as the others were."""
+        output, part = Output("", (Path(shutil.copy(right, self.folder)),)), self.folder / "part.gguf"
+        header = Header({}, lay_out(output.tensors[tensor.name].info for tensor in tensors))
+        matrix = read_imatrix(right.with_name("model-imatrix.gguf")) if output.with_imatrix else None
+        write_files(reduce(with_tensor, tensors, self.model), {part: header}, threads=1, imatrix=matrix)
+        for name, (_, data) in stored_tensors(part).items():
+            overwrite(output, name, data)
+        return output.paths[0]
+
+    def _has_effect(self, path: Path, right: Path) -> bool:
+        """A file that does not even run would be caught too easily to count."""
+        mutant = self.observer.observe(path)
+        return mutant is not None and self.observer.differs(self.exact, self.right[right], mutant)
+
+    def _judge_file(self, path: Path, right: Path, likeliest: str) -> str | None:
+        """The whole gate is slow, so the check that is likeliest to fail goes first."""
+        if not self._has_effect(path, right):
+            return None
+        subject = replace(self.subject, model=self.model).with_outputs([Output("", (path,))])
+        if any(check.status == "failed" for check in CHECKS[likeliest].run(subject)):
+            return likeliest
+        with in_this_process():
+            report = pipeline.validate(path, self.folder / "model", threads=1)
+        return next((check.name for check in report.failures), "")
+
+    def _judge_mapping(self, model: MappedModel) -> str | None:
+        write_f32(model, self._vocabulary, self.folder / "mapped.gguf", 1)
+        if not self._has_effect(self.folder / "mapped.gguf", self.largest):
+            return None
+        with in_this_process():
+            checks = run_checks(replace(self.subject, model=model, metadata=self._vocabulary), ["mapping"])
+        return next((check.name for check in checks if check.status == "failed"), "")
+
+
+def family_trials(name: str, folder: Path, sample: Sample) -> list[Outcome]:
+    source = tiny_checkpoint(folder / "model", name, width=256, **FAMILIES[name])
+    (folder / "text.txt").write_text(builtin_text("essays.txt")[:1500])
+    convert(source, quants=["F32", *QUANTS], out=folder / "plain", threads=1)
+    convert(source, quants=QUANTS[1:], out=folder / "matrix", calibration=folder / "text.txt", threads=1)
+    # A gate that fails everything would catch every mutant.
+    with in_this_process():
+        for right in ("plain/model-Q8_0.gguf", "matrix/model-Q2_K.gguf"):
+            if failures := pipeline.validate(folder / right, source, threads=1).failures:
+                raise SystemExit(f"{name}: the right file {right} fails. {failures[0].summary}")
+    with resolve(source, Options(threads=1)).open_subject(folder) as subject:
+        family = Family(name, folder, subject)
+        with closing(family.observer.child):
+            return [*family.key_trials(sample), *family.tensor_trials(sample), *family.mapping_trials(sample)]
+
+
+def template_trials(name: str, folder: Path, sample: Sample) -> list[Outcome]:
+    """A branch has an effect if any conversation shows it: the gate's, or one generated with other seeds."""
+    template, outcomes = chats.upstream_template(name), []
+    right = chats.File.of(chats.source_of(chats.write_source(folder, template)), folder)
+    tokenizer = right.source.tokenizer
+    if _chat_fails(right.changed({TEMPLATE: string(template + "{# The same. #}")})):
+        raise SystemExit(f"{name}: the template fails with no more than a comment added.")
+    for number, (line, changed) in enumerate(without_each_branch(template)):
+        if not sample.draw(fault := f"{name}: without branch {number}, in line {line}"):
+            continue
+        file = SimpleNamespace(
+            templates={"default": changed}, special_tokens=tokenizer.special_tokens, framing=tokenizer.framing
+        )
+        if _chat_fails(right.changed({TEMPLATE: string(changed)})):
+            outcomes.append(Outcome("templates", fault, "chat"))
+        else:
+            shown = any(
+                explore_templates(tokenizer, file, "default", seed).difference for seed in OTHER_SEEDS
+            )
+            outcomes.append(Outcome("templates", fault, "" if shown else None))
+    return outcomes
+
+
+def _chat_fails(file: chats.File) -> bool:
+    subject = subject_of(file.source.tokenizer, file.folder, roles=file.source.roles, path=file.write())
+    with subject.work:
+        return any(check.status == "failed" for check in CHECKS["chat"].run(subject))
