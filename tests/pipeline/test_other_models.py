@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,11 +10,16 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from ggufpress import pipeline
 from ggufpress.formats.header_reader import read_header
+from ggufpress.formats.output import Output
 from ggufpress.runtime.library import runtime_version
 from support.parts import llama_cpp_tree, program
 from support.press import contents, run, run_json, statuses
 from support.small_source import ROWS, edit_json, write_tokenizer
+from support.synthetic import llama_quantize, stored_tensors
+from support.tiny_models import tiny_checkpoint
+from tests.support.synthetic import overwrite
 
 SIZES = {
     "vocab_size": ROWS,
@@ -135,3 +141,42 @@ def test_the_card_and_the_manifest_name_a_library_of_the_users_own(
 def test_a_library_with_another_interface_is_refused(source, tmp_path, monkeypatch, old, new, named):
     own_library(tmp_path, monkeypatch, lambda header: header.replace(old, new))
     assert named in run("check", source, expect=2).stderr
+
+
+def by_the_script(source, file):
+    """The script knows no tiny vocabulary, so it is told that this one is GPT-2's."""
+    tree = llama_cpp_tree()
+    code = (
+        "import runpy, sys; tree = sys.argv.pop(1); sys.path[:0] = [tree, tree + '/gguf-py'];"
+        "import conversion; conversion.TextModel.get_vocab_base_pre = lambda *_: 'gpt-2';"
+        "runpy.run_path(tree + '/convert_hf_to_gguf.py', run_name='__main__')"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, tree, source, "--outfile", file, "--outtype", "bf16"],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-1500:]
+    return file
+
+
+def test_validate_runs_a_file_without_a_mapping_against_transformers(olmo2, tmp_path):
+    def proof(file):
+        report = pipeline.validate(file, olmo2)
+        return next(check.status for check in report.checks if check.name == "source_outputs")
+
+    file = llama_quantize(
+        by_the_script(olmo2, tmp_path / "olmo-BF16.gguf"), tmp_path / "olmo-Q5_0.gguf", "Q5_0"
+    )
+    assert proof(tmp_path / "olmo-BF16.gguf") == proof(file) == "passed"
+    output, tensors = Output("Q5_0", (file,)), stored_tensors(file)
+    overwrite(output, "blk.1.ffn_gate.weight", tensors["blk.0.ffn_gate.weight"][1])
+    assert proof(file) == "failed"
+
+
+def test_the_scripts_roberta_reranker_loads(tmp_path):
+    source = tiny_checkpoint(tmp_path / "ranker", "roberta", head="ForSequenceClassification", num_labels=1)
+    report = pipeline.validate(by_the_script(source, tmp_path / "ranker-BF16.gguf"), source)
+    found = {check.name: check for check in report.checks}
+    for name in ("hyperparameters", "loads", "read_back", "quality"):
+        assert found[name].status == "passed", found[name].summary

@@ -22,7 +22,7 @@ def in_this_process():
     return patch.object(reference, "Child", lambda *_, **__: nullcontext(child))
 
 
-def prove(folder, scratch, model=None, memory=PLENTY, own_child=False):
+def prove(folder, scratch, model=None, memory=PLENTY, own_child=False, name="source_outputs"):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -31,4 +31,4 @@ def prove(folder, scratch, model=None, memory=PLENTY, own_child=False):
         ids_alone, scratch, files=FolderFiles(folder), model=model or mapped(folder), memory=memory
     )
     with nullcontext() if own_child else in_this_process():
-        return checks_of(subject, "mapping")["source_outputs"]
+        return checks_of(subject, "mapping")[name]

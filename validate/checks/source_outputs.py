@@ -83,7 +83,7 @@ def _verdict(comparison: Comparison, plan: ProofPlan, inputs: Sequence[Input], v
     if comparison.experts:
         proved = comparison.experts
         figures |= _figures(proved, "experts_")
-        summary += f" With a random router on both sides, which reaches every expert, it gives {proved.text}."
+        summary += f" With random routers on both sides, to reach every expert, it gives {proved.text}."
     if not proved.close:
         summary += f" A right mapping is {proved.bound}."
     figures |= {"tokens": tokens, "whole_model": plan.part is None}

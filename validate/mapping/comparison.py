@@ -1,7 +1,7 @@
 """Running a mapped model in llama.cpp and its source in transformers, one after the other."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -26,7 +26,7 @@ from .plan import TOKENS
 from .reference import Checkpoint, Variation, load_answers, reference_child, save_answers
 
 CONTEXT_STEP = 256  # llama.cpp rounds a context up to this.
-ROUTER = "ffn_gate_inp.weight"
+ROUTER, ROUTER_BIAS = "ffn_gate_inp.weight", "ffn_gate_inp.bias"
 # With rows this long, each token goes mostly to one expert, so that a single wrong one shows.
 ROUTER_ROW_LENGTH = 4
 USED_EXPERTS_KEYS = ("num_experts_per_tok", "top_k_experts")
@@ -39,7 +39,7 @@ class Comparison:
     """`proved` is against transformers with llama.cpp's values for the `ignored` settings, `true` without.
 
     `perplexity` is the source's own, on prose. If `proved` had every expert switched on, `routed` is the same
-    with the router choosing. In `experts`, both sides had one random router, which reaches them all.
+    with the router choosing. In `experts`, both sides had random routers, to reach them all.
     """
 
     proved: Distance
@@ -74,11 +74,20 @@ class Proof:
         if not first.proved.close and (all_on := self._run(model, inputs, Variation(settings))):
             first = replace(first, proved=all_on.proved, routed=first.proved)
         if first.proved.close and self._can_switch_experts_on:
-            router = _random_router(experts, model.setting("embedding_length"))
-            prose = [Input(inputs[0].ids[:TOKENS])]
-            if reached := self._run(_with_router(model, router), prose, Variation(settings, router)):
-                return replace(first, experts=reached.proved)
+            return replace(first, experts=self._with_random_routers(model, inputs[0], settings))
         return first
+
+    def _with_random_routers(
+        self, model: MappedModel, prose: Input, settings: Mapping[str, int]
+    ) -> Distance | None:
+        """The worse of two runs. An expert that one router shuns for all tokens, its negative prefers."""
+        router = _random_router(model.setting("expert_count"), model.setting("embedding_length"))
+        inputs, found = [Input(prose.ids[:TOKENS])], []
+        for rows in (router, -router):
+            if not (comparison := self._run(_with_router(model, rows), inputs, Variation(settings, rows))):
+                return None
+            found.append(comparison.proved)
+        return max(found, key=lambda distance: (not distance.close, distance.error))
 
     @property
     def _can_switch_experts_on(self) -> bool:
@@ -162,6 +171,8 @@ def _random_router(experts: int, width: int) -> Array:
 
 def _with_router(model: MappedModel, router: Array) -> MappedModel:
     def replaced(tensor: MappedTensor) -> MappedTensor:
+        if tensor.name.endswith(ROUTER_BIAS):
+            return replace(tensor, read=lambda *_: np.zeros((1, len(router)), np.float32))
         is_router = tensor.name.endswith(ROUTER) and tensor.shape == router.shape
         return replace(tensor, read=lambda start, stop: router[start:stop]) if is_router else tensor
 

@@ -43,11 +43,15 @@ def at_positions(positions: Sequence[int]) -> Iterator[dict[str, Any]]:
 
 
 def replace_routers(model: Any, router: Array) -> int:
+    """Their biases become zeros, since a bias alone can keep an expert out."""
     import torch
 
-    found = [w for name, w in model.named_parameters() if ROUTER.fullmatch(name) and w.shape == router.shape]
-    for weights in found:
-        weights.copy_(torch.from_numpy(router))
+    parameters = dict(model.named_parameters())
+    found = [name for name, w in parameters.items() if ROUTER.fullmatch(name) and w.shape == router.shape]
+    for name in found:
+        parameters[name].copy_(torch.from_numpy(router))
+        if (bias := parameters.get(name.removesuffix("weight") + "bias")) is not None:
+            bias.zero_()
     return len(found)
 
 

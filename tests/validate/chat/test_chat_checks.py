@@ -180,10 +180,20 @@ def test_a_class_that_overrides_the_template_is_a_limit_but_excuses_no_fault(tmp
         assert template(OPENER)(file).checks()["chat"].status == "failed"
 
 
-def test_a_template_that_rejects_everything_has_not_passed(tmp_path):
-    check = file_of(tmp_path, "{{ raise_exception('Needs audio.') }}").checks()["chat"]
-    assert check.status == "failed"
-    assert "Needs audio." in check.summary
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{{ raise_exception('Needs audio.') }}", "Needs audio."),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", ""),
+    ],
+)
+def test_a_template_that_renders_no_chat_fails(tmp_path, text, cause):
+    check = file_of(tmp_path, text).checks()["chat"]
+    assert (check.status, "no chat can work" in check.summary, cause in check.summary) == (
+        "failed",
+        True,
+        True,
+    )
 
 
 def test_stop_tokens_beyond_the_slots_are_named(tmp_path):
@@ -216,3 +226,31 @@ def test_infill_with_sentencepiece(tmp_path):
 def test_a_vocabulary_that_does_not_load_is_not_judged(good):
     checks = good.changed({"tokenizer.ggml.pre": string("nonesuch")}).checks()
     assert set(statuses(checks).values()) == {"not_run"}
+
+
+HIDDEN_CHANGES = {
+    "a late system message is dropped": (
+        "m in messages",
+        "m in messages if m.role != 'system' or m is sameas messages[0]",
+    ),
+    "a role that only the source names": ("m.role == 'critic'", "false"),
+    "a key that only the source names": ("m.mood is defined", "false"),
+}
+CHOOSY = PLAIN.replace(
+    "{{ m.content }}", "{{ '!' if m.role == 'critic' }}{{ m.mood if m.mood is defined }}{{ m.content }}"
+)
+
+
+@pytest.mark.parametrize(("old", "new"), HIDDEN_CHANGES.values(), ids=HIDDEN_CHANGES)
+def test_a_change_that_no_usual_conversation_shows_fails(tmp_path, old, new):
+    check = template(CHOOSY.replace(old, new))(file_of(tmp_path, CHOOSY)).checks()["chat"]
+    assert (check.status, "is not the source's. For a generated conversation" in check.summary) == (
+        "failed",
+        True,
+    )
+
+
+def test_another_template_that_writes_the_same_passes_and_is_named(tmp_path):
+    check = template(CHOOSY + "{# Tidied. #}")(file_of(tmp_path, CHOOSY)).checks()["chat"]
+    assert (check.status, check.figures["untaken_branches"]) == ("passed", 0)
+    assert "The file's template is not the source's." in check.summary

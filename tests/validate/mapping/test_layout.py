@@ -138,3 +138,11 @@ def test_joined_tensors_hold_their_parts_in_order(by_the_script):
     tensors = {tensor.name: tensor for tensor in (*model.tensors, *fused_like(model, [name]).tensors)}
     parts = [values_of(tensors[name.replace("gate_up", part)]) for part in ("gate", "up")]
     np.testing.assert_array_equal(values_of(tensors[name]), np.concatenate(parts, axis=1))
+
+
+def test_a_rerankers_label_names_are_the_sources(tmp_path):
+    labels = {"id2label": {0: "no", 1: "yes"}}
+    model = mapped(tiny_checkpoint(tmp_path, "bert", head="ForSequenceClassification", **labels))
+    for names, status in ((["no", "yes"], "passed"), (["yes", "no"], "failed")):
+        header = with_keys(header_of(model), {"bert.classifier.output_labels": string(names)})
+        assert compare_layout(model, [header], []).status == status

@@ -1,5 +1,6 @@
 """`source_outputs` passes right mappings of real models, and catches every fault that is planted in one."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -135,3 +136,42 @@ def test_a_file_that_does_not_load_fails_with_the_reason(tmp_path):
 def test_without_torch_it_does_not_run(tmp_path, bare_machine):
     check = prove(hub_folder(MINILM), tmp_path)
     assert (check.status, check.needs) == ("not_run", "torch")
+
+
+@pytest.mark.parametrize("window", [1200, 8192])
+def test_the_lengths_come_from_the_source_and_far_positions_are_reached(window, tmp_path):
+    folder = tiny_checkpoint(
+        tmp_path / "source", "gemma2", sliding_window=window, max_position_embeddings=32768
+    )
+    right = prove(folder, tmp_path)
+    assert (right.status, "positions up to 32,767" in right.summary) == ("passed", True)
+    endless = with_key(mapped(folder), "attention.sliding_window", u32(32768))
+    assert prove(folder, tmp_path, endless).status == "failed"
+
+
+def with_row(model, name, row, other):
+    values = values_of(tensor(model, name))
+    values[row] = values[other]
+    return with_tensor(model, in_memory(name, values))
+
+
+def test_a_wrong_row_of_an_added_token_fails_though_no_prose_has_it(tmp_path):
+    folder = tiny_checkpoint(tmp_path / "source")
+    assert prove(folder, tmp_path, with_row(mapped(folder), "token_embd.weight", 1, 2)).status == "failed"
+
+
+@pytest.mark.parametrize("name", ["token_embd.weight", "output.weight"])
+def test_every_row_is_held_to_the_source_even_without_torch(name, tmp_path, monkeypatch):
+    folder = tiny_checkpoint(tmp_path / "source")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert prove(folder, tmp_path, name="source_rows").status == "passed"
+    check = prove(folder, tmp_path, with_row(mapped(folder), name, 200, 201), name="source_rows")
+    assert (check.status, f"Row 200 of {name}" in check.summary) == ("failed", True)
+
+
+def test_an_expert_that_the_router_never_picks_is_reached(tmp_path):
+    folder = tiny_checkpoint(tmp_path / "source", "gpt_oss")
+    edit_weights(folder, lambda tensors: tensors["model.layers.1.mlp.router.bias"][5:6].fill_(-100))
+    model, name = mapped(folder), "blk.1.ffn_down_exps.weight"
+    assert prove(folder, tmp_path, model).status != "failed"
+    assert prove(folder, tmp_path, with_row(model, name, 5, 4)).status == "failed"

@@ -55,3 +55,17 @@ def test_a_recipe_caps_all_quants_or_each_by_name():
     assert failed(checks) == []
     assert failed(checks, max_kl=0.05) == ["Q4_K_M"]
     assert failed(checks, max_kl={"q8_0": 0.005, "Q4_K": 0.2}) == ["Q8_0"]
+
+
+@pytest.mark.parametrize(("quant", "bits", "kl"), [("Q8_0", 8, 2.6), ("Q8_0", 8, 0.3), ("Q2_K", 2, 6)])
+def test_an_only_quant_fails_past_the_bound_for_its_bits_unless_the_recipe_has_its_own(quant, bits, kl):
+    only = [figures(quant, 100, kl, bits=bits)]
+    assert (failed(only), failed(only, max_kl=7)) == ([quant], [])
+
+
+@pytest.mark.parametrize(
+    ("source_trained", "status"), [(True, "failed"), (False, "not_run"), (None, "not_run")]
+)
+def test_only_the_source_tells_a_ruined_model_from_a_random_one(source_trained, status):
+    [check] = judge([figures("Q8_0", 100, 0.001, trained=False)], [], QualityTable(), source_trained)
+    assert check.status == status

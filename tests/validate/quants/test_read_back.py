@@ -9,7 +9,15 @@ from ggufpress.convert.quantize.plan import TENSOR_TYPES
 from ggufpress.runtime import ggml
 from ggufpress.validate.quants.bounds import TYPICAL_ERROR, SourceRows
 from support.gate import read_back
-from support.synthetic import in_memory, overwrite, random_llama, values_of, with_tensor, write_quants
+from support.synthetic import (
+    in_memory,
+    overwrite,
+    random_imatrix,
+    random_llama,
+    values_of,
+    with_tensor,
+    write_quants,
+)
 
 MODEL = random_llama(layers=1)
 TENSORS = {tensor.name: tensor for tensor in MODEL.tensors}
@@ -104,3 +112,22 @@ def test_small_damage_fails_only_the_file_that_has_it(tmp_path):
         {"output_norm.weight": "rows 0 to 0 hold other values than the source"},
         {"blk.0.attn_q.weight": "rows 0 to 255 hold NaN or infinite values"},
     ]
+
+
+@pytest.mark.parametrize("with_imatrix", [False, True])
+@pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M", "Q2_K", "IQ3_S"])
+def test_two_swapped_rows_and_a_fine_tunes_base_are_refused(quant, with_imatrix, tmp_path):
+    output = write_quants(MODEL, tmp_path, [quant], imatrix=with_imatrix and random_imatrix(MODEL))[quant]
+    assert read_back(MODEL, output)[0].status == "passed"
+
+    name, random = "blk.0.ffn_up.weight", np.random.default_rng(0)
+    weights = values_of(TENSORS[name]).astype(np.float32)
+    adapter = random.normal(size=(256, 8)) @ random.normal(size=(8, 256))
+    tuned = weights + 0.05 * weights.std() / adapter.std() * adapter
+    [check] = read_back(with_tensor(MODEL, in_memory(name, tuned.astype(np.float32))), output)
+    assert list(check.figures["faults"]) == [name]
+
+    table = output.tensors["token_embd.weight"]
+    first, second = table.read(5, 6), table.read(6, 7)
+    overwrite(output, "token_embd.weight", second + first, offset=5 * len(first))
+    assert "row 5" in read_back(MODEL, output)[0].figures["faults"]["token_embd.weight"]
