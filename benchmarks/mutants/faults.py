@@ -77,7 +77,7 @@ def _changing(change: Callable[[Array, Random], Array]) -> TensorFault:
     """`change` gets the rows of a matrix, or the elements of a vector."""
 
     def fault(_: MappedModel, tensor: MappedTensor, random: Random) -> list[MappedTensor]:
-        values = widen(values_of(tensor))
+        values = widen(values_of(tensor)).astype(np.float64)
         rows = values.reshape(-1, values.shape[-1]) if values.ndim > 1 else values
         return [in_memory(tensor.name, change(rows.copy(), random).astype(np.float32).reshape(tensor.shape))]
 

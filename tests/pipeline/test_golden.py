@@ -19,7 +19,9 @@ GOLDEN = {
     ("tensors", 1): "e6e27e1a533578c8",
     ("imatrix", 1): "6041cde5fba3a01e",
     ("gate", 1): "8d5ae9ef8b9af86d",
+    ("gate", 11): "ab66f20db199108a",
     ("card", 1): "291d2435c4e76446",
+    ("card", 2): "6b36fac6d35a6fac",
 }
 
 
