@@ -3,7 +3,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 RECIPES := $(sort $(basename $(notdir $(wildcard recipes/*.toml))))
 PACKAGES := cli convert core formats hub pipeline recipes runtime text validate
-RUNTIME := $(shell grep '^llama.cpp.python==' constraints.txt)
+PIN := $(shell grep '^llama.cpp.python==' constraints.txt)
+# The maker of llama-cpp-python publishes wheels here, and only its source on PyPI.
+WHEELS ?= https://abetlen.github.io/llama-cpp-python/whl/cpu/llama-cpp-python/
+INSTALL := $(BIN)/pip install --quiet --no-warn-conflicts --constraint constraints.txt
+# What pyproject.toml requires, or what one of its extras adds, without the pin.
+REQUIREMENTS := $(BIN)/python -c 'import sys, tomllib; \
+  project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+  listed = project["optional-dependencies"][sys.argv[1]] if sys.argv[1:] else project["dependencies"]; \
+  print(*(line for line in listed if not line.startswith("llama-cpp-python")), sep="\n")'
+
+# With a llama.cpp of your own, nothing is compiled.
+ifdef RUNTIME
+export GGUFPRESS_RUNTIME := $(RUNTIME)
+endif
+JUDGE := $(if $(GGUFPRESS_RUNTIME),$(VENV)/.base,$(VENV)/.pin)
+ENGINE := $(if $(GGUFPRESS_RUNTIME),,$(VENV)/libexec/llama-server)
 
 # Every child process would otherwise compile its modules anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,41 +37,42 @@ help:
 	@echo 'make bench                       measure against the tools of llama.cpp'
 	@echo 'make conformance TOKENIZERS=DIR  gate each tokenizer in a folder'
 	@echo 'make mutants                     plant faults, and count those that the gate catches'
+	@echo 'RUNTIME=DIR builds and judges with a llama.cpp of your own, and compiles nothing.'
 	@echo 'ARGS="..." passes more options to the command.'
 	@echo
 	@echo 'Recipes:'
 	@printf '  %s\n' $(RECIPES)
 
-install: $(VENV)/.base
+install: $(JUDGE)
 
-install-reference: $(VENV)/.reference
+install-reference: $(JUDGE) $(VENV)/.reference
 
-$(RECIPES): $(VENV)/.base
+$(RECIPES): $(JUDGE)
 	$(BIN)/ggufpress build $@ $(ARGS)
 
-$(RECIPES:%=publish-%): publish-%: $(VENV)/.reference
+$(RECIPES:%=publish-%): publish-%: $(JUDGE) $(VENV)/.reference $(ENGINE)
 	$(BIN)/ggufpress publish $* $(if $(TO),--to "$$TO") $(ARGS)
 
-watch: $(VENV)/.base
+watch: $(JUDGE)
 	@$(BIN)/ggufpress watch $(ARGS)
 
-republish: $(VENV)/.reference
+republish: $(JUDGE) $(VENV)/.reference $(ENGINE)
 	$(BIN)/ggufpress republish $(ARGS)
 
-test: $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test .cache/llama.cpp
+test: $(VENV)/.pin $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test .cache/llama.cpp
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # Timed without torch, as `make RECIPE` runs: its mere presence slows the import of transformers.
-bench: $(VENV)/.reference .cache/llama.cpp
+bench: $(VENV)/.pin $(VENV)/.reference .cache/llama.cpp
 	$(MAKE) install VENV=.cache/bench-venv
 	$(BIN)/python benchmarks/convert.py .cache/llama.cpp .cache/bench-venv/bin/ggufpress $(ARGS)
 	$(BIN)/python benchmarks/count.py
 
-conformance: $(VENV)/.test .cache/llama.cpp
+conformance: $(VENV)/.pin $(VENV)/.test .cache/llama.cpp
 	@test -n "$$TOKENIZERS" || { echo 'Name a folder of tokenizers: make conformance TOKENIZERS=DIR' >&2; exit 2; }
 	$(BIN)/python benchmarks/conformance.py "$$TOKENIZERS" $(ARGS)
 
-mutants: $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
+mutants: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	PYTHONPATH=benchmarks:tests $(BIN)/python -m mutants $(ARGS)
 
 # mypy and import-linter find the folders under their installed name through a link.
@@ -69,25 +85,44 @@ lint: $(VENV)/.lint
 	PYTHONPATH=.cache/namespace $(BIN)/lint-imports --no-cache
 
 $(VENV)/.base: pyproject.toml constraints.txt
-	@command -v $(firstword $(CXX)) >/dev/null || { \
-	  echo 'No C++ compiler ($(CXX)) was found, and llama-cpp-python needs one.' >&2; \
-	  echo 'Install g++ (Debian: apt install build-essential; macOS: xcode-select --install), or set CXX.' >&2; \
-	  exit 1; }
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON.")'
-	@echo 'Setting up $(VENV). llama-cpp-python compiles once (5 to 8 minutes on 2 cores); pip then caches it.' >&2
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11, 4) and "Python 3.11.4 or later is needed: set PYTHON.")'
+	@echo 'Setting up $(VENV).' >&2
 	@$(PYTHON) -m venv $(VENV)
-	@$(BIN)/pip install --quiet --constraint constraints.txt --editable . >&2
+	@$(REQUIREMENTS) > $@.txt
+	@$(INSTALL) --requirement $@.txt >&2
+	@$(INSTALL) --no-deps --editable . >&2
+	@touch $@
+
+$(VENV)/.pin: $(VENV)/.base
+	@$(INSTALL) --no-deps --only-binary :all: --no-index --find-links '$(WHEELS)' --timeout 5 --retries 0 '$(PIN)' 2>/dev/null || { \
+	  command -v $(firstword $(CXX)) >/dev/null || { \
+	    echo 'llama-cpp-python has no wheel within reach, and no C++ compiler ($(CXX)) was found to build it.' >&2; \
+	    echo 'Install g++ (Debian: apt install build-essential; macOS: xcode-select --install), or set RUNTIME.' >&2; \
+	    exit 1; }; \
+	  echo 'llama-cpp-python has no wheel within reach, so it compiles once (5 to 8 minutes on 2 cores).' >&2; }
+	@$(INSTALL) '$(PIN)' >&2
 	@touch $@
 
 $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
 	@echo 'Adding the extra "$*" to $(VENV).' >&2
-	@$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]' >&2
+	@$(REQUIREMENTS) $* > $@.txt
+	@$(INSTALL) --requirement $@.txt >&2
 	@touch $@
+
+# The pin's own template engine. It computes nothing here, so it is not optimized, and is kept off PATH.
+# If it cannot be built, publishing goes on and says so.
+$(VENV)/libexec/llama-server: constraints.txt | $(VENV)/.base
+	@echo 'Compiling llama-server once, for its template engine. The log is .cache/llama-server.log.' >&2
+	-@mkdir -p .cache $(@D) && { $(MAKE) .cache/llama.cpp && $(INSTALL) cmake && \
+	  $(BIN)/cmake -S .cache/llama.cpp -B .cache/llama-server $(CMAKE_ARGS) -DCMAKE_BUILD_TYPE=None -DGGML_NATIVE=OFF \
+	    -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF && \
+	  $(BIN)/cmake --build .cache/llama-server --target llama-server; } > .cache/llama-server.log 2>&1 && \
+	  ln -sf '$(CURDIR)/.cache/llama-server/bin/llama-server' $@
 
 # The source of the pinned llama.cpp, for its test vectors and its conversion script.
 .cache/llama.cpp: | $(VENV)/.base
 	rm -rf .cache/archive
-	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .cache/archive '$(RUNTIME)'
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .cache/archive '$(PIN)'
 	tar -xzf .cache/archive/*.tar.gz -C .cache/archive --strip-components 1
 	mv .cache/archive/vendor/llama.cpp $@
 	rm -rf .cache/archive

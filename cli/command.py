@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from ..core.errors import GgufpressError, system_errors_explained
+from ..core.system import require_posix
 from ..core.visible import visible
 
 INTERRUPTED = 130
@@ -57,6 +58,7 @@ def _run(action: Callable[[], Result], as_json: bool) -> int:
     # CI cancels a job with SIGTERM. Ending as for Ctrl-C clears the scratch files.
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        require_posix()
         with progress_shown(), system_errors_explained():
             result = action()
     except GgufpressError as error:

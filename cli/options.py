@@ -74,6 +74,19 @@ MAX_DISK = click.option(
     "--max-disk", metavar="SIZE", help="Work in batches that fit this much disk, such as 80G."
 )
 
+RUNTIME = click.option(
+    "--runtime",
+    metavar="DIR",
+    multiple=True,
+    help="A llama.cpp to judge with: a folder, an added tag or `pin`. Repeat for more; the first produces.",
+)
+GPU_LAYERS = click.option(
+    "--gpu-layers",
+    type=click.IntRange(min=-1),
+    metavar="N",
+    help="Put so many layers, or with -1 all, on the GPU for importance matrices and quality.",
+)
+
 SOURCE_OPTIONS = (
     click.option("--revision", metavar="REV", help="The source's branch, tag or commit."),
     flag("--trust-remote-code", "Run the source's own tokenizer code. This is no sandbox."),
@@ -82,6 +95,7 @@ SOURCE_OPTIONS = (
 GATE_OPTIONS = (
     *SOURCE_OPTIONS,
     THREADS,
+    RUNTIME,
     click.option(
         "--waive",
         "waivers",
@@ -103,6 +117,7 @@ REQUIRE = click.option(
 VALIDATE_OPTIONS = (
     *GATE_OPTIONS,
     REQUIRE,
+    GPU_LAYERS,
     click.option(
         "--quality-tokens",
         type=click.IntRange(min=16),

@@ -27,8 +27,11 @@ def show_report(report: Report, *, stderr: bool = False) -> None:
         write(f"Limits of llama.cpp that apply: {', '.join(limit.name for limit in limits)}.")
     if any(check.repairable for check in report.failures):
         write("Another header would fix this: see `ggufpress repair --help`.")
-    verdict = f"{'Passed' if report.passed else 'Failed'} in {report.runtime}."
-    write(f"{verdict} {findings.caveat(report)}".strip(), "bold")
+    runtimes = findings.judging_runtimes(report)
+    if not report.passed:
+        runtimes = list(dict.fromkeys(check.runtime or report.runtime for check in report.failures))
+    verdict = f"{'Passed' if report.passed else 'Failed'} in {' and in '.join(runtimes)}."
+    write(" ".join(filter(None, [verdict, findings.untried_engine(report), findings.caveat(report)])), "bold")
 
 
 def _detail(check: Check) -> str:

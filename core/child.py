@@ -12,10 +12,13 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, ParamSpec, Self, TypeVar, cast
+
+import psutil
 
 from . import errors
 from .errors import GgufpressError
@@ -25,6 +28,7 @@ R = TypeVar("R")
 
 SECRET_NAMES = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|CREDENTIALS?|API_KEY|ACCESS_KEY)(_|$)", re.IGNORECASE)
 OUTPUT_TAIL_BYTES = 2000
+WATCH_SECONDS = 0.02
 
 
 class ChildFailed(GgufpressError):
@@ -48,10 +52,19 @@ class Child:
 
     `role` names the child in messages. A `stranger` replies in JSON, because unpickling its reply would
     run its code here. After a crash or a timeout, the next call gets a new process without the old state.
+    A child is stopped when it is seen to hold more than `memory`, since macOS has no limit to set.
     """
 
-    def __init__(self, role: str, *, stranger: bool = False, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        role: str,
+        *,
+        stranger: bool = False,
+        env: Mapping[str, str] | None = None,
+        memory: int | None = None,
+    ) -> None:
         self.role = role
+        self._memory = memory
         self._stranger = stranger
         self._env = environment_without_secrets() | dict(env or {})
         self._start()
@@ -73,11 +86,10 @@ class Child:
             self._start()
         try:
             self._connection.send((function, args, kwargs))
-            if not self._connection.poll(seconds):
-                raise self._failure(f"did not finish in {seconds:g} s")
+            self._await_reply(seconds)
             data = self._connection.recv_bytes()
         except (EOFError, ConnectionError):
-            code = self._process.wait()
+            code = int(self._process.wait() or 0)
             how = f"crashed ({signal.Signals(-code).name})" if code < 0 else f"exited with status {code}"
             raise self._failure(how) from None
         kind, value = json.loads(data) if self._stranger else pickle.loads(data)
@@ -92,17 +104,31 @@ class Child:
         if self._connection.closed:
             return
         self._connection.close()
+        # The tree has those that left the group, and the group has those that lost their parent.
+        with suppress(psutil.Error):
+            for descendant in self._process.children(recursive=True):
+                with suppress(psutil.Error):
+                    descendant.kill()
         with suppress(ProcessLookupError, PermissionError):  # The whole group has ended already.
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
         self._log.close()
+
+    def _await_reply(self, seconds: float | None) -> None:
+        start = time.monotonic()
+        while not self._connection.poll(WATCH_SECONDS if self._memory else seconds):
+            if seconds is not None and time.monotonic() - start >= seconds:
+                raise self._failure(f"did not finish in {seconds:g} s")
+            with suppress(psutil.Error):
+                if self._memory and self._process.memory_info().rss > self._memory:
+                    raise self._failure(f"needs more than {self._memory >> 20} MiB of memory")
 
     def _start(self) -> None:
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the child
         codec = "json" if self._stranger else "pickle"
         with theirs:
-            self._process = subprocess.Popen(
+            self._process = psutil.Popen(
                 # -P: the working folder may be a checkpoint, whose files must not be importable.
                 [sys.executable, "-P", "-m", f"{__package__}.child_main", str(theirs.fileno()), codec],
                 stdin=subprocess.PIPE,

@@ -40,6 +40,10 @@ class UnknownArchitectureError(SourceError):
     """ggufpress has no file for the source's architecture."""
 
 
+class OldRuntimeError(SourceError):
+    """The chosen llama.cpp lacks a function, a type or an architecture. The file is not at fault."""
+
+
 class AccessError(GgufpressError):
     """The network, the disk or permissions stood in the way."""
 

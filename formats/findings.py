@@ -7,6 +7,8 @@ from typing import Any
 from .report import Check, Limit, Report, Status
 
 WORST_FIRST: tuple[Status, ...] = ("failed", "waived", "not_run", "limited", "passed")
+# The name of a result that is about a further runtime as a whole: that it is too old to judge.
+RUNTIME = "runtime"
 MEASURES = {
     "kl": ("KL", ".2g"),
     "kl_standard_error": ("±", ".1g"),
@@ -31,11 +33,53 @@ class Quality:
 
 
 def rows(report: Report) -> list[Check]:
-    """One row a check, if it passed on every file. Otherwise a row for each file where it did not."""
+    """One row a check, if it passed on every file. Otherwise a row for each file where it did not.
+
+    Each further runtime has one row for all that it passed, and one for each other result.
+    """
     by_name: dict[str, list[Check]] = {}
     for check in report.checks:
-        by_name.setdefault(check.name, []).append(check)
-    return [row for checks in by_name.values() for row in _folded(checks)]
+        if not check.runtime:
+            by_name.setdefault(check.name, []).append(check)
+    own = [row for checks in by_name.values() for row in _folded(checks)]
+    return own + [row for runtime in other_runtimes(report) for row in _rows_of_runtime(report, runtime)]
+
+
+def other_runtimes(report: Report) -> list[str]:
+    return list(dict.fromkeys(check.runtime for check in report.checks if check.runtime))
+
+
+def judging_runtimes(report: Report) -> list[str]:
+    """Without those that are too old for the model."""
+    too_old = {check.runtime for check in report.checks if check.name == RUNTIME}
+    return [report.runtime, *(runtime for runtime in other_runtimes(report) if runtime not in too_old)]
+
+
+def _rows_of_runtime(report: Report, runtime: str) -> list[Check]:
+    checks = [check for check in report.checks if check.runtime == runtime]
+    unsound = [check for check in checks if check.status not in ("passed", "limited")]
+    found = [
+        check
+        if check.name == RUNTIME
+        else check.model_copy(update={"summary": f"In {runtime}: {check.summary}"})
+        for check in unsound
+    ]
+    sound = [check for check in checks if all(check.name != other.name for other in unsound)]
+    if sound:
+        summary = f"{runtime} passes {', '.join(dict.fromkeys(check.name for check in sound))}."
+        found.insert(
+            0,
+            Check(
+                name=RUNTIME, status=min((c.status for c in sound), key=WORST_FIRST.index), summary=summary
+            ),
+        )
+    return found
+
+
+def untried_engine(report: Report) -> str:
+    if any(c.name == "chat_server" and c.status == "not_run" and not c.runtime for c in report.checks):
+        return "The chat template was not tried in llama.cpp's own template engine."
+    return ""
 
 
 def _folded(checks: list[Check]) -> list[Check]:
@@ -59,7 +103,9 @@ def limits(checks: Iterable[Check]) -> list[Limit]:
 def qualities(report: Report) -> list[Quality]:
     """Largest first."""
     found = []
-    measured: list[Mapping[str, Any]] = [check.figures for check in report.checks if check.name == "quality"]
+    measured: list[Mapping[str, Any]] = [
+        check.figures for check in report.checks if check.name == "quality" and not check.runtime
+    ]
     for figures in measured:
         quant, size = figures.get("quant"), figures.get("size")
         by_text = {text: _measures(each) for text, each in figures.get("by_text", {}).items()}

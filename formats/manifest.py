@@ -9,9 +9,11 @@ from pydantic import ValidationError, field_validator
 from ..core.documents import read_json
 from ..core.errors import SourceError, UsageError
 from ..core.source import SourceFiles
+from .ollama import OllamaSettings
 from .report import Record, Report
 
 MANIFEST = "manifest.json"
+SUGGESTED = ("Q4_K_M", "Q8_0")
 
 Role = Literal["model", "vocab", "imatrix", "projector", "document"]
 Hashes = Mapping[str, str]
@@ -69,12 +71,20 @@ class Manifest(Record):
     files: tuple[FileEntry, ...]
     derivations: Hashes = {}
     report: Report | None = None
+    ollama: OllamaSettings | None = None
 
     def of_quant(self, quant: str) -> tuple[FileEntry, ...]:
         return tuple(entry for entry in self.files if entry.quant == quant)
 
     def with_role(self, *roles: Role) -> tuple[FileEntry, ...]:
         return tuple(entry for entry in self.files if entry.role in roles)
+
+    @property
+    def suggested_quant(self) -> str | None:
+        """The one that the card's commands and the Modelfile name."""
+        runnable = [quant for quant in self.quants if self.of_quant(quant)[0].role == "model"]
+        runnable.sort(key=lambda quant: -sum(entry.size for entry in self.of_quant(quant)))
+        return next((quant for quant in (*SUGGESTED, *runnable) if quant in runnable), None)
 
     @property
     def quants(self) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, JsonValue, computed_field
 from ..core.errors import GgufpressError
 
 Status = Literal["passed", "failed", "limited", "waived", "not_run"]
-Dependency = Literal["torch", "llama-server"]
+Dependency = Literal["torch", "llama-server", "ollama"]
 
 # What a failure does to a user, worst first: the weights compute something else; chats or stopping
 # are broken; ordinary text gets other ids; only rare input or decoding differs.
@@ -47,6 +47,7 @@ class Check(Record):
 
     `files` names the files that were judged; empty means all. `needs` names what a `not_run` check lacked,
     where installing that would let it run. A failure is `repairable` if a new header would fix it.
+    `runtime` names the llama.cpp that judged, unless that is the report's own.
     """
 
     name: str
@@ -60,6 +61,7 @@ class Check(Record):
     repairable: bool = False
     needs: Dependency | None = None
     waiver: str | None = None
+    runtime: str | None = None
 
 
 class Report(Record):

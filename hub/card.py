@@ -10,8 +10,6 @@ from .pages import Markdown, render
 from .plot import PLOT, plot_quality
 from .source_card import SourceCard
 
-SUGGESTED = ("Q4_K_M", "Q8_0")
-
 
 @dataclass(frozen=True)
 class Card:
@@ -24,7 +22,6 @@ def render_card(manifest: Manifest, source: SourceCard, text: str, repo: str | N
     report = manifest.report
     quants = {q: manifest.of_quant(q) for q in manifest.quants}
     quants = dict(sorted(quants.items(), key=lambda item: -sum(entry.size for entry in item[1])))
-    runnable = [quant for quant, entries in quants.items() if entries[0].role == "model"]
     qualities = findings.qualities(report) if report else []
     body = render(
         "card.md.jinja",
@@ -33,7 +30,10 @@ def render_card(manifest: Manifest, source: SourceCard, text: str, repo: str | N
         text=Markdown(text.strip()),
         repo=repo,
         quants=quants,
-        suggested=next((quant for quant in (*SUGGESTED, *runnable) if quant in runnable), None),
+        suggested=manifest.suggested_quant,
+        ollama=next((check for check in report.checks if check.name == "ollama"), None) if report else None,
+        runtimes=findings.judging_runtimes(report) if report else [],
+        documents=[entry.name for entry in manifest.with_role("document")],
         columns=findings.quality_columns(qualities),
         baselines=sorted({quality.baseline for quality in qualities} - {""}),
         depths=sorted({quality.tokens for quality in qualities} - {0}),

@@ -1,12 +1,13 @@
 """A folder that receives releases: locked while in use, and changed by renames with the manifest last."""
 
-import fcntl
 import json
 import os
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import lock_descriptor
 
 from ..core import events
 from ..core.digests import hash_file, remember_digests
@@ -112,11 +113,9 @@ def _lock(folder: Path) -> int:
     while True:
         folder.mkdir(parents=True, exist_ok=True)
         lock = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not lock_descriptor(lock, blocking=False):
             events.note(f"Waiting for another run that is using {folder}.")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock_descriptor(lock)
         with suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(lock), folder.stat()):
                 return lock

@@ -28,6 +28,7 @@ def render_report(report: Report) -> str:
     return render(
         "report.html.jinja",
         report=report,
+        runtimes=findings.judging_runtimes(report),
         rows=sorted(findings.rows(report), key=lambda check: findings.WORST_FIRST.index(check.status)),
         limits=findings.limits(report.checks),
         qualities=findings.qualities(report),

@@ -1,5 +1,9 @@
 """The Python API of ggufpress. Every other module is internal, and may change in any release."""
 
+from ..core.system import require_posix
+
+require_posix()  # Before the imports that would fail there.
+
 from ..core.errors import AccessError, GgufpressError, SourceError, UsageError
 from ..core.events import Event, listening
 from ..formats.outcomes import Audit, Publication, Repair

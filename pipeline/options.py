@@ -25,11 +25,13 @@ class GateOptions(SourceOptions, total=False):
     corpus: PathLike
     deep: bool
     memory: int | str
+    runtime: PathLike | Sequence[PathLike]
 
 
 class ValidateOptions(GateOptions, total=False):
     require: Sequence[str]
     quality_tokens: int
+    gpu_layers: int
 
 
 class BuildOptions(ValidateOptions, total=False):
@@ -58,6 +60,8 @@ class RepublishOptions(TypedDict, total=False):
     threads: int
     out: PathLike
     only: str
+    runtime: PathLike | Sequence[PathLike]
+    gpu_layers: int
     require: Sequence[str]
     dry_run: bool
     cluster: str
@@ -91,6 +95,8 @@ class Options:
     corpus: Path | None = None
     deep: bool = False
     memory: int | str | None = None
+    runtime: Sequence[str] = ()
+    gpu_layers: int = 0
     require: Sequence[str] = ()
     quality_tokens: int | None = None
     quants: Sequence[str] = ()
@@ -132,6 +138,10 @@ def parse_options(keywords: Mapping[str, Any], accepted: type) -> Options:
             given[option.name] = Path(given[option.name])
     if isinstance(given.get("require"), str):
         given["require"] = (given["require"],)
+    if places := given.get("runtime"):
+        given["runtime"] = tuple(
+            map(os.fspath, [places] if isinstance(places, str | os.PathLike) else places)
+        )
     if "max_disk" in given:
         given["max_disk"] = parse_size(given["max_disk"], "--max-disk")
     return Options(**given)

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from ..convert.checkpoint.select import config_files, weight_files
-from ..convert.mapping.families import map_model
+from ..convert.mapping.families import has_mapping, map_model
 from ..core import events
 from ..core.digests import digest_of
 from ..core.documents import read_user_text
@@ -27,6 +27,9 @@ from ..recipes.catalogue import Found, find_source
 from ..recipes.quant_tables import PUBLISHED_TOKENS
 from ..recipes.reader import parse_recipe
 from ..recipes.schema import Recipe
+from ..runtime.choice import choose_runtimes, using
+from ..runtime.install import Runtime
+from ..runtime.library import gpu_name
 from ..runtime.script import Script
 from ..text.chat.roles import find_roles, rendered_chats
 from ..text.load import open_tokenizer
@@ -92,11 +95,23 @@ class Source:
         return replace(card, base_model=(base,) if base else ())
 
     @cached_property
+    def runtimes(self) -> tuple[Runtime, ...]:
+        """The first produces, and all judge."""
+        return choose_runtimes(self.options.runtime, self.recipe.runtime)
+
+    def in_runtime(self) -> AbstractContextManager[None]:
+        return using(self.runtimes[0], self.options.gpu_layers)
+
+    @cached_property
     def script(self) -> Script | None:
+        """The runtime's own converter is taken only where one is needed, since files depend on its code."""
         table = self.recipe.llama_cpp
-        if table.mmproj and not table.tree:
+        tree = table.tree
+        if not tree and self.runtimes[0].tree and (table.mmproj or not has_mapping(self.files)):
+            tree = self.runtimes[0].tree
+        if table.mmproj and not tree:
             raise UsageError("A projector is made by llama.cpp's script.", "Pass --llama-cpp DIR.")
-        return Script(table.tree, table.python) if table.tree else None
+        return Script(tree, table.python) if tree else None
 
     @cached_property
     def weights_digest(self) -> str:
@@ -122,8 +137,23 @@ class Source:
             roles = find_roles(self.files, tokenizer, self.recipe.chat, self.recipe.infill)
             probes = replace(self.probes, chats=rendered_chats(tokenizer, roles))
             yield Subject(
-                self.files, tokenizer, roles, self.recipe, probes, scratch, self.memory, self.quality_tokens
+                self.files,
+                tokenizer,
+                roles,
+                self.recipe,
+                probes,
+                scratch,
+                self.memory,
+                self.quality_tokens,
+                other_runtimes=self.runtimes[1:],
+                runtime_notes=self._gpu_notes(),
             )
+
+    def _gpu_notes(self) -> tuple[str, ...]:
+        if not (layers := self.options.gpu_layers):
+            return ()
+        where = f"{'all' if layers < 0 else f'up to {layers}'} layers on {gpu_name()}"
+        return (f"Quality and any new importance matrix were computed with {where}. Proofs ran on the CPU.",)
 
     def try_mapping(self) -> tuple[MappedModel | None, str]:
         """The source's tensors, or the reason why there are none to compare a file with."""

@@ -67,7 +67,8 @@ def run_task(found: Found, options: Options, action: Callable[[Source, Task], Ta
         with system_errors_explained():
             source = resolve(found, options, publishing=True)
             task = task.model_copy(update={"destination": destination_address(source)})
-            return action(source, task)
+            with source.in_runtime():
+                return action(source, task)
     except GgufpressError as error:
         return failed_task(task, error)
     except Exception as error:

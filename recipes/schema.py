@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, StringConstraints, field_validator, model_validator
+from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
 from ..core.errors import UsageError
 from ..formats.quants import ALIASES, DEFAULT_QUANTS, FILE_TYPES, quant_name
 from .chat_tables import ChatTable, InfillTable
 from .quant_tables import ImatrixTable, MixTable, QualityTable
-from .table import NOTHING_STALE, RecipePath, Size, Stale, Table
+from .table import NOTHING_STALE, RecipePath, RuntimePlace, Size, Stale, Table
 from .tokenizer_table import TokenizerTable
 
 Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -21,6 +21,10 @@ DESCRIPTIVE_KEYS = re.compile(
     r"general\.(author|version|organization|finetune|basename|description|quantized_by|size_label|url|doi"
     r"|uuid|repo_url)|custom\.[a-z0-9_.]+"
 )
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 class DestinationTable(Table):
@@ -58,6 +62,7 @@ class Recipe(Table):
     split_size: Annotated[Size | None, Stale("header", "layout")] = None
     bare_first_shard: Annotated[bool, Stale("header", "layout")] = False
     memory: Annotated[Size | None, Stale("verdict", "thresholds")] = None
+    runtime: Annotated[tuple[RuntimePlace, ...], BeforeValidator(_as_list), Stale("verdict", "runtime")] = ()
     runner: Annotated[Words, NOTHING_STALE] = "ubuntu-latest"
     proved: Annotated[Literal["real weights", "tiny model", "not run"] | None, NOTHING_STALE] = None
     destination: DestinationTable = DestinationTable()

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from ..core.errors import UsageError
+from ..formats.runtime_names import PIN, TAG
 
 
 class Table(BaseModel):
@@ -58,6 +59,12 @@ def _beside_recipe(path: Path, info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", "."), path.expanduser())
 
 
+def _runtime_place(place: str, info: ValidationInfo) -> str:
+    return (
+        place if place == PIN or TAG.fullmatch(place) else str(_beside_recipe(Path(place), info).absolute())
+    )
+
+
 def _with_unit(size: object) -> object:
     return (
         size.strip() + "B" if isinstance(size, str) and size.strip().upper().endswith(tuple("KMGT")) else size
@@ -66,6 +73,8 @@ def _with_unit(size: object) -> object:
 
 # A relative path in a recipe starts at the recipe's own folder.
 RecipePath = Annotated[Path, AfterValidator(_beside_recipe)]
+
+RuntimePlace = Annotated[str, Field(min_length=1), AfterValidator(_runtime_place)]
 
 # Bytes, or a text such as 40G, 40GB (powers of 1000, as llama.cpp and the Hub count) or 40GiB.
 Size = Annotated[ByteSize, BeforeValidator(_with_unit), Field(gt=0)]

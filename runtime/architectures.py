@@ -1,16 +1,35 @@
-"""Whether libllama knows an architecture. No function of it lists them, so it is shown one."""
+"""Whether libllama knows an architecture or a tokenizer. No function of it lists them, so it is shown one."""
 
+import re
+from contextlib import suppress
 from pathlib import Path
 
-from ..formats.header import Header, encode_header, string
-from .library import captured_log, llama, runtime_child
+from ..core.child import ChildFailed
+from ..core.errors import OldRuntimeError
+from ..core.files import scratch_folder
+from ..formats.header import Header, Metadata, encode_header, string
+from . import vocab_child
+from .library import captured_log, llama, runtime_child, runtime_version
+
+UNKNOWN = re.compile(r"unknown (?:model )?(architecture|pre-tokenizer|tokenizer)(?: type)?: '(.{,80}?)'")
 
 
-def knows_architecture(name: str, scratch: Path) -> bool:
-    path = scratch / "architecture.gguf"
-    path.write_bytes(encode_header(Header({"general.architecture": string(name)})))
-    with runtime_child() as child:
-        return "unknown model architecture" not in child.call(log_of_loading, path)
+def require_architecture(name: str) -> None:
+    require_support({"general.architecture": string(name)})
+
+
+def require_support(metadata: Metadata) -> None:
+    """Any other reason for refusing these keys is for the gate to find."""
+    with scratch_folder() as scratch, runtime_child() as child:
+        path = scratch / "keys.gguf"
+        path.write_bytes(encode_header(Header(metadata)))
+        with suppress(ChildFailed):
+            if unknown := UNKNOWN.search(child.call(vocab_child.load, path) or ""):
+                raise OldRuntimeError(
+                    f"{runtime_version()} is too old for this model: "
+                    f"it does not know the {unknown[1]} {unknown[2]}.",
+                    "Run `ggufpress runtime add latest`, or build llama.cpp, and name it with --runtime.",
+                )
 
 
 def log_of_loading(path: Path) -> str:

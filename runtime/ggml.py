@@ -1,18 +1,16 @@
 """ggml's own quantizers and dequantizers. They load no model, so they run in this process."""
 
-import ctypes
-import os
-import sys
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.errors import AccessError, SourceError
-from ..formats.tensor_types import TYPE_IDS, block_weights, byte_count
+from ..core.errors import SourceError
+from ..formats.tensor_types import block_weights, byte_count
+from .binding import Binding
+from .choice import current_runtime
+from .install import Runtime
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -20,43 +18,23 @@ Bytes = NDArray[np.uint8]
 STORED_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
-class _TypeTraits(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("block_weights", ctypes.c_int64),
-        ("interleave", ctypes.c_int64),
-        ("block_bytes", ctypes.c_size_t),
-        ("is_quantized", ctypes.c_bool),
-        ("to_float", ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)),
-    )
+def ggml() -> Any:
+    """The ggml of the runtime in use, without libllama and its backends."""
+    return _bind(current_runtime())
 
 
 @cache
-def ggml() -> ctypes.CDLL:
-    """The ggml beside the libllama that judges, found without the cost of importing its bindings."""
-    spec = find_spec("llama_cpp")
-    bundled = Path(spec.origin).parent / "lib" if spec and spec.origin else Path()
-    folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or bundled).absolute()
-    suffix = "dylib" if sys.platform == "darwin" else "so"
-    try:
-        library = ctypes.CDLL(f"{folder}/libggml-base.{suffix}")
-    except OSError as error:
-        raise AccessError(f"ggml does not load: {error}.", "Install llama-cpp-python again.") from None
-    kind, pointer, count = ctypes.c_int, ctypes.c_void_p, ctypes.c_int64
-    for name, result, arguments in (
-        ("ggml_quantize_chunk", ctypes.c_size_t, (kind, pointer, pointer, count, count, count, pointer)),
-        ("ggml_quantize_requires_imatrix", ctypes.c_bool, (kind,)),
-        ("ggml_validate_row_data", ctypes.c_bool, (kind, pointer, ctypes.c_size_t)),
-        ("ggml_get_type_traits", ctypes.POINTER(_TypeTraits), (kind,)),
-        ("ggml_op_name", ctypes.c_char_p, (kind,)),
-    ):
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
-    return library
+def _bind(runtime: Runtime) -> Binding:
+    return Binding(runtime.ggml_library, [runtime.ggml_headers / "ggml.h"])
+
+
+def type_id(tensor_type: str) -> int:
+    """Asked of the headers, since ggml aborts on a type that is newer than itself."""
+    return int(getattr(ggml(), f"GGML_TYPE_{tensor_type}"))
 
 
 def aborts_without_importance(tensor_type: str) -> bool:
-    return bool(ggml().ggml_quantize_requires_imatrix(TYPE_IDS[tensor_type]))
+    return bool(ggml().ggml_quantize_requires_imatrix(type_id(tensor_type)))
 
 
 def quantize(tensor_type: str, rows: NDArray[Any], importance: Floats | None = None) -> Bytes:
@@ -67,7 +45,7 @@ def quantize(tensor_type: str, rows: NDArray[Any], importance: Floats | None = N
     data = np.empty(byte_count(tensor_type, values.size), np.uint8)
     weights = None if importance is None else importance.ctypes.data
     ggml().ggml_quantize_chunk(
-        TYPE_IDS[tensor_type], values.ctypes.data, data.ctypes.data, 0, *values.shape, weights
+        type_id(tensor_type), values.ctypes.data, data.ctypes.data, 0, *values.shape, weights
     )
     return data
 
@@ -76,7 +54,9 @@ def dequantize(tensor_type: str, data: Bytes, out: Floats | None = None) -> Floa
     """The weights that `data` holds, in one dimension: at the start of `out`, if they need a buffer."""
     if tensor_type == "F32":
         return data.view(np.float32)
-    to_float = ggml().ggml_get_type_traits(TYPE_IDS[tensor_type]).contents.to_float
+    to_float = (
+        ggml().ggml_type_traits.from_address(ggml().ggml_get_type_traits(type_id(tensor_type))).to_float
+    )
     if not to_float:
         raise SourceError(f"ggml cannot decode the type {tensor_type}.", "Convert the model to another type.")
     block = block_weights(tensor_type)
@@ -97,10 +77,9 @@ def as_bytes(array: NDArray[Any]) -> Bytes:
 
 def is_finite(tensor_type: str, data: Bytes) -> bool:
     """Whether every value or block scale is finite: the test that llama-quantize applies."""
-    return bool(ggml().ggml_validate_row_data(TYPE_IDS[tensor_type], data.ctypes.data, data.size))
+    return bool(ggml().ggml_validate_row_data(type_id(tensor_type), data.ctypes.data, data.size))
 
 
-@cache
 def fuses_multiply_add() -> bool:
     """Whether ggml's compiler fused `x * inverse + 8.5` in Q4_0, as compilers for ARM do by default."""
     rows = np.zeros((64, 32), np.float32)

@@ -10,38 +10,33 @@ from numpy.typing import NDArray
 
 from ..core.errors import SourceError
 from ..formats.imatrix import Activations
-from ..formats.tensor_types import TYPE_IDS
-from .ggml import Floats, ggml
-from .library import llama
+from .batch import Step, evaluate
+from .ggml import Floats
+from .library import context_params, llama, model_params
 
 Receiver = Callable[[str, int, int, Floats], None]
 
 
-class _Node(ctypes.Structure):
-    """`struct ggml_tensor`, up to its name. Sizes and strides start with the innermost axis."""
-
-    def array(self, dtype: type[np.generic]) -> NDArray[Any]:
-        """A view with four axes in numpy's order, valid during the callback."""
-        shape, strides = self.sizes[::-1], self.strides[::-1]
-        extent = np.dtype(dtype).itemsize + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
-        memory = memoryview((ctypes.c_char * extent).from_address(self.data))
-        return np.ndarray(shape, dtype, memory, strides=strides)
+def _node(address: int) -> Any:
+    """A `ggml_tensor`. Its sizes `ne` and its strides `nb` start with the innermost axis."""
+    return llama().ggml_tensor.from_address(address)
 
 
-_Node._fields_ = (
-    ("type", ctypes.c_int),
-    ("buffer", ctypes.c_void_p),
-    ("sizes", ctypes.c_int64 * 4),
-    ("strides", ctypes.c_size_t * 4),
-    ("operation", ctypes.c_int),
-    ("parameters", ctypes.c_int32 * 16),
-    ("flags", ctypes.c_int32),
-    ("operands", ctypes.POINTER(_Node) * 10),
-    ("viewed", ctypes.c_void_p),
-    ("view_offset", ctypes.c_size_t),
-    ("data", ctypes.c_void_p),
-    ("name", ctypes.c_char * 64),
-)
+def _array(address: int, dtype: type[np.generic]) -> NDArray[Any]:
+    """A tensor with four axes in numpy's order, valid during the callback."""
+    api, node = llama(), _node(address)
+    memory = ctypes.c_char * api.ggml_nbytes(address)
+    if api.ggml_backend_buffer_is_host(node.buffer):
+        data = memory.from_address(node.data)
+    else:
+        api.ggml_backend_tensor_get(address, data := memory(), 0, len(data))
+    return np.ndarray(node.ne[::-1], dtype, memoryview(data), strides=node.nb[::-1])
+
+
+def _weight_name(node: Any) -> bytes:
+    """The copy that a GPU gets of a weight in main memory is named `CUDA0#name#0`."""
+    name: bytes = _node(node.src[0]).name
+    return name.split(b"#")[1] if name.count(b"#") == 2 else name
 
 
 class _Collector:
@@ -53,13 +48,10 @@ class _Collector:
         api = llama()
         self.names, self.receive = {name.encode() for name in names}, receive
         self.failure: Exception | None = None
-        model_params = api.llama_model_default_params()
-        model_params.n_gpu_layers, model_params.use_extra_bufts = 0, False
-        self.model = api.llama_model_load_from_file(bytes(path), model_params) or _give_up("load the model")
+        self.model = api.llama_model_load_from_file(bytes(path), model_params()) or _give_up("load the model")
         self.vocab = api.llama_model_get_vocab(self.model)
-        params = api.llama_context_default_params()
+        params = context_params(threads)
         params.n_ctx = params.n_batch = params.n_ubatch = chunk_tokens
-        params.n_threads = params.n_threads_batch = threads
         # This makes every token an output. Otherwise the last layer would see the last token alone.
         params.embeddings = True
         params.cb_eval = self._callback = api.ggml_backend_sched_eval_callback(self._on_node)
@@ -67,7 +59,7 @@ class _Collector:
 
     def _on_node(self, address: int, asking: bool, _: object) -> bool:
         try:
-            node = _Node.from_address(address)
+            node = _node(address)
             if asking:
                 return self._is_wanted(node)
             self._add(node)
@@ -75,20 +67,22 @@ class _Collector:
             self.failure = error
         return True
 
-    def _is_wanted(self, node: _Node) -> bool:
-        return (
-            ggml().ggml_op_name(node.operation) in (b"MUL_MAT", b"MUL_MAT_ID")
-            and node.operands[0].contents.name in self.names
-            and node.operands[1].contents.type == TYPE_IDS["F32"]
-            and all(node.operands[1].contents.sizes)
-        )
+    def _is_wanted(self, node: Any) -> bool:
+        api = llama()
+        if (
+            node.op not in (api.GGML_OP_MUL_MAT, api.GGML_OP_MUL_MAT_ID)
+            or _weight_name(node) not in self.names
+        ):
+            return False
+        inputs = _node(node.src[1])
+        return inputs.type == api.GGML_TYPE_F32 and all(inputs.ne)
 
-    def _add(self, node: _Node) -> None:
-        weight, inputs = node.operands[0].contents, node.operands[1].contents.array(np.float32)
-        name, width, matrices = weight.name.decode(), weight.sizes[0], weight.sizes[2]
-        if ggml().ggml_op_name(node.operation) == b"MUL_MAT_ID":
+    def _add(self, node: Any) -> None:
+        name, inputs = _weight_name(node).decode(), _array(node.src[1], np.float32)
+        width, _, matrices, _ = _node(node.src[0]).ne
+        if node.op == llama().GGML_OP_MUL_MAT_ID:
             # For each token, the experts that it was routed to. They get an input each, or share one.
-            routes = node.operands[2].contents.array(np.int32)[0, 0]
+            routes = _array(node.src[2], np.int32)[0, 0]
             inputs = np.broadcast_to(inputs[0], (*routes.shape, width))
             for expert in np.unique(routes):
                 self.receive(name, matrices, int(expert), inputs[routes == expert])
@@ -121,15 +115,15 @@ def start(path: Path, names: Collection[str], text: str, chunk_tokens: int, thre
 def observe(ids: Sequence[int]) -> None:
     """Run one chunk from an empty cache. As in llama-imatrix, BOS replaces its first token."""
     api, context = llama(), _collector.context
-    tokens = (api.llama_token * len(ids))(*ids)
+    tokens = list(ids)
     if api.llama_vocab_get_add_bos(_collector.vocab):
         tokens[0] = api.llama_vocab_bos(_collector.vocab)
-    memory, batch = api.llama_get_memory(context), api.llama_batch_get_one(tokens, len(ids))
-    steps = [api.llama_encode] if not memory or api.llama_model_has_encoder(_collector.model) else []
+    memory = api.llama_get_memory(context)
+    steps: list[Step] = ["encode"] if not memory or api.llama_model_has_encoder(_collector.model) else []
     if memory:
         api.llama_memory_clear(memory, True)
-        steps.append(api.llama_decode)
-    if any(step(context, batch) for step in steps):
+        steps.append("decode")
+    if any(evaluate(step, context, tokens, 0, all_outputs=True) for step in steps):
         _give_up("run the model")
     if _collector.failure:
         raise _collector.failure

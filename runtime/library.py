@@ -1,58 +1,112 @@
-"""Loading libllama through llama-cpp-python, and capturing its log. For use in child processes."""
+"""Loading libllama with its backends, and capturing its log. For use in child processes."""
 
-import ctypes
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from ..core.child import Child
-from .interface import VARIABLE, describe_library
+from ..core.errors import UsageError
+from .binding import Binding
+from .choice import VARIABLE, current_runtime, gpu_layers
 
-LOG_LEVEL_ERROR = 4
+GPU_LAYERS = "GGUFPRESS_CHILD_GPU_LAYERS"
+# A backend that is linked in looks for its devices as soon as ggml is used, which can take seconds.
+NO_GPU = {"GGML_DISABLE_VULKAN": "1", "CUDA_VISIBLE_DEVICES": "", GPU_LAYERS: "0"}
 
 _logs: list[list[str]] = []
 
 
 def runtime_version() -> str:
     """The runtime that judges, as reports, manifests and cards name it."""
-    return _version(os.environ.get(VARIABLE))
+    return current_runtime().name
 
 
-@cache
-def _version(own_library: str | None) -> str:
-    pinned = f"llama-cpp-python {version('llama-cpp-python')}"
-    return f"{pinned} with {describe_library(Path(own_library))}" if own_library else pinned
-
-
-def runtime_child() -> Child:
+def runtime_child(*, may_use_gpu: bool = False) -> Child:
     """A process for calls into libllama, which aborts on some inputs."""
-    runtime_version()  # Refuses a library that the bindings do not fit, before any call reaches it.
+    devices = {GPU_LAYERS: str(gpu_layers())} if may_use_gpu and gpu_layers() else NO_GPU
     # numpy would start a thread for each core, which takes longer than many a child lives.
-    return Child("llama.cpp", env={"OPENBLAS_NUM_THREADS": "1"})
+    return Child("llama.cpp", env={"OPENBLAS_NUM_THREADS": "1", VARIABLE: current_runtime().place, **devices})
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)  # type: ignore[untyped-decorator]
-def _on_log(level: int, data: bytes, _: object) -> None:
-    text = data.decode(errors="replace")
-    for log in _logs:
-        log.append(text)
-    if level == LOG_LEVEL_ERROR:
-        sys.stderr.write(text)  # The parent quotes this if the process then dies.
+def gpu_name() -> str:
+    """The devices that --gpu-layers uses."""
+    with runtime_child(may_use_gpu=True) as child:
+        if names := child.call(_gpu_names):
+            return " and ".join(names)
+    raise UsageError(
+        f"--gpu-layers is set, and {runtime_version()} finds no GPU.",
+        "Leave it out, or give --runtime a build with a GPU backend.",
+    )
+
+
+def _gpu_names() -> list[str]:
+    api = llama()
+    devices = [api.ggml_backend_dev_get(n) for n in range(api.ggml_backend_dev_count())]
+    return [api.ggml_backend_dev_description(device).decode() for device in devices if _is_gpu(api, device)]
+
+
+def _is_gpu(api: Binding, device: int) -> bool:
+    """BLAS counts as an accelerator."""
+    others = (api.GGML_BACKEND_DEVICE_TYPE_CPU, api.GGML_BACKEND_DEVICE_TYPE_ACCEL)
+    return api.ggml_backend_dev_type(device) not in others
+
+
+def _layers() -> int:
+    return int(os.environ.get(GPU_LAYERS, 0))
 
 
 @cache
 def llama() -> Any:
-    """llama-cpp-python's low-level bindings, ready for use."""
-    from llama_cpp import llama_cpp
+    runtime = current_runtime()
+    headers = [runtime.ggml_headers / name for name in ("ggml.h", "ggml-backend.h")]
+    api = Binding(runtime.library, [*headers, runtime.llama_headers / "llama.h"])
 
-    llama_cpp.llama_log_set(_on_log, ctypes.c_void_p(0))
-    llama_cpp.llama_backend_init()
-    return llama_cpp
+    def on_log(level: int, data: bytes, _: object) -> None:
+        text = data.decode(errors="replace")
+        for log in _logs:
+            log.append(text)
+        if level == api.GGML_LOG_LEVEL_ERROR:
+            sys.stderr.write(text)  # The parent quotes this if the process then dies.
+
+    vars(api)["logger"] = api.ggml_log_callback(on_log)  # ctypes frees a callback that nothing refers to.
+    api.llama_log_set(api.logger, None)
+    _load_backends(api)
+    api.llama_backend_init()
+    return api
+
+
+def _load_backends(api: Binding) -> None:
+    """The plain CPU path, and GPUs if asked. BLAS does not round a matrix's inputs, which flatters quants."""
+    # Left to itself, ggml would look for plug-ins beside Python and in the working folder.
+    for folder in current_runtime().backend_folders:
+        if not api.ggml_backend_dev_by_type(api.GGML_BACKEND_DEVICE_TYPE_CPU) and folder.is_dir():
+            api.ggml_backend_load_all_from_path(bytes(folder))
+    if not (cpu := api.ggml_backend_dev_by_type(api.GGML_BACKEND_DEVICE_TYPE_CPU)):
+        raise UsageError(
+            f"{runtime_version()} has no CPU backend that loads here.", "Choose another --runtime."
+        )
+    devices = [api.ggml_backend_dev_get(n) for n in range(api.ggml_backend_dev_count())]
+    kept = [cpu, *(device for device in devices if _layers() and _is_gpu(api, device))]
+    backends = {api.ggml_backend_reg_get(n) for n in range(api.ggml_backend_reg_count())}
+    for backend in backends - set(map(api.ggml_backend_dev_backend_reg, kept)):
+        api.ggml_backend_unload(backend)
+
+
+def model_params() -> Any:
+    params = llama().llama_model_default_params()
+    params.n_gpu_layers = _layers()
+    params.use_extra_bufts = False  # Repacking would copy every weight, to run it only once.
+    return params
+
+
+def context_params(threads: int) -> Any:
+    params = llama().llama_context_default_params()
+    params.n_threads = params.n_threads_batch = threads
+    params.op_offload = bool(_layers())
+    return params
 
 
 @contextmanager

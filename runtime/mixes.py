@@ -9,7 +9,6 @@ from pathlib import Path
 from ..core.errors import SourceError
 from ..formats.header import Header, Metadata, TensorInfo, encode_header, lay_out
 from ..formats.quants import FILE_TYPES
-from ..formats.tensor_types import TYPE_IDS
 from .library import captured_log, llama
 
 # No mix produces this type, so a tensor that keeps it is one that llama.cpp leaves alone.
@@ -29,7 +28,8 @@ def mix_types(outline: Path, mix: str, with_imatrix: bool) -> dict[str, str]:
     params = llama().llama_model_quantize_default_params()
     params.ftype = FILE_TYPES[mix]
     if with_imatrix:
-        params.imatrix = (llama().llama_model_imatrix_data * 1)()  # The rules ask only whether there is one.
+        # The rules ask only whether there is one.
+        params.imatrix = ctypes.cast((llama().llama_model_imatrix_data * 1)(), ctypes.c_void_p)
     return _dry_run(outline, params, mix)
 
 
@@ -37,7 +37,10 @@ def fitted_types(outline: Path, tensor_type: str) -> dict[str, str]:
     """For each tensor that llama.cpp quantizes: `tensor_type`, or its fallback if the rows do not fit."""
     params = llama().llama_model_quantize_default_params()
     params.ftype = FILE_TYPES["Q8_0"]
-    params.tt_overrides = (llama().llama_model_tensor_override * 2)((b".", TYPE_IDS[tensor_type]))
+    overrides = (llama().llama_model_tensor_override * 2)(
+        (b".", getattr(llama(), f"GGML_TYPE_{tensor_type}"))
+    )
+    params.tt_overrides = ctypes.cast(overrides, ctypes.c_void_p)
     return _dry_run(outline, params, tensor_type)
 
 
@@ -49,11 +52,11 @@ def _dry_run(outline: Path, params: ctypes.Structure, wanted: str) -> dict[str, 
     if status:
         raise SourceError(
             f"llama.cpp cannot make {wanted} of this model: {' '.join(FAILURE.findall(log))}.",
-            "Choose another quant; if all fail, check the model's config.json.",
+            "Choose another quant or a newer --runtime; if all fail, check the model's config.json.",
         )
     if not (converted := CONVERTED.findall(log)):  # Else every tensor would quietly stay F32.
         raise SourceError(
             f"llama.cpp's dry run names no tensor to convert to {wanted}.",
-            "If you chose another libllama, its log has changed: use the pinned one.",
+            "The log of this runtime has changed. Put `--runtime pin` first, so that the pin produces.",
         )
     return {name: tensor_type.upper() for name, tensor_type in converted}

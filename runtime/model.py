@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.child import Child, ChildFailed
-from .library import llama, runtime_child
+from .batch import Step, evaluate
+from .library import context_params, llama, model_params, runtime_child
 
 Floats = NDArray[np.float32]
 Purpose = Literal["logits", "skipping", "pooled", "states"]
@@ -76,11 +77,11 @@ def open_model(
 ) -> Iterator[Model]:
     """Load one file, the first of its shards, or all shards in order.
 
-    `exact` takes away the runtime's own rounding: the cache is F32 and flash attention is off.
+    `exact` takes away the runtime's own rounding: an F32 cache, no flash attention and no GPU.
     `ranks` does what llama-server's --reranking does: llama.cpp's script leaves a reranker's pooling unset.
     """
     paths = [path] if isinstance(path, Path) else list(path)
-    with runtime_child() as child:
+    with runtime_child(may_use_gpu=not exact) as child:
         try:
             child.call(_load, paths, threads, exact, context, ranks)
             yield Model(child)
@@ -123,13 +124,12 @@ class _Session:
 
     def _new_context(self, purpose: Purpose) -> Any:
         api, embeddings = llama(), purpose in ("pooled", "states")
-        params = api.llama_context_default_params()
+        params = context_params(self.threads)
         params.n_ctx = self.length
         # Attention in both directions must see the whole input in one step.
         params.n_batch = params.n_ubatch = (
             max(self.length, BATCH) if embeddings or self.has_encoder else BATCH
         )
-        params.n_threads = params.n_threads_batch = self.threads
         params.embeddings = embeddings
         if purpose == "states":
             params.pooling_type = api.LLAMA_POOLING_TYPE_NONE
@@ -143,17 +143,9 @@ class _Session:
         return api.llama_init_from_model(self.model, params) or _give_up("could not make a context")
 
     def run(
-        self, step: Any, context: Any, ids: list[int], position: int, all_outputs: bool, sequence: int = 0
+        self, step: Step, context: Any, ids: list[int], position: int, all_outputs: bool, sequence: int = 0
     ) -> None:
-        batch = llama().llama_batch_init(len(ids), 0, 1)
-        batch.n_tokens = len(ids)
-        for n, token in enumerate(ids):
-            batch.token[n], batch.pos[n] = token, position + n
-            batch.n_seq_id[n], batch.seq_id[n][0] = 1, sequence
-            batch.logits[n] = all_outputs or n == len(ids) - 1
-        status = step(context, batch)
-        llama().llama_batch_free(batch)
-        if status:
+        if status := evaluate(step, context, ids, position, all_outputs, sequence):
             _give_up(f"could not evaluate {position + len(ids)} tokens (status {status})")
 
     def decoder_start(self) -> int:
@@ -171,9 +163,7 @@ def _give_up(what: str) -> Any:
 def _load(paths: list[Path], threads: int, exact: bool, length: int, ranks: bool) -> None:
     global _session
     api = llama()
-    params = api.llama_model_default_params()
-    params.n_gpu_layers = 0
-    params.use_extra_bufts = False  # Repacking would copy every weight, to run it only once.
+    params = model_params()
     names = [bytes(path) for path in paths]
     if len(names) > 1:
         model = api.llama_model_load_from_splits((ctypes.c_char_p * len(names))(*names), len(names), params)
@@ -190,20 +180,20 @@ def _begin(ids: list[int], purpose: Purpose = "logits") -> list[int]:
     context = _session.fresh_context(purpose)
     if not _session.has_encoder:
         return ids
-    _session.run(llama().llama_encode, context, ids, 0, all_outputs=True)
+    _session.run("encode", context, ids, 0, all_outputs=True)
     return [_session.decoder_start(), *ids[:-1]]
 
 
 def _logits(ids: list[int], position: int, all_outputs: bool = True) -> Floats:
     context = _session.context
-    _session.run(llama().llama_decode, context, ids, position, all_outputs)
+    _session.run("decode", context, ids, position, all_outputs)
     return _floats(llama().llama_get_logits(context), len(ids) if all_outputs else 1, _session.vocab_size)
 
 
 def _logits_after_gap(token: int, position: int) -> Floats:
     """llama.cpp allows no gap within a sequence, but a new one may start anywhere, and be copied over."""
     api, context = llama(), _session.context
-    _session.run(api.llama_decode, context, [token], position, all_outputs=True, sequence=1)
+    _session.run("decode", context, [token], position, all_outputs=True, sequence=1)
     api.llama_memory_seq_cp(api.llama_get_memory(context), 1, 0, -1, -1)
     api.llama_memory_seq_rm(api.llama_get_memory(context), 1, -1, -1)
     return _floats(api.llama_get_logits(context), 1, _session.vocab_size)
@@ -211,9 +201,7 @@ def _logits_after_gap(token: int, position: int) -> Floats:
 
 def _embeddings(ids: list[int], purpose: Purpose) -> Floats:
     api, context = llama(), _session.fresh_context(purpose)
-    step = (
-        api.llama_decode if api.llama_get_memory(context) and not _session.has_encoder else api.llama_encode
-    )
+    step: Step = "decode" if api.llama_get_memory(context) and not _session.has_encoder else "encode"
     _session.run(step, context, ids, 0, all_outputs=True)
     pooling, width = api.llama_pooling_type(context), api.llama_model_n_embd_out(_session.model)
     if pooling == api.LLAMA_POOLING_TYPE_NONE:

@@ -1,10 +1,9 @@
-"""Running `llama-server` on a loopback port, for llama.cpp's own template engine."""
+"""Running `llama-server` on a loopback port, for llama.cpp's own template engine. Ollama is asked alike."""
 
 import http.client
 import json
 import re
 import shutil
-import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,7 +14,9 @@ from typing import Any
 
 import psutil
 
-from ..core.child import Child, ChildFailed, environment_without_secrets
+from ..core.child import Child, ChildFailed
+from .choice import current_runtime
+from .install import server_environment
 
 PROGRAM = "llama-server"
 HOST = "127.0.0.1"
@@ -42,6 +43,7 @@ class Refusal:
 @dataclass(frozen=True)
 class Server:
     port: int
+    program: str = PROGRAM
 
     def request(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
         """The JSON reply, or a `Refusal`. http.client is used because it never goes through a proxy."""
@@ -52,25 +54,18 @@ class Server:
             response = connection.getresponse()
             reply = json.loads(response.read().decode(errors="replace"))
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise ServerFailed(f"{PROGRAM} gave no answer to {path}: {error}", started=True) from None
+            raise ServerFailed(f"{self.program} gave no answer to {path}: {error}", started=True) from None
         finally:
             connection.close()
-        return reply if response.status == HTTPStatus.OK else Refusal(str(reply["error"]["message"]))
+        if response.status == HTTPStatus.OK:
+            return reply
+        return Refusal(str(reply["error"]["message"] if isinstance(reply["error"], dict) else reply["error"]))
 
 
 def find_server() -> str | None:
-    return shutil.which(PROGRAM)
-
-
-def server_version(program: str) -> str:
-    try:
-        said = subprocess.run(
-            [program, "--version"], capture_output=True, timeout=START_SECONDS, env=_environment()
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return "unknown"
-    found = re.search(r"version: (.+)", (said.stdout + said.stderr).decode(errors="replace"))
-    return found[1].strip() if found else "unknown"
+    """The runtime's own, else the one on PATH."""
+    own = current_runtime().server
+    return str(own) if own else shutil.which(PROGRAM)
 
 
 @contextmanager
@@ -80,7 +75,9 @@ def running_server(program: str, model: Path, *options: str) -> Iterator[Server]
     command = [str(Path(program).absolute()), "--model", model.name, *address, *OPTIONS, *options]
     with Child(PROGRAM) as child:
         try:
-            port = child.call_within(START_SECONDS, _start, command, model.parent)
+            port = child.call_within(
+                START_SECONDS, start_server, command, model.parent, server_environment(), "/health"
+            )
         except ChildFailed as failure:
             raise ServerFailed(_reason(failure), failure.output, started=False) from None
         yield Server(port)
@@ -94,22 +91,15 @@ def _reason(failure: ChildFailed) -> str:
     return re.sub(r"(?<!\S)/\S*/", "", " ".join(errors[0].split())) if errors else failure.cause
 
 
-def _environment() -> dict[str, str]:
-    """The user's own settings for the server could swap the template, or ask for a key."""
-    return {
-        name: value for name, value in environment_without_secrets().items() if not name.startswith("LLAMA_")
-    }
-
-
-def _start(command: Sequence[str], folder: Path) -> int:
+def start_server(command: Sequence[str], folder: Path, env: Mapping[str, str], health: str) -> int:
     """Runs in the child, and gives the port that the server chose once it is ready."""
-    process = psutil.Popen(command, cwd=folder, env=_environment())
+    process = psutil.Popen(command, cwd=folder, env=env)
     while process.poll() is None:
         with suppress(psutil.Error, ServerFailed):
             # The program may be a script that starts the real one.
             sockets = [s for p in (process, *process.children(True)) for s in p.net_connections("tcp4")]
             for port in (s.laddr.port for s in sockets if s.status == psutil.CONN_LISTEN):
-                if not isinstance(Server(port).request("/health"), Refusal):
+                if not isinstance(Server(port).request(health), Refusal):
                     return int(port)
         time.sleep(0.02)
-    raise ChildFailed(f"{PROGRAM} exited with status {process.returncode}.")
+    raise ChildFailed(f"{Path(command[0]).name} exited with status {process.returncode}.")

@@ -25,6 +25,8 @@ class CheckDefinition:
     # An optional program, and what the report says in its absence.
     needs: Dependency | None = None
     if_missing: str = ""
+    # Whether the result can differ between builds of llama.cpp, so that each one is asked.
+    in_each_runtime: bool = True
     # `publish` refuses a release for which this did not run.
     needed_to_publish: bool = False
     # A report lists this as not run even where the gate never reached it.

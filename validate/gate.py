@@ -7,10 +7,16 @@ from importlib.util import find_spec
 from itertools import groupby
 from typing import get_args
 
-from ..core.errors import UsageError, did_you_mean
+from ..core.errors import OldRuntimeError, UsageError, did_you_mean
 from ..core.plugins import load_modules
+from ..formats.findings import RUNTIME
 from ..formats.report import Check, Dependency, GateError, Report, not_run
+from ..runtime.architectures import require_support
+from ..runtime.choice import using
+from ..runtime.ggml import type_id
+from ..runtime.install import Runtime
 from ..runtime.library import runtime_version
+from ..runtime.server import find_server
 from .definition import CheckDefinition, Stage
 from .subject import SharedWork, Subject
 
@@ -19,7 +25,7 @@ BEFORE_WEIGHTS: tuple[Stage, ...] = ("vocabulary", "chat")
 CHECKS_IN_FIRST_RELEASE = 16
 HOW_TO_INSTALL: dict[Dependency, str] = {
     "torch": "Install the `reference` extra (`make publish-RECIPE` does)",
-    "llama-server": "Put a recent llama-server on PATH",
+    "llama-server": "Use `make publish-RECIPE`, or put a recent llama-server on PATH",
 }
 ADVICE = "Fix the cause shown. A difference that you accept can be waived with --waive CHECK:REASON."
 
@@ -39,28 +45,62 @@ def gate_revision() -> int:
 
 
 def run_checks(subject: Subject, stages: Collection[Stage] = STAGES) -> tuple[Check, ...]:
-    """The results of those checks of these stages that apply, with the recipe's waivers."""
-    results: tuple[Check, ...] = ()
-    for stage, checks in groupby(CHECKS.values(), key=lambda check: check.stage):
-        if stage in stages:
-            with SharedWork() as work:
-                for check in checks:
-                    found = _run(check, replace(subject, results=results, work=work))
-                    results += with_waivers(found, subject.recipe.waivers)
+    """The results of those checks of these stages that apply, in each runtime, with the recipe's waivers."""
+    checks = [check for check in CHECKS.values() if check.stage in stages]
+    results = _run_in_order(checks, subject, None)
+    for runtime in subject.other_runtimes:
+        with using(runtime):
+            found = _run_in_other_runtime(
+                [check for check in checks if check.in_each_runtime], subject, runtime
+            )
+        results += tuple(check.model_copy(update={"runtime": runtime.name}) for check in found)
     return results
 
 
-def _run(check: CheckDefinition, subject: Subject) -> Iterable[Check]:
+def _run_in_order(
+    checks: Iterable[CheckDefinition], subject: Subject, other: Runtime | None
+) -> tuple[Check, ...]:
+    earlier = [check for check in subject.earlier if check.runtime == (other and other.name)]
+    results: tuple[Check, ...] = ()
+    for _, of_stage in groupby(checks, key=lambda check: check.stage):
+        with SharedWork() as work:
+            for check in of_stage:
+                found = _run(check, replace(subject, earlier=earlier, results=results, work=work), other)
+                results += with_waivers(found, subject.recipe.waivers)
+    return results
+
+
+def _run_in_other_runtime(
+    checks: Iterable[CheckDefinition], subject: Subject, runtime: Runtime
+) -> Iterable[Check]:
+    """One that is too old says nothing against the file."""
+    try:
+        require_support(
+            {key: value for key, value in subject.metadata.items() if not key.startswith("split.")}
+        )
+        for headers in subject.headers.values():
+            for tensor_type in {tensor.type for header in headers for tensor in header.tensors}:
+                type_id(tensor_type)
+        return _run_in_order(checks, subject, runtime)
+    except OldRuntimeError as error:
+        return [not_run(RUNTIME, error.cause)]
+
+
+def _run(check: CheckDefinition, subject: Subject, other: Runtime | None) -> Iterable[Check]:
     if not check.applies(subject):
         return []
+    files = (subject.projector.name,) if subject.projector else ()
+    if check.needs == "llama-server" and other and not other.server:
+        return [not_run(check.name, "It has no llama-server of its own.", files)]
     if check.needs and not is_installed(check.needs):
-        files = (subject.projector.name,) if subject.projector else ()
         return [not_run(check.name, check.if_missing, files).model_copy(update={"needs": check.needs})]
     return check.run(subject)
 
 
 def is_installed(dependency: str) -> bool:
-    return bool(find_spec(dependency) if dependency == "torch" else shutil.which(dependency))
+    if dependency == "torch":
+        return bool(find_spec(dependency))
+    return bool(find_server() if dependency == "llama-server" else shutil.which(dependency))
 
 
 def with_waivers(checks: Iterable[Check], waivers: Mapping[str, str]) -> tuple[Check, ...]:
@@ -126,7 +166,7 @@ def require_pass(report: Report) -> None:
 def require_publishable(checks: Iterable[Check]) -> None:
     for check in checks:
         definition = CHECKS.get(check.name)
-        if definition and definition.needed_to_publish and check.status == "not_run":
+        if definition and definition.needed_to_publish and check.status == "not_run" and not check.runtime:
             remedy = HOW_TO_INSTALL[definition.needs] if definition.needs else "Fix the cause"
             raise GateError(
                 f"Publishing needs the check {check.name}, which did not run. {check.summary}",

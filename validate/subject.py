@@ -15,6 +15,7 @@ from ..formats.output import Output
 from ..formats.report import Check
 from ..recipes.quant_tables import QUALITY_TOKENS
 from ..recipes.schema import Recipe
+from ..runtime.install import Runtime
 from ..text.chat.roles import Roles
 from .vocab.pair import VocabSource
 from .vocab.probes import ProbeOptions
@@ -32,7 +33,7 @@ class SharedWork(ExitStack):
 
 @dataclass(frozen=True)
 class Subject:
-    """The fields up to `quality_tokens` describe the source. A command adds what it has of the rest."""
+    """The fields up to `runtime_notes` describe the source and its judges. A command adds the rest."""
 
     files: SourceFiles
     tokenizer: Tokenizer
@@ -42,6 +43,9 @@ class Subject:
     scratch: Path
     memory: int
     quality_tokens: int = QUALITY_TOKENS
+    # These judge after the runtime in use.
+    other_runtimes: Sequence[Runtime] = ()
+    runtime_notes: tuple[str, ...] = ()
 
     # The header's keys. The vocabulary is loaded from `path`, or else from a file of these keys alone.
     metadata: Metadata = field(default_factory=dict)
@@ -54,6 +58,8 @@ class Subject:
     headers: Mapping[tuple[str, ...], Sequence[Header]] = field(default_factory=dict)
     outputs: Sequence[Output] = ()
     projector: Path | None = None
+    # The text of a Modelfile that came with the file. A build writes its own.
+    modelfile: str | None = None
     # The checks of quants that were judged before these, in this run or an earlier one.
     earlier: Sequence[Check] = ()
 
@@ -67,7 +73,7 @@ class Subject:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (*self.tokenizer.notes, *self.roles.notes)
+        return (*self.tokenizer.notes, *self.roles.notes, *self.runtime_notes)
 
     @property
     def vocab_source(self) -> VocabSource:

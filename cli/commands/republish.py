@@ -8,12 +8,14 @@ from ..command import Result, command
 from ..options import (
     ADOPT,
     FOLDER,
+    GPU_LAYERS,
     MAX_DISK,
     NAMES,
     PRUNE,
     PULL_REQUEST,
     RECIPES,
     REQUIRE,
+    RUNTIME,
     THREADS,
     flag,
     taking,
@@ -32,6 +34,8 @@ from ..options import (
     ADOPT,
     PRUNE,
     REQUIRE,
+    RUNTIME,
+    GPU_LAYERS,
     RECIPES,
     THREADS,
 )

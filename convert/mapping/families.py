@@ -58,6 +58,15 @@ def map_model(files: SourceFiles) -> MappedModel:
     return m.finish(selection.names, packing.name if packing and weights.decoded else None)
 
 
+def has_mapping(files: SourceFiles) -> bool:
+    """Also true where the config names no model at all, for which no other converter would help."""
+    try:
+        _family_and_head(read_json(files, "config.json"))
+    except SourceError as error:
+        return not isinstance(error, UnknownArchitectureError)
+    return True
+
+
 def text_config(written: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """transformers' name for the text model's config, and its settings, also for a family without a file."""
     nested = written.get("text_config")

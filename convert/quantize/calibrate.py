@@ -29,7 +29,7 @@ def compute_imatrix(
     names = [tensor.name for tensor in model.tensors if tensor.name not in EXEMPT_TENSORS]
     if not text.strip():
         raise _too_short(dataset, 0)
-    with scratch_folder(scratch) as folder, runtime_child() as child:
+    with scratch_folder(scratch) as folder, runtime_child(may_use_gpu=True) as child:
         path = folder / "unquantized.gguf"
         write_scratch_model(model, vocab, stored_quant(model), path, threads)
         ids = child.call(importance.start, path, names, text, size, threads)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 R = TypeVar("R")
@@ -16,7 +17,7 @@ def run_in_order(tasks: Iterable[Callable[[], R]], threads: int) -> Iterator[R]:
     running: deque[Future[R]] = deque()
     try:
         for task in tasks:
-            running.append(pool.submit(task))
+            running.append(pool.submit(copy_context().run, task))
             if len(running) > TASKS_AHEAD_PER_THREAD * threads:
                 yield running.popleft().result()
         while running:

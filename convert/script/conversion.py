@@ -16,9 +16,8 @@ from ...formats.header import Header, TensorInfo
 from ...formats.header_reader import read_header
 from ...formats.mapped import MappedModel, MappedTensor, model_kind
 from ...formats.tensor_types import block_weights, byte_count
-from ...runtime.architectures import knows_architecture
+from ...runtime.architectures import require_architecture
 from ...runtime.ggml import dequantize
-from ...runtime.library import runtime_version
 from ...runtime.script import Script
 from ..checkpoint.select import weight_files
 from .staging import lossless_type, settings_files, stage
@@ -39,11 +38,8 @@ def script_model(script: Script, files: SourceFiles, scratch: Path, *, outline: 
     stored, path = lossless_type(files), scratch / SCRIPT_OUTPUT
     header = _run(script, files, path, "--outtype", stored.lower(), outline=outline)
     architecture = header.get("general.architecture")
-    if outline and not knows_architecture(architecture, scratch):
-        raise SourceError(
-            f"{files.label} is newer than the runtime: {runtime_version()} does not know {architecture}.",
-            "Build libllama from the same tree and set LLAMA_CPP_LIB_PATH, as docs/other-models.md shows.",
-        )
+    if outline:
+        require_architecture(architecture)
     embedding = next((t for t in header.tensors if t.name == "token_embd.weight"), None)
     if not embedding:
         raise SourceError(

@@ -13,6 +13,8 @@ from ...text.engines.sentence_piece import COLLAPSE_SPACES
 RSTRIP_IN_NAME = "phi-3"  # every special token but three
 LSTRIP_IN_NAME = "modern-bert"  # [MASK]
 LSTRIP_IN_PRE = "jina-v2-code"  # <mask>
+# Ollama takes a file of this architecture with the tokenizer `llama` for one of its own, and breaks it.
+GEMMA4 = "gemma4"
 TRIGGERS = re.compile(r"(phi)-?(3)|(modern)-(bert)", re.IGNORECASE)
 
 
@@ -39,7 +41,7 @@ FILE_OVERRIDES = (
 )
 
 
-def first_encoding(tokenizer: Tokenizer, table: TokenizerTable) -> Encoding:
+def first_encoding(tokenizer: Tokenizer, table: TokenizerTable, architecture: str) -> Encoding:
     """What the source's structure suggests, under the recipe's overrides."""
     definition = tokenizer.definition
     bert = definition.normalizer("BertNormalizer") or {}
@@ -47,6 +49,7 @@ def first_encoding(tokenizer: Tokenizer, table: TokenizerTable) -> Encoding:
     strip_accents = bert.get("lowercase") if bert.get("strip_accents") is None else bert["strip_accents"]
     wordpiece = definition.kind == "wordpiece"
     suggested = Encoding(
+        pre=GEMMA4 if architecture == GEMMA4 and definition.kind == "spm_bpe" else None,
         strip=_strip_switch(definition, table),
         add_sep=wordpiece or all(tokenizer.framing),
         # For WordPiece this only keeps a space from the start of decoded text.

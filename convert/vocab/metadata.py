@@ -9,7 +9,7 @@ from ...formats.header import Value, blob, f32, flag, i32, string, u32
 from ...formats.vocab import TokenRoles, id_key
 from ...text.chat.embedded import template_keys
 from ...text.engines.ranks import merges_of
-from .encoding import LSTRIP_IN_PRE, Encoding, name_for
+from .encoding import GEMMA4, LSTRIP_IN_PRE, Encoding, name_for
 from .entries import Entries
 from .pre_tokenizers import BY_NAME, GPT2_PATTERN
 
@@ -108,7 +108,7 @@ def _model_keys(definition: Definition, entries: Entries, encoding: Encoding) ->
     spm_as_bpe = definition.kind == "spm_bpe" and encoding.pre not in (None, "default")
     model = "gpt2" if spm_as_bpe else MODELS[definition.kind]
     written = {
-        keys.MODEL: string(model),
+        keys.MODEL: string(GEMMA4 if spm_as_bpe and encoding.pre == GEMMA4 else model),
         keys.PRE: string(_pre_name(encoding, model)),
         keys.TOKENS: string(entries.tokens),
         keys.TYPES: i32(entries.types),

@@ -16,6 +16,7 @@ from ...formats.report import EFFECTS
 from ...hub.files import open_repository
 from ...hub.source_card import read_source_card
 from ...recipes.catalogue import find_source
+from ...runtime.choice import using
 from ..existing.diagnosis import Auditors, rank
 from ..existing.files import ExistingFile, gguf_files_at, gguf_files_in, repositories
 from ..options import AuditOptions, Options, PathLike, parse_options
@@ -28,7 +29,7 @@ def audit(*targets: PathLike, **options: Unpack[AuditOptions]) -> Audit:
     if parsed.source:  # A mistyped source is the user's error, not each file's.
         find_source(os.fspath(parsed.source), parsed.recipes)
     rows = []
-    with scratch_folder() as scratch, closing(Auditors(parsed, scratch)) as auditors:
+    with scratch_folder() as scratch, closing(Auditors(parsed, scratch)) as auditors, using(auditors.runtime):
         for found in _gather([os.fspath(target) for target in targets]):
             rows.append(found if isinstance(found, AuditedFile) else _audit_one(found, auditors, parsed))
     if not any(rows):

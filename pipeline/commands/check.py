@@ -24,11 +24,16 @@ def check(source: PathLike, **options: Unpack[PublishOptions]) -> Forecast:
     """A source that cannot be converted raises. If its vocabulary fails, the report says so."""
     parsed = parse_options(options, PublishOptions)
     resolved = resolve(source, parsed, publishing=bool(parsed.max_disk))
-    with scratch_folder() as scratch, open_plan(resolved, wanted_artifacts(resolved), scratch) as plan:
+    with (
+        resolved.in_runtime(),
+        scratch_folder() as scratch,
+        open_plan(resolved, wanted_artifacts(resolved), scratch) as plan,
+    ):
         disk = plan_disk(plan, gated=True)
         for_publishing = plan_disk(replace(plan, source=replace(resolved, publishing=True)), gated=True)
         batches = disk.batches(resolved.options.max_disk)
         checks = with_unreached(run_checks(plan.subject, BEFORE_WEIGHTS), "`check` reads no weights.")
+        report = make_report(resolved.origin.id, (), checks, plan.notes)
     model, memory = plan.subject.model, resolved.memory
     proof = plan_proof(model, source_lengths(resolved.files), memory) if model else None
     fitting = [size for size in disk.outputs.values() if size <= memory]
@@ -44,7 +49,7 @@ def check(source: PathLike, **options: Unpack[PublishOptions]) -> Forecast:
         memory=max(CONVERSION_MEMORY, *fitting, proof.memory if proof else 0),
         planned_checks=_planned_checks(proof, too_large),
         limits=(*(model.limits if model else ()), *(limit for check in checks for limit in check.limits)),
-        report=make_report(resolved.origin.id, (), checks, plan.notes),
+        report=report,
     )
 
 

@@ -25,6 +25,7 @@ from ...hub.folder_destination import open_folder
 from ...hub.hub_destination import HubDestination
 from ...hub.repair_note import with_repair_note
 from ...hub.source_card import README
+from ...runtime.choice import using
 from ...validate.gate import make_report, require_pass, run_checks, with_unreached
 from ..existing.diagnosis import Auditor, Auditors, failures
 from ..existing.files import ExistingFile, gguf_files_at, gguf_files_in
@@ -46,6 +47,7 @@ def _repair(target: str, options: Options) -> Repair:
         found, destination = _open(stack, target, options)
         scratch = stack.enter_context(scratch_folder(_scratch_parent(target, options)))
         auditors = stack.enter_context(closing(Auditors(options, scratch)))
+        stack.enter_context(using(auditors.runtime))
         # A single file was asked for by name, so it reaches --out even if it is sound.
         always = Path(target).is_file() and not options.publish
         files = [

@@ -18,9 +18,15 @@ from ..tasks import find_models, run_task, sort_tasks
 
 
 @system_errors_explained()
-def watch(names: Sequence[str] = (), *, recipes: PathLike | None = None, prune: bool = False) -> Survey:
+def watch(
+    names: Sequence[str] = (),
+    *,
+    recipes: PathLike | None = None,
+    prune: bool = False,
+    runtime: Sequence[str] = (),
+) -> Survey:
     """Look at the named recipes, or at all that have a destination. No weights are downloaded."""
-    options = Options(recipes=Path(recipes) if recipes else None, prune=prune)
+    options = Options(recipes=Path(recipes) if recipes else None, prune=prune, runtime=runtime)
     tasks = []
     for found in find_models(names, options):
         tasks.append(found if isinstance(found, Task) else run_task(found, options, look_at))

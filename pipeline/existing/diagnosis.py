@@ -18,6 +18,7 @@ from ...formats.report import EFFECTS, Check, Effect, not_run
 from ...formats.vocab import vocabulary_keys
 from ...recipes.catalogue import Found
 from ...recipes.schema import Recipe
+from ...runtime.choice import choose_runtimes
 from ...validate.checks.generation_defaults import repaired_generation_defaults
 from ...validate.checks.hyperparameters import repaired_hyperparameters
 from ...validate.gate import BEFORE_WEIGHTS, is_installed, run_checks, with_waivers
@@ -146,7 +147,10 @@ class Auditors:
     """An auditor for each source, of which only the latest holds its tokenizer."""
 
     def __init__(self, options: Options, scratch: Path) -> None:
-        self._options = options
+        # One runtime serves all sources, whatever their recipes say.
+        runtimes = choose_runtimes(options.runtime)
+        self.runtime = runtimes[0]
+        self._options = replace(options, runtime=[runtime.place for runtime in runtimes])
         self._scratch = scratch
         self._known: dict[str, Auditor] = {}
         self._latest: Auditor | None = None

@@ -10,14 +10,13 @@ from ...core.errors import UsageError
 from ...formats.manifest import Hashes
 from ...recipes.schema import Recipe
 from ...recipes.table import Stale, Target, declared_keys
-from ...runtime.library import runtime_version
 from ...validate.gate import gate_revision
 from ..source import Source
 from .artifact import PROJECTOR, Artifact
 from .provenance import descriptive_keys
 
 # Raise a stage's number when its output changes. The golden tests fail until that is done.
-STAGES = {"header": 1, "tensors": 1, "imatrix": 1, "gate": gate_revision(), "card": 2}
+STAGES = {"header": 2, "tensors": 1, "imatrix": 1, "gate": gate_revision(), "card": 2}
 
 
 def file_inputs(source: Source, artifact: Artifact) -> Hashes:
@@ -46,7 +45,8 @@ def verdict_inputs(source: Source, artifact: Artifact) -> Hashes:
         "depth": str(source.quality_tokens),
         "waivers": digest_of(recipe.waivers),
         "probes": digest_of(probes.seed, probes.deep, probes.corpus),
-        "runtime": runtime_version(),
+        "runtime": ", ".join(runtime.name for runtime in source.runtimes),
+        **({"gpu_layers": str(source.options.gpu_layers)} if source.options.gpu_layers else {}),
         "gate_stage": str(STAGES["gate"]),
         **recipe_inputs(recipe, "verdict"),
     }

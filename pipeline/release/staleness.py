@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ...core.errors import UsageError
 from ...formats.manifest import Hashes
+from ...formats.ollama import OLLAMA_FILES
 from ...hub.source_card import README
 from ...validate.gate import is_installed
 from ..source import Source
@@ -27,6 +28,7 @@ CHANGES = {
     "header_stage": f"this ggufpress writes other headers, so {HEADERS}",
     "gate_stage": "this ggufpress has another gate, so it runs again",
     "runtime": "the runtime's version changed, so the gate runs again",
+    "gpu_layers": "quality is to be measured on another device, so the gate runs again",
     "thresholds": "the thresholds changed, so the gate runs again",
     "waivers": "the waivers changed, so the gate runs again",
     "probes": "the probes changed, so the gate runs again",
@@ -130,7 +132,8 @@ def _change(old: Hashes, new: Hashes) -> str | None:
 def _stale_documents(release: Release, source: Source, repo: str | None) -> str | None:
     if release.manifest.card != card_input(source, repo):
         return "what the card says of the model changed, so the card is rewritten"
-    # People may edit the README.
-    ours = [entry for entry in release.manifest.with_role("document") if entry.name != README]
+    # People may edit the README and Ollama's files.
+    edited = {README, *release.files.sizes.keys() & OLLAMA_FILES}
+    ours = [entry for entry in release.manifest.with_role("document") if entry.name not in edited]
     damage = release.damage(ours) or (README not in release.files.sizes and f"{README} is missing")
     return f"{damage}, so it is rewritten" if damage else None

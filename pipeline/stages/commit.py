@@ -10,7 +10,9 @@ from ...core import events
 from ...formats.file_names import resolve_tag
 from ...formats.manifest import MANIFEST, FileEntry, Hashes, Manifest, Verdict, encode_record
 from ...formats.mapped import MappedModel
+from ...formats.ollama import MODELFILE, OLLAMA_FILES
 from ...formats.report import Report
+from ...formats.runtime_names import PIN
 from ...hub.card import render_card
 from ...hub.destination import Destination
 from ...hub.marked_block import with_block
@@ -25,10 +27,11 @@ from ..release.reuse import derivations
 from ..release.stored import Release, join, select
 from ..source import Source
 from .find_work import Update, Work
+from .plan import Plan
 
 REPORT_JSON, REPORT_HTML = "report.json", "report.html"
 DOCUMENTS = (MANIFEST, REPORT_JSON, REPORT_HTML, PLOT)
-TOOLS = ("ggufpress", "llama-cpp-python", "tokenizers", "transformers")
+TOOLS = ("ggufpress", "tokenizers", "transformers")
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,17 @@ def stage(work: Work, files: Mapping[Path, FileEntry]) -> tuple[FileEntry, ...]:
 
 
 def make_manifest(
-    work: Work, model: MappedModel | None, entries: Sequence[FileEntry], report: Report
+    work: Work, plan: Plan, model: MappedModel | None, entries: Sequence[FileEntry], report: Report
 ) -> Manifest:
     source = work.source
     if work.gated:
         inputs = {artifact.label: verdict_inputs(source, artifact) for artifact in work.artifacts}
         entries = [_with_verdict(entry, report, inputs.get(entry.quant or "", {})) for entry in entries]
     tools = {tool: version(tool) for tool in TOOLS}
+    if (runtime := source.runtimes[0]).place == PIN:
+        tools["llama-cpp-python"] = version("llama-cpp-python")
+    else:
+        tools["llama.cpp"] = runtime.name
     if source.script:
         tools["convert_hf_to_gguf.py"] = source.script.version
     return Manifest(
@@ -66,6 +73,7 @@ def make_manifest(
         files=tuple(entries),
         derivations=derivations(model),
         report=report if work.gated else None,
+        ollama=plan.ollama,
     )
 
 
@@ -115,6 +123,7 @@ def _commit(source: Source, update: Update, made: Manifest | None, *, publishing
     obsolete: set[str] = set()
     if old:
         obsolete = ({entry.name for entry in old.manifest.files} & old.files.sizes.keys()) - names - {README}
+        obsolete -= {name for name in OLLAMA_FILES if _is_theirs(place, old, name)}
     _warn_of_shadowed_tags(manifest, place, obsolete)
     at = f" at {manifest.source.commit[:12]}" if manifest.source.commit else ""
     url = place.commit(f"Publish {', '.join(manifest.quants)} of {manifest.source.id}{at}", obsolete)
@@ -124,19 +133,16 @@ def _commit(source: Source, update: Update, made: Manifest | None, *, publishing
 def _stage_documents(source: Source, update: Update, manifest: Manifest) -> set[str]:
     """Returns the names of all that the place's manifest will list."""
     place, documents = update.place, _reports(manifest)
-    card = render_card(manifest, source.card, source.recipe.card.text, place.repo)
-    theirs = _edited_readme(place, update.old)
-    if theirs is None:
-        documents[README] = card.front_matter.encode() + with_block(b"", card.body)
+    documents |= _ollama_files(manifest, update)
+    card = render_card(_with_documents(manifest, documents), source.card, source.recipe.card.text, place.repo)
+    if place.files and _is_theirs(place, update.old, README):
+        place.stage_bytes(README, with_block(place.files.read(README), card.body))
     else:
-        place.stage_bytes(README, with_block(theirs, card.body))
-    files = list(manifest.files)
-    files += [
-        DOCUMENT.entry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in documents.items()
-    ]
+        documents[README] = card.front_matter.encode() + with_block(b"", card.body)
+    files = _with_documents(manifest, documents).files
     names = {entry.name for entry in files}
     require_ownership(place, {MANIFEST, *names} - {README}, source)
-    manifest = manifest.model_copy(update={"files": tuple(files), "card": card_input(source, place.repo)})
+    manifest = manifest.model_copy(update={"files": files, "card": card_input(source, place.repo)})
     for name, data in {**documents, MANIFEST: encode_record(manifest)}.items():
         place.stage_bytes(name, data)
     return names
@@ -154,12 +160,32 @@ def _reports(manifest: Manifest) -> dict[str, bytes]:
     return documents
 
 
-def _edited_readme(destination: Destination, old: Release | None) -> bytes | None:
-    """The README, unless it is absent or exactly as ggufpress wrote it."""
-    if not destination.files or README not in destination.files.sizes:
-        return None
-    ours = [entry for entry in old.manifest.files if entry.name == README] if old else []
-    return None if old and ours and not old.damage(ours) else destination.files.read(README)
+def _with_documents(manifest: Manifest, documents: Mapping[str, bytes]) -> Manifest:
+    entries = [
+        DOCUMENT.entry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in documents.items()
+    ]
+    return manifest.model_copy(update={"files": (*manifest.files, *entries)})
+
+
+def _ollama_files(manifest: Manifest, update: Update) -> dict[str, bytes]:
+    """One that somebody wrote or edited stays as it is."""
+    entries = manifest.of_quant(manifest.suggested_quant or "")
+    if not manifest.ollama or len(entries) != 1:
+        return {}
+    files = {MODELFILE: manifest.ollama.modelfile(entries[0].name)}
+    files |= manifest.ollama.hub_files() if update.place.repo else {}
+    for name in [name for name in files if _is_theirs(update.place, update.old, name)]:
+        events.note(f"{name} in {update.place.address} is yours, so it stays. It was not checked.")
+        del files[name]
+    return {name: text.encode() for name, text in files.items()}
+
+
+def _is_theirs(destination: Destination, old: Release | None, name: str) -> bool:
+    """Whether the file is there, and not exactly as ggufpress wrote it."""
+    if not destination.files or name not in destination.files.sizes:
+        return False
+    ours = [entry for entry in old.manifest.files if entry.name == name] if old else []
+    return not (old and ours and not old.damage(ours))
 
 
 def _warn_of_shadowed_tags(manifest: Manifest, destination: Destination, obsolete: set[str]) -> None:

@@ -17,6 +17,11 @@ from ...core.errors import GgufpressError, UnknownArchitectureError
 from ...formats.header import Header, encode_header, string
 from ...formats.imatrix import ImportanceMatrix, imatrix_metadata
 from ...formats.mapped import MappedModel
+from ...formats.ollama import OllamaSettings
+from ...formats.runtime_names import PIN
+from ...runtime.architectures import require_architecture
+from ...runtime.choice import current_runtime
+from ...validate.chat.ollama_setup import ollama_setup
 from ...validate.subject import Subject
 from ...validate.vocab.choose import choose_vocab
 from ..release.artifact import PROJECTOR, VOCABULARY, Artifact
@@ -42,6 +47,7 @@ class Plan:
     scripted: bool
     notes: tuple[str, ...]
     files: Mapping[Artifact, Files]
+    ollama: OllamaSettings | None = None
 
     @property
     def imatrix_name(self) -> str:
@@ -73,6 +79,8 @@ def open_plan(source: Source, artifacts: Sequence[Artifact], scratch: Path) -> I
                 raise
             model, scripted = mapping()
         architecture = model.architecture if model else VOCAB_ARCHITECTURE
+        if current_runtime().place != PIN:
+            require_architecture(architecture)
         vocab = choose_vocab(
             subject.vocab_source,
             name=source.name,
@@ -89,7 +97,8 @@ def open_plan(source: Source, artifacts: Sequence[Artifact], scratch: Path) -> I
         }
         subject = replace(subject, metadata=metadata, planned=True, model=model)
         notes = (*subject.notes, *(model.notes if model else ()), *vocab.notes)
-        plan = Plan(source, subject, scripted, notes, files={})
+        ollama = ollama_setup(subject).settings if model and model.kind == "causal" else None
+        plan = Plan(source, subject, scripted, notes, files={}, ollama=ollama)
         yield replace(plan, files=plan_artifacts(plan, model, artifacts))
 
 

@@ -80,8 +80,8 @@ def _add(report: Report, work: Work, subject: Subject, stages: Sequence[Stage]) 
         return report
     checks = with_required(run_checks(subject, stages), work.source.options.require)
     # A quant's `quality` comes again, failed, if a later batch holds a smaller quant that outdoes it.
-    again = {(check.name, check.files) for check in checks}
-    earlier = [check for check in report.checks if (check.name, check.files) not in again]
+    again = {(check.name, check.files, check.runtime) for check in checks}
+    earlier = [check for check in report.checks if (check.name, check.files, check.runtime) not in again]
     report = report.model_copy(update={"checks": (*earlier, *checks)})
     require_pass(report)
     if work.publication:

@@ -12,7 +12,7 @@ from .write import write_batch
 
 def run(source: Source, *, gated: bool = True, to: str | None = None) -> Committed:
     """Bring the build folder up to date and, with `to`, that destination. A failed gate is `GateError`."""
-    with find_work(source, gated, to) as work:
+    with source.in_runtime(), find_work(source, gated, to) as work:
         if not work.artifacts:
             prove_required(work, None)
             return commit(work, None)
@@ -28,4 +28,4 @@ def run(source: Source, *, gated: bool = True, to: str | None = None) -> Committ
                 report = prove_files(plan, work, model, batch, report)
                 staged += stage(work, batch.files)
             prove_required(work, report)
-        return commit(work, make_manifest(work, model, staged, report))
+        return commit(work, make_manifest(work, plan, model, staged, report))

@@ -75,7 +75,10 @@ def test_a_model_newer_than_the_runtime_is_named_before_any_download(olmo2, hub,
     constants = tree / "gguf-py" / "gguf" / "constants.py"
     constants.write_text(constants.read_text().replace('"olmo2"', '"olmo9"'))
     hub.put("lab/olmo", olmo2)
-    assert "does not know olmo9" in run("check", "lab/olmo", "--llama-cpp", tree, expect=3).stderr
+    assert (
+        "does not know the architecture olmo9"
+        in run("check", "lab/olmo", "--llama-cpp", tree, expect=3).stderr
+    )
     assert sum(size for _, size in hub.requests("safetensors")) < 20_000
 
 

@@ -126,7 +126,9 @@ def llama_quantize(source, target, quant, imatrix=None):
         values = {name.encode(): entry.importance() for name, entry in imatrix.entries.items()}
         floats = ctypes.POINTER(ctypes.c_float)
         rows = [(name, array.ctypes.data_as(floats), array.size) for name, array in values.items()]
-        params.imatrix = (llama().llama_model_imatrix_data * (len(rows) + 1))(*rows)
+        params.imatrix = ctypes.cast(
+            (llama().llama_model_imatrix_data * (len(rows) + 1))(*rows), ctypes.c_void_p
+        )
     assert llama().llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params)) == 0
     return target
 

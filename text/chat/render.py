@@ -53,7 +53,7 @@ class Renderer:
     def __init__(self, templates: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self.templates = dict(templates)
         self.special_tokens = dict(special_tokens)
-        self._child = Child("The chat template", stranger=True)
+        self._child = Child("The chat template", stranger=True, memory=sandbox.MAX_MEMORY_BYTES)
 
     def __enter__(self) -> Self:
         return self

@@ -109,7 +109,7 @@ def _out_of_time(*_: object) -> NoReturn:
 @cache
 def environment() -> _Sandbox:
     signal.signal(signal.SIGPROF, _out_of_time)
-    with suppress(ValueError):  # macOS has no such limit, and a lower one may be in force.
+    with suppress(ValueError):  # macOS has no such limit, so the parent watches too.
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
     sandbox.filters["tojson"] = _to_json

@@ -9,6 +9,7 @@ from ...text.chat.conversations import CONVERSATIONS
 from ...text.chat.embedded import stored_name
 from ...text.chat.exploration import explore
 from ...text.chat.render import chat_variables
+from ...text.chat.sandbox import MAX_MEMORY_BYTES
 
 MAX_SECONDS = 300
 
@@ -36,5 +37,5 @@ def explore_templates(source: Tokenizer, file: Tokenizer, name: str, seed: int) 
     ours, theirs = source.templates[name], file.templates[stored_name(name)]
     sides = (ours, dict(source.special_tokens)), (theirs, dict(file.special_tokens))
     added_bos = file.special_tokens.get("bos_token", "") if file.framing[0] else ""
-    with Child("The chat template", stranger=True) as child:
+    with Child("The chat template", stranger=True, memory=MAX_MEMORY_BYTES) as child:
         return Exploration(**child.call_within(MAX_SECONDS, explore, *sides, starts, added_bos, seed))

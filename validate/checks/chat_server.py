@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from ...formats.report import Check, Example
-from ...runtime.server import PROGRAM, Refusal, ServerFailed, find_server, running_server, server_version
+from ...runtime.install import server_version
+from ...runtime.server import PROGRAM, Refusal, ServerFailed, find_server, running_server
 from ...text.chat.conversations import CONVERSATIONS
 from ...text.chat.embedded import template_keys
 from ...text.chat.render import Chat, Rejection, Renderer

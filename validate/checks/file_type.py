@@ -99,4 +99,4 @@ def _main_type(tensors: Sequence[TensorInfo], types: Mapping[str, str]) -> str:
     return weights.most_common(1)[0][0]
 
 
-CHECK = CheckDefinition(name=NAME, stage="header", order=3, revision=1, run=file_type)
+CHECK = CheckDefinition(name=NAME, stage="header", order=3, revision=1, in_each_runtime=False, run=file_type)

@@ -68,4 +68,6 @@ def _shown(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else f"{value!s:.80}"
 
 
-CHECK = CheckDefinition(name=NAME, stage="header", order=4, revision=1, run=generation_defaults)
+CHECK = CheckDefinition(
+    name=NAME, stage="header", order=4, revision=1, in_each_runtime=False, run=generation_defaults
+)

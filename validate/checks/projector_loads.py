@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from ...formats.output import Output
 from ...formats.report import Check, Status
-from ...runtime.server import PROGRAM, ServerFailed, find_server, running_server, server_version
+from ...runtime.install import server_version
+from ...runtime.server import PROGRAM, ServerFailed, find_server, running_server
 from ..definition import CheckDefinition
 from ..subject import Subject
 

@@ -21,4 +21,6 @@ def read_back(subject: Subject) -> Iterator[Check]:
             yield compared.get(output) or not_run(NAME, UNMAPPED, output.names)
 
 
-CHECK = CheckDefinition(name=NAME, stage="weights", order=2, revision=2, run=read_back, always_listed=True)
+CHECK = CheckDefinition(
+    name=NAME, stage="weights", order=2, revision=2, in_each_runtime=False, run=read_back, always_listed=True
+)

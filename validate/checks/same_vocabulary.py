@@ -27,6 +27,7 @@ CHECK = CheckDefinition(
     stage="header",
     order=1,
     revision=1,
+    in_each_runtime=False,
     run=same_vocabulary,
     applies=lambda subject: subject.planned,
 )

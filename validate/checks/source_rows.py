@@ -88,5 +88,11 @@ def _first_wrong_row(mapped: MappedTensor, source: Lazy, skipped: int) -> int | 
 
 
 CHECK = CheckDefinition(
-    name=NAME, stage="mapping", order=1, revision=1, run=source_rows, applies=lambda subject: subject.model
+    name=NAME,
+    stage="mapping",
+    order=1,
+    revision=1,
+    in_each_runtime=False,
+    run=source_rows,
+    applies=lambda subject: subject.model,
 )

@@ -197,7 +197,7 @@ class SourceRows:
     def _importance_can_bias(self, tensor_type: str) -> bool:
         """Weights that are nearly all alike, or a few huge ones, all round the same way."""
         for seed in range(IMPORTANCE_TRIALS):
-            uneven = np.random.default_rng(seed).lognormal(0, 3, self.rows.shape[1]).astype(np.float32)
+            uneven = np.asarray(np.random.default_rng(seed).lognormal(0, 3, self.rows.shape[1]), np.float32)
             residual = _ggml_residual(tensor_type, self.rows, uneven).reshape(self.rows.shape)
             if self._bias(tensor_type, residual, _Fit.of(self.rows, residual, self.row_energies), margin=0.7):
                 return True

@@ -14,6 +14,8 @@ from ...core.digests import digest_of
 from ...core.files import scratch_folder
 from ...core.tokenizer import Tokenizer
 from ...formats.header import Header, Metadata, encode_header, string
+from ...runtime.choice import current_runtime
+from ...runtime.install import Runtime
 from ...runtime.vocab import VocabRuntime
 from ...text.added import any_of
 from .judge import Judge
@@ -24,6 +26,7 @@ from .ranking import nearest, structural_matches
 from .reference_ids import reference_ids
 
 ARCHITECTURE = "general.architecture"
+LLAMA3_END = ("<|eot_id|>", 128009)
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,13 @@ class Candidate:
         return self.outcome is not None and self.passed and not self.outcome.inexact
 
 
+def best_candidates(tokenizer: Tokenizer) -> dict[str, Candidate]:
+    """The winners of the searches made for the tokenizer in use. No runtime answers for another."""
+    return _searches(tokenizer).setdefault(current_runtime(), {})
+
+
 @lru_cache(maxsize=1)
-def best_candidates(_: Tokenizer) -> dict[str, Candidate]:
-    """The winners of the searches made for the tokenizer in use."""
+def _searches(_: Tokenizer) -> dict[Runtime, dict[str, Candidate]]:
     return {}
 
 
@@ -92,7 +99,7 @@ def best_candidate(source: VocabSource, entries: Entries, architecture: str) -> 
 
 def _search(source: VocabSource, entries: Entries, architecture: str) -> Candidate:
     tokenizer, table = source.tokenizer, source.table
-    first = first_encoding(tokenizer, table)
+    first = first_encoding(tokenizer, table, architecture)
     with vocab_loader(source) as load:
 
         def attempt(encoding: Encoding) -> Candidate:
@@ -118,6 +125,8 @@ def _search(source: VocabSource, entries: Entries, architecture: str) -> Candida
 def _best_pre(source: VocabSource, first: Encoding, attempt: Callable[[Encoding], Candidate]) -> Candidate:
     reference = reference_ids(source.tokenizer)
     untried = [pre for pre in PRE_TOKENIZERS if source.table.ignore_merges in (None, pre.ignore_merges)]
+    if source.tokenizer.token_id(LLAMA3_END[0]) == LLAMA3_END[1]:  # Ollama would put llama-bpe in its place.
+        untried = [pre for pre in untried if pre.names[0] != "default"]
     tried = []
     for pre in structural_matches(reference, tuple(untried)):
         untried.remove(pre)

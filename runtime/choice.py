@@ -1,0 +1,50 @@
+"""Which llama.cpp is in use. A child process learns that from its environment."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+
+from ..formats.runtime_names import PIN
+from .install import Runtime, find_runtime
+
+VARIABLE, LIBRARY_VARIABLE = "GGUFPRESS_RUNTIME", "LLAMA_CPP_LIB_PATH"
+
+_current: ContextVar[Runtime | None] = ContextVar("runtime", default=None)
+_gpu_layers: ContextVar[int] = ContextVar("gpu_layers", default=0)
+
+
+def places_in_environment() -> tuple[str, ...]:
+    listed = os.environ.get(VARIABLE, "").split(os.pathsep)
+    return tuple(filter(None, listed)) or tuple(filter(None, [os.environ.get(LIBRARY_VARIABLE)]))
+
+
+def choose_runtimes(given: Sequence[str], in_recipe: Sequence[str] = ()) -> tuple[Runtime, ...]:
+    """The option's, else the environment's, else the recipe's, else the pin. Each build comes once."""
+    runtimes: dict[str, Runtime] = {}
+    for runtime in map(find_runtime, given or places_in_environment() or in_recipe or [PIN]):
+        runtimes.setdefault(runtime.name, runtime)
+    return tuple(runtimes.values())
+
+
+def current_runtime() -> Runtime:
+    return _current.get() or _default((*places_in_environment(), PIN)[0])
+
+
+def gpu_layers() -> int:
+    """For importance matrices and for quality. Proofs never leave the CPU."""
+    return _gpu_layers.get()
+
+
+@contextmanager
+def using(runtime: Runtime, gpu_layers: int = 0) -> Iterator[None]:
+    chosen, layers = _current.set(runtime), _gpu_layers.set(gpu_layers)
+    try:
+        yield
+    finally:
+        _current.reset(chosen)
+        _gpu_layers.reset(layers)
+
+
+_default = cache(find_runtime)

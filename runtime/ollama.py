@@ -1,0 +1,93 @@
+"""Running Ollama with a home and a loopback port of its own. It pulls nothing, and does not call home."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..core.child import Child, ChildFailed
+from ..core.digests import hash_file
+from ..core.files import scratch_folder
+from ..formats.ollama import MODELFILE
+from .server import HOST, START_SECONDS, Refusal, Server, start_server
+
+PROGRAM, MODEL = "ollama", "judged"
+KEPT_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "TMPDIR")
+FROM_LINES = re.compile(r"^[ \t]*FROM[ \t].*$", re.IGNORECASE | re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Ollama:
+    """`has_renderer`: for some architectures Ollama writes prompts in code, and ignores any template."""
+
+    server: Server
+    version: str
+    has_renderer: bool
+    options: Mapping[str, int]
+
+    def prompt(self, request: Mapping[str, Any]) -> str | Refusal:
+        """The text that a request to /api/chat becomes."""
+        reply = self._ask("/api/chat", {**request, "_debug_render_only": True})
+        if isinstance(reply, Refusal):
+            return reply
+        if "_debug_info" not in reply:
+            raise ChildFailed(f"Ollama {self.version} is too old to show its prompts.")
+        return str(reply["_debug_info"].get("rendered_template", ""))
+
+    def prompt_tokens(self, request: Mapping[str, Any]) -> int | Refusal:
+        reply = self._ask("/api/chat", request)
+        return reply if isinstance(reply, Refusal) else int(reply.get("prompt_eval_count", 0))
+
+    def ids(self, text: str) -> Sequence[int] | Refusal:
+        """Ollama has no call for this, but it returns the ids of a prompt with its answer, without BOS."""
+        reply = self._ask("/api/generate", {"prompt": text, "template": "{{ .Prompt }}"})
+        return reply if isinstance(reply, Refusal) else list(reply.get("context", ()))
+
+    def _ask(self, path: str, request: Mapping[str, Any]) -> Any:
+        return self.server.request(
+            path, {"model": MODEL, "stream": False, "options": self.options, **request}
+        )
+
+
+@contextmanager
+def running_ollama(
+    gguf: Path, modelfile: str, scratch: Path, *, context: int, threads: int
+) -> Iterator[Ollama]:
+    """With `gguf` in place of what the Modelfile's FROM names. A failure is `ChildFailed`."""
+    program = str(Path(shutil.which(PROGRAM) or PROGRAM).absolute())
+    with scratch_folder(scratch) as folder, Child(PROGRAM) as child:
+        home = folder.absolute()
+        env = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
+        env |= {"HOME": str(home), "OLLAMA_MODELS": str(home / "models"), "OLLAMA_HOST": f"{HOST}:0"}
+        env |= {"OLLAMA_NO_CLOUD": "1", "OLLAMA_NOPRUNE": "1"}
+        port = child.call_within(START_SECONDS, start_server, [program, "serve"], home, env, "/api/version")
+        # Finding the blob there already, `ollama create` does not copy the file.
+        (home / "models" / "blobs").mkdir(parents=True, exist_ok=True)
+        for link in (home / "models" / "blobs" / f"sha256-{hash_file(gguf)}", home / "model.gguf"):
+            link.symlink_to(gguf.absolute())
+        (home / MODELFILE).write_text("FROM ./model.gguf\n" + FROM_LINES.sub("", modelfile), encoding="utf-8")
+        if complaint := child.call(_create, program, home, env | {"OLLAMA_HOST": f"{HOST}:{port}"}):
+            raise ChildFailed(f"`ollama create` failed: {complaint}")
+        server = Server(port, PROGRAM)
+        shown = server.request("/api/show", {"model": MODEL})
+        has_renderer = not isinstance(shown, Refusal) and "\nRENDERER " in shown.get("modelfile", "")
+        options = {
+            "num_ctx": context,
+            "num_predict": 1,
+            "num_gpu": 0,
+            "num_thread": threads,
+            "temperature": 0,
+        }
+        yield Ollama(server, server.request("/api/version")["version"], has_renderer, options)
+
+
+def _create(program: str, home: Path, env: Mapping[str, str]) -> str | None:
+    done = subprocess.run(
+        [program, "create", MODEL], cwd=home, env=env, capture_output=True, errors="replace"
+    )
+    return done.stderr.rpartition("Error:")[2].strip() or "it gave no reason" if done.returncode else None

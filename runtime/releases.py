@@ -1,0 +1,123 @@
+"""Fetching one of llama.cpp's own release archives, with that tag's headers and converter."""
+
+import os
+import platform
+import re
+import sys
+import tarfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import httpx2
+
+from ..core.digests import hash_file
+from ..core.errors import AccessError, UsageError
+from ..core.events import step
+from ..core.files import scratch_folder
+from ..formats.runtime_names import TAG
+from .install import SOURCE_FOLDER, Runtime, added_folder, find_runtime
+
+API, API_VARIABLE = "https://api.github.com", "GGUFPRESS_GITHUB_API"
+RELEASES = "/repos/ggml-org/llama.cpp/releases"
+LATEST = "latest"
+# A version's release has no archives. This file in it names the build that it was cut from.
+BUILD_OF_VERSION = "nightly-tag.txt"
+SYSTEMS = {"linux": "ubuntu", "darwin": "macos"}
+MACHINES = {"x86_64": "x64", "aarch64": "arm64"}
+WANTED_SOURCE = re.compile(r"(include|ggml/include|conversion|gguf-py)/.*|convert_\w+\.py|LICENSE")
+TIMEOUT_SECONDS = 120
+
+Release = Mapping[str, Any]
+
+
+def add_runtime(tag: str) -> tuple[str, Runtime]:
+    """The build's tag, which --runtime takes, and the runtime. One that is here already is kept."""
+    if tag != LATEST and not TAG.fullmatch(tag):
+        raise UsageError(
+            f"{tag} is not a tag of llama.cpp.", "Name one such as b9222 or v1.0.0, or `latest`."
+        )
+    if not added_folder(tag).is_dir():
+        try:
+            with httpx2.Client(follow_redirects=True, timeout=TIMEOUT_SECONDS) as client:
+                release = _find_release(client, tag)
+                if not added_folder(tag := release["tag_name"]).is_dir():
+                    _install(client, release)
+        except (httpx2.HTTPError, ValueError, KeyError, tarfile.TarError) as error:
+            advice = "Check the tag and the network. If GitHub limits your requests, set GITHUB_TOKEN."
+            cause = str(error).partition("\n")[0]
+            raise AccessError(f"llama.cpp {tag} could not be fetched: {cause}", advice) from None
+    return tag, find_runtime(str(added_folder(tag)))
+
+
+def _find_release(client: httpx2.Client, tag: str) -> Release:
+    # Builds are marked as pre-releases, which GitHub's own `latest` passes over.
+    releases: list[Release] = (
+        _ask(client, RELEASES) if tag == LATEST else [_ask(client, f"{RELEASES}/tags/{tag}")]
+    )
+    for release in releases:
+        if TAG.fullmatch(release["tag_name"]) and _asset(release, _archive_name(release)):
+            return release
+    if tag.startswith("v") and (pointer := _asset(releases[0], BUILD_OF_VERSION)):
+        build = client.get(pointer["browser_download_url"]).raise_for_status().text.strip()
+        if re.fullmatch(r"b\d+", build):
+            return _find_release(client, build)
+    raise UsageError(
+        f"llama.cpp {tag} has no .tar.gz archive for {sys.platform} on {platform.machine()}.",
+        "Choose a newer tag, or build it and name the folder with --runtime.",
+    )
+
+
+def _ask(client: httpx2.Client, path: str) -> Any:
+    api, token = os.environ.get(API_VARIABLE, API), os.environ.get("GITHUB_TOKEN")
+    headers = {"Authorization": f"Bearer {token}"} if token and api == API else {}
+    return client.get(api + path, headers=headers).raise_for_status().json()
+
+
+def _archive_name(release: Release) -> str:
+    machine = MACHINES.get(platform.machine(), platform.machine())
+    return f"llama-{release['tag_name']}-bin-{SYSTEMS.get(sys.platform)}-{machine}.tar.gz"
+
+
+def _asset(release: Release, name: str) -> Mapping[str, Any] | None:
+    return next((asset for asset in release["assets"] if asset["name"] == name), None)
+
+
+def _install(client: httpx2.Client, release: Release) -> None:
+    """The folder appears whole, or not at all."""
+    name, target = _archive_name(release), added_folder(release["tag_name"])
+    asset = _asset(release, name) or {}
+    with scratch_folder(target.parent) as scratch:
+        archive = _download(client, asset["browser_download_url"], scratch / name)
+        if (digest := f"sha256:{hash_file(archive)}") != asset.get("digest"):
+            raise AccessError(
+                f"{name} has {digest}, and its release gives {asset.get('digest') or 'no digest'}.",
+                "Nothing was installed. Try again, or choose another tag.",
+            )
+        _unpack(archive, scratch / "runtime", lambda _: True)
+        source = _download(client, release["tarball_url"], scratch / "source.tar.gz")
+        _unpack(source, scratch / "runtime" / SOURCE_FOLDER, WANTED_SOURCE.fullmatch)
+        find_runtime(str(scratch / "runtime"))
+        (scratch / "runtime").rename(target)
+
+
+def _download(client: httpx2.Client, url: str, path: Path) -> Path:
+    with client.stream("GET", url) as response, path.open("wb") as file:
+        size = int(response.raise_for_status().headers.get("Content-Length", 0))
+        with step(f"Downloading {path.name}", size) as advance:
+            for data in response.iter_bytes():
+                advance(file.write(data))
+    return path
+
+
+def _unpack(archive: Path, folder: Path, is_wanted: Callable[[str], object]) -> None:
+    """Without the one folder that all its files are in."""
+
+    def placed(member: tarfile.TarInfo, destination: str) -> tarfile.TarInfo | None:
+        name = member.name.partition("/")[2]
+        return (
+            tarfile.data_filter(member.replace(name=name), destination) if name and is_wanted(name) else None
+        )
+
+    with tarfile.open(archive) as files:
+        files.extractall(folder, filter=placed)
