@@ -20,6 +20,8 @@ LIBRARY, GGML_LIBRARY, SERVER = f"libllama{SUFFIX}", f"libggml-base{SUFFIX}", "l
 LIBRARY_FOLDERS = (".", "lib", "lib64", "bin", "build/bin")
 # Where `ggufpress runtime add` puts a release's headers and converter.
 SOURCE_FOLDER = "source"
+# `make publish-RECIPE` builds this from the pin's source.
+PINNED_SERVER = Path(sys.prefix, "libexec", SERVER)
 VERSION_SECONDS = 120
 
 
@@ -118,8 +120,7 @@ def _pinned() -> Runtime:
         )
     package = Path(spec.origin).parent
     libraries, headers = package / "lib", package.parent / "include"
-    # `make publish-RECIPE` builds this one from the pin's source.
-    server = _first_file([Path(sys.prefix, "libexec", SERVER)])
+    server = _first_file([PINNED_SERVER])
     return Runtime(PIN, libraries / LIBRARY, libraries / GGML_LIBRARY, headers, headers, server)
 
 

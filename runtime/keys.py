@@ -1,5 +1,6 @@
 """Which keys libllama reads for a model. No function of it says so, but it refuses one of the wrong type."""
 
+from functools import cache
 from pathlib import Path
 
 from gguf.constants import GGUFValueType as Kind
@@ -8,6 +9,7 @@ from ..core.child import ChildFailed
 from ..core.files import scratch_folder
 from ..formats.header import Header, Metadata, Value, encode_header
 from .architectures import log_of_loading
+from .choice import current_runtime
 from .library import runtime_child
 
 
@@ -27,3 +29,13 @@ def keys_read(metadata: Metadata, candidates: Metadata) -> list[str]:
             if any(key in line and "error loading" in line for line in log.splitlines()):
                 read.append(key)
         return read
+
+
+def knows_key(key: str) -> bool:
+    """False only if libllama cannot read the key, as it does not so much as hold its name."""
+    return _holds(current_runtime().library, key)
+
+
+@cache
+def _holds(library: Path, text: str) -> bool:
+    return text.encode() in library.read_bytes()

@@ -3,6 +3,8 @@
 import os
 import shutil
 import sys
+from functools import cache
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -10,6 +12,7 @@ from hypothesis import settings
 
 from ggufpress.core.cache import cache_folder
 from ggufpress.hub import client
+from ggufpress.runtime import choice, install
 from support.loopback_hub import TOKEN, LoopbackHub
 from support.small_source import write_source
 
@@ -36,12 +39,13 @@ def source(tmp_path, monkeypatch):
 
 @pytest.fixture
 def bare_machine(monkeypatch):
-    """As after `make RECIPE` on a new machine: no torch and no llama-server. The gate is quicker so."""
+    """As after `make RECIPE` on a new machine: no torch, llama-server or Ollama. The gate is quicker so."""
     monkeypatch.setitem(sys.modules, "torch", None)
     folders = os.environ["PATH"].split(os.pathsep)
-    monkeypatch.setenv(
-        "PATH", os.pathsep.join(f for f in folders if not shutil.which("llama-server", path=f))
-    )
+    bare = [f for f in folders if not any(shutil.which(name, path=f) for name in ("llama-server", "ollama"))]
+    monkeypatch.setenv("PATH", os.pathsep.join(bare))
+    monkeypatch.setattr(install, "PINNED_SERVER", Path(os.devnull))
+    monkeypatch.setattr(choice, "_default", cache(install.find_runtime))
 
 
 @pytest.fixture

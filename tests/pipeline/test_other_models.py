@@ -1,11 +1,9 @@
-"""llama.cpp's script as a route for architectures and projectors, and a libllama of the user's own."""
+"""llama.cpp's script as a route for architectures and projectors."""
 
 import json
 import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -13,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from ggufpress import pipeline
 from ggufpress.formats.header_reader import read_header
 from ggufpress.formats.output import Output
-from ggufpress.runtime.library import runtime_version
+from ggufpress.runtime.install import find_runtime
 from support.parts import llama_cpp_tree, program
 from support.press import contents, run, run_json, statuses
 from support.small_source import ROWS, edit_json, write_tokenizer
@@ -112,40 +110,6 @@ def test_a_projector_is_loaded_before_it_is_published(tmp_path):
     assert b"results on images were not compared" in held["README.md"]
 
 
-def own_library(folder, monkeypatch, edit=lambda header: header):
-    packages = Path(find_spec("llama_cpp").origin).parents[1]
-    shutil.copytree(packages / "llama_cpp" / "lib", folder / "lib")
-    shutil.copytree(packages / "include", folder / "include")
-    header = folder / "include" / "llama.h"
-    header.write_text(edit(header.read_text()))
-    monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(folder / "lib"))
-
-
-def test_the_card_and_the_manifest_name_a_library_of_the_users_own(
-    source, tmp_path, monkeypatch, bare_machine
-):
-    own_library(
-        tmp_path, monkeypatch, lambda header: header + "\nLLAMA_API void llama_added(int x); // New.\n"
-    )
-    run("build", source, "--vocab-only", "--out", "out")
-    assert "libllama sha256:" in runtime_version()
-    assert all(
-        runtime_version() in (tmp_path / "out" / name).read_text() for name in ("README.md", "manifest.json")
-    )
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "named"),
-    [
-        ("bool vocab_only;", "bool first; bool vocab_only;", "llama_model_params"),
-        ("llama_tokenize(", "llama_tokenize(int first,", "llama_tokenize"),
-    ],
-)
-def test_a_library_with_another_interface_is_refused(source, tmp_path, monkeypatch, old, new, named):
-    own_library(tmp_path, monkeypatch, lambda header: header.replace(old, new))
-    assert named in run("check", source, expect=2).stderr
-
-
 def by_the_script(source, file):
     """The script knows no tiny vocabulary, so it is told that this one is GPT-2's."""
     tree = llama_cpp_tree()
@@ -183,3 +147,13 @@ def test_the_scripts_roberta_reranker_loads(tmp_path):
     found = {check.name: check for check in report.checks}
     for name in ("hyperparameters", "loads", "read_back", "quality"):
         assert found[name].status == "passed", found[name].summary
+
+
+def test_a_runtimes_own_converter_is_used_where_there_is_no_mapping(olmo2, source, tmp_path):
+    build = tmp_path / "build"
+    shutil.copytree(find_runtime("pin").library.parent, build / "bin")
+    (build / "CMakeCache.txt").write_text(f"llama.cpp_SOURCE_DIR:STATIC={llama_cpp_tree()}\n")
+    tools = [
+        run_json("convert", each, "--runtime", build, "--quant", "Q8_0")["tools"] for each in (olmo2, source)
+    ]
+    assert ["convert_hf_to_gguf.py" in each for each in tools] == [True, False]

@@ -39,6 +39,7 @@ CHANGES = {
 ELSEWHERE = {
     "source",
     "revision",
+    "runtime",
     "quants",
     "destination.to",
     "imatrix.file",

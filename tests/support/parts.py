@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from ggufpress.runtime.install import find_runtime
+
 ROOT = Path(__file__).parents[2]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -37,3 +39,18 @@ def hub_folder(repo, weights=True):
     patterns = [*SMALL_FILES, "model.safetensors"] if weights else SMALL_FILES
     other_formats = ["onnx/*", "openvino/*", "coreml/*", "runs/*"]
     return Path(snapshot_download(repo, allow_patterns=patterns, ignore_patterns=other_formats))
+
+
+@cache
+def other_runtime():
+    """The prefix of the llama-server on PATH. In CI that is conda-forge's build, which has BLAS."""
+    prefix = Path(program("llama-server")).resolve().parents[1]
+    return prefix if (prefix / "include" / "llama.h").is_file() else missing("llama.cpp with its headers")
+
+
+def copy_of_the_pin(libraries, headers, edit=lambda header: header):
+    """Its libraries and headers, laid out as the test wants them."""
+    pin = find_runtime("pin")
+    shutil.copytree(pin.library.parent, libraries, dirs_exist_ok=True)
+    shutil.copytree(pin.llama_headers, headers, dirs_exist_ok=True)
+    (headers / "llama.h").write_text(edit((headers / "llama.h").read_text()))

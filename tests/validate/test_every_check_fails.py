@@ -107,6 +107,7 @@ FAULTS = {
     "read_back": stored("blk.0.ffn_up.weight", bytes(1024)),
     "quality": tight_cap,
     "chat_stops": trained_and_endless,
+    "ollama": lambda subject, _: replace(subject, planned=False, modelfile="TEMPLATE {{ .Prompt }}"),
     "projector_loads": no_projector,
 }
 # These need a vocabulary with tags and markers.
@@ -131,8 +132,8 @@ def test_every_check_has_a_fault():
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_check_fails_only_with_its_fault(name, right, tmp_path):
-    if CHECKS[name].needs == "llama-server":
-        program("llama-server")
+    if CHECKS[name].needs in ("llama-server", "ollama"):
+        program(CHECKS[name].needs)
     assert "failed" not in statuses(name, right)
     assert statuses(name, FAULTS[name](right, tmp_path / right.path.name)) == {"failed"}
 

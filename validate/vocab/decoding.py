@@ -6,6 +6,7 @@ from ...core.tokenizer import Ids
 from ...runtime.vocab import Case
 from ..limits.added_tokens import special_by_spelling
 from ..limits.definition import RuntimeLimit
+from ..limits.older_builds import cleaned_spaces, shows_cleaned_spaces
 from ..limits.words import decoded_spaces
 from .judge import Judge, Verdicts
 
@@ -40,6 +41,8 @@ def _explain(judge: Judge, ids: Ids, decoded: str, wanted: str) -> tuple[Runtime
         ours, theirs = judge.ids([Case(decoded), Case(wanted)])
         if ours == theirs:
             return (decoded_spaces,)
+    if shows_cleaned_spaces(pair, decoded, wanted):
+        return (cleaned_spaces,)
     # A plain token that was made special is printed as it is spelled, ▁ and all.
     rest = [token for token in ids if token not in pair.retyped[True]]
     if rest != ids and judge.runtime.detokenize([rest]) == judge.reference.tokenizer.decode([rest]):

@@ -6,11 +6,12 @@ import pytest
 from gguf.constants import TokenType
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import AddedToken, Tokenizer, normalizers
+from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 
 from ggufpress.convert.vocab.pre_tokenizers import BY_NAME
-from ggufpress.formats.vocab import MODEL, NAME, PRE, PREFIX, TYPES, TokenRoles, id_key
+from ggufpress.formats.vocab import MERGES, MODEL, NAME, PRE, PREFIX, TYPES, TokenRoles, id_key
 from ggufpress.runtime.vocab import Case, VocabRuntime
+from ggufpress.validate.vocab.choose import choose_vocab
 from ggufpress.validate.vocab.probes import ProbeOptions
 from support import trained
 from support.parts import GPT2, SMOLLM2, hub_folder, llama_cpp_tree
@@ -183,3 +184,15 @@ def test_an_override_is_written_and_still_judged(tmp_path):
         "token_ids": True,
         "round_trip": True,
     }
+
+
+def test_gemma_4_gets_the_tokenizer_that_ollama_leaves_alone(tmp_path):
+    tokenizer = trained.sentencepiece_as_json(trained.sentencepiece_model(add_dummy_prefix=False))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    with open_vocab(trained.save(tokenizer, tmp_path / "source"), tmp_path) as vocab:
+        choice = choose_vocab(vocab.source, name="model", architecture="gemma4", rows=None, vocab_only=True)
+        assert (choice.metadata[MODEL].data, bool(choice.metadata[MERGES].data)) == ("gemma4", True)
+        assert not failures(vocab.check(choice.metadata))

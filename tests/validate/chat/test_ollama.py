@@ -1,0 +1,92 @@
+"""The real Ollama, with the Modelfile that a build writes."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from ggufpress.formats.output import Output
+from ggufpress.hub.files import open_repository
+from ggufpress.pipeline.commands.build import convert
+from ggufpress.pipeline.options import Options
+from ggufpress.pipeline.source import resolve
+from ggufpress.runtime.ollama import running_ollama
+from ggufpress.text.chat.conversations import user
+from support.chats import upstream_template
+from support.gate import checks_of
+from support.parts import SMOLLM2, program
+from support.press import UNPROVED, run
+from support.small_source import TEMPLATE, edit_json
+
+
+def judged(source, folder, edit=lambda modelfile: modelfile):
+    program("ollama")
+    convert(source, quants=["Q8_0"], out=folder)
+    output, modelfile = Output("Q8_0", tuple(folder.glob("*.gguf"))), edit((folder / "Modelfile").read_text())
+    with resolve(source, Options(threads=1)).open_subject(folder) as subject:
+        return checks_of(replace(subject, modelfile=modelfile).with_outputs([output]), "generation")["ollama"]
+
+
+def test_smollm2_gets_its_system_prompt_and_fails_without_that_line(tmp_path):
+    right = judged(SMOLLM2, tmp_path)
+    assert (right.status, right.figures["other_ids"]) == ("limited", 0)
+    assert all("tool" in name for name in right.figures["other_prompts"])
+    [gguf], modelfile = tmp_path.glob("*.gguf"), (tmp_path / "Modelfile").read_text()
+    with running_ollama(gguf, modelfile, tmp_path, context=512, threads=1) as ollama:
+        assert ollama.prompt_tokens({"messages": [user("What is the capital of France?")]}) == 37
+    assert judged(SMOLLM2, tmp_path, lambda text: re.sub("SYSTEM .*", "", text)).status == "failed"
+    bare = judged(SMOLLM2, tmp_path, lambda _: None)
+    assert (bare.status, "one question" in bare.figures["other_prompts"]) == ("limited", True)
+
+
+HOSTILE = '{{ \'<|im_start|>say """ {{ .Prompt }} \\r\\\\ "\' }}' + TEMPLATE
+TEMPLATES = (
+    "Qwen-Qwen3-0.6B",
+    "Qwen-Qwen2.5-7B-Instruct",
+    "google-gemma-2-2b-it",
+    "microsoft-Phi-3.5-mini-instruct",
+)
+
+
+@pytest.mark.parametrize("name", [*TEMPLATES, None])
+def test_plain_chats_get_the_sources_prompt(name, source, tmp_path):
+    edit_json(source / "tokenizer_config.json", chat_template=upstream_template(name) if name else HOSTILE)
+    check = judged(source, tmp_path / "out")
+    assert check.status in ("passed", "limited"), check.examples
+    assert {"one question", "two turns", "four turns", "code"}.isdisjoint(check.figures["other_prompts"])
+
+
+def test_what_no_modelfile_mends_is_on_the_card_and_does_not_block(source):
+    program("ollama")
+    counting = TEMPLATE.replace("m.role +", "m.role + loop.index | string +")
+    edit_json(source / "tokenizer_config.json", chat_template=counting)
+    run("build", source, "--quant", "Q8_0", "--out", "out")
+    assert "TEMPLATE" not in Path("out/Modelfile").read_text()
+    beside = Path("out/README.md").read_text().partition("ollama create")[2].partition("##")[0]
+    assert re.search(r"Ollama \d.* prompt for 0 of \d+ conversations", beside)
+
+
+def test_the_hub_gets_three_files_and_an_edited_modelfile_stays(hub, source, bare_machine):
+    default = "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind.<|im_end|>\n{% endif %}"
+    edit_json(source / "tokenizer_config.json", chat_template=default + TEMPLATE)
+    run(
+        "publish",
+        source,
+        "--quant",
+        "Q8_0",
+        "--out",
+        "out",
+        "--to",
+        "hf://lab/small-GGUF",
+        "--waive",
+        UNPROVED,
+    )
+    files = open_repository("lab/small-GGUF")
+    assert (files.read("system"), b"{{ .System }}" in files.read("template")) == (b"Be kind.", True)
+    assert json.loads(files.read("params")) == {"stop": ["<|im_end|>"], "temperature": 0.6, "top_k": 20}
+
+    Path("out/Modelfile").write_text(mine := Path("out/Modelfile").read_text() + "PARAMETER num_ctx 900\n")
+    assert "Modelfile in out is yours" in run("build", source, "--quant", "Q4_0", "--out", "out").stderr
+    assert Path("out/Modelfile").read_text() == mine
