@@ -17,7 +17,7 @@ REQUIREMENTS := $(BIN)/python -c 'import sys, tomllib; \
 ifdef RUNTIME
 export GGUFPRESS_RUNTIME := $(RUNTIME)
 endif
-JUDGE := $(if $(GGUFPRESS_RUNTIME),$(VENV)/.base,$(VENV)/.pin)
+JUDGE := $(if $(GGUFPRESS_RUNTIME),,$(VENV)/.pin) $(VENV)/.base
 ENGINE := $(if $(GGUFPRESS_RUNTIME),,$(VENV)/libexec/llama-server)
 
 # Every child process would otherwise compile its modules anew.
@@ -84,16 +84,18 @@ lint: $(VENV)/.lint
 	MYPYPATH=.cache/namespace $(BIN)/mypy $(PACKAGES:%=-p ggufpress.%)
 	PYTHONPATH=.cache/namespace $(BIN)/lint-imports --no-cache
 
-$(VENV)/.base: pyproject.toml constraints.txt
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11, 4) and "Python 3.11.4 or later is needed: set PYTHON.")'
-	@echo 'Setting up $(VENV).' >&2
 	@$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo 'Setting up $(VENV).' >&2
 	@$(REQUIREMENTS) > $@.txt
 	@$(INSTALL) --requirement $@.txt >&2
 	@$(INSTALL) --no-deps --editable . >&2
 	@touch $@
 
-$(VENV)/.pin: $(VENV)/.base
+$(VENV)/.pin: constraints.txt | $(BIN)/pip
 	@$(INSTALL) --no-deps --only-binary :all: --no-index --find-links '$(WHEELS)' --timeout 5 --retries 0 '$(PIN)' 2>/dev/null || { \
 	  command -v $(firstword $(CXX)) >/dev/null || { \
 	    echo 'llama-cpp-python has no wheel within reach, and no C++ compiler ($(CXX)) was found to build it.' >&2; \

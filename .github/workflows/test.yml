@@ -27,3 +27,15 @@ jobs:
           path: ~/.cache/huggingface/hub
           key: test-models-${{ hashFiles('recipes/*.toml') }}
       - run: .ci/run
+
+  # The programs that .ci/run installs are for Linux, so this runs what differs by system, and one real build.
+  macos:
+    runs-on: macos-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/prepare
+      - run: make test ARGS='tests/core tests/text/chat tests/runtime/test_model.py tests/runtime/test_install.py'
+      - run: make smollm2-135m-instruct

@@ -49,7 +49,7 @@ def first_encoding(tokenizer: Tokenizer, table: TokenizerTable, architecture: st
     strip_accents = bert.get("lowercase") if bert.get("strip_accents") is None else bert["strip_accents"]
     wordpiece = definition.kind == "wordpiece"
     suggested = Encoding(
-        pre=GEMMA4 if architecture == GEMMA4 and definition.kind == "spm_bpe" else None,
+        pre=_gemma4_pre(tokenizer) if architecture == GEMMA4 and definition.kind == "spm_bpe" else None,
         strip=_strip_switch(definition, table),
         add_sep=wordpiece or all(tokenizer.framing),
         # For WordPiece this only keeps a space from the start of decoded text.
@@ -64,6 +64,11 @@ def first_encoding(tokenizer: Tokenizer, table: TokenizerTable, architecture: st
         include={field.name for field in fields(Encoding)}, exclude_none=True
     )
     return replace(suggested, **chosen)
+
+
+def _gemma4_pre(tokenizer: Tokenizer) -> str:
+    """Both split alike. Under its own name llama.cpp always adds BOS, which the chat models do not."""
+    return GEMMA4 if tokenizer.framing[0] else "sarvam-moe"
 
 
 def other_flags(encoding: Encoding, definition: Definition, table: TokenizerTable) -> list[dict[str, Any]]:

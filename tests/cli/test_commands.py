@@ -3,6 +3,7 @@ import pty
 import subprocess
 import sys
 from importlib.metadata import version
+from zipfile import ZipFile
 
 import click
 import pytest
@@ -94,14 +95,25 @@ def test_a_terminal_gets_progress_bars(source):
     assert "━".encode() in shown and b"headers..." not in shown
 
 
-def test_make_names_a_missing_compiler_before_it_makes_anything(tmp_path):
-    result = subprocess.run(
-        ["make", "gpt2", "CXX=no-such-compiler", f"VENV={tmp_path}/venv"],
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-    )
-    assert (result.returncode, "No C++ compiler" in result.stderr, list(tmp_path.iterdir())) == (2, True, [])
+def test_make_needs_a_compiler_only_where_it_finds_no_wheel(tmp_path):
+    def make(*arguments):
+        options = ["CXX=no-such-compiler", f"VENV={tmp_path}/venv", f"WHEELS={tmp_path}", "RUNTIME="]
+        return subprocess.run(["make", *options, *arguments], cwd=ROOT, capture_output=True, text=True)
+
+    result = make("gpt2")
+    assert (result.returncode, "no C++ compiler" in result.stderr) == (2, True)
+    assert not (tmp_path / "venv" / ".base").exists()
+    assert ".pin" not in make("--dry-run", "gpt2", "RUNTIME=own").stdout
+
+    pinned = version("llama-cpp-python")
+    with ZipFile(tmp_path / f"llama_cpp_python-{pinned}-py3-none-any.whl", "w") as wheel:
+        info = f"llama_cpp_python-{pinned}.dist-info"
+        wheel.writestr(
+            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: llama_cpp_python\nVersion: {pinned}\n"
+        )
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{info}/RECORD", "")
+    assert make(f"{tmp_path}/venv/.pin").returncode == 0
 
 
 def test_make_alone_lists_the_recipes():

@@ -17,6 +17,7 @@ from support.press import GGUFPRESS, contents, run, run_json, start, statuses
 from support.small_source import edit_json, write_source
 
 FILES = {
+    "Modelfile",
     "README.md",
     "manifest.json",
     "report.json",

@@ -16,12 +16,13 @@ from support.press import run_json, tensor_bytes
 
 GOLDEN = {
     ("header", 1): "2d874b7435a4bb39",
+    ("header", 2): "2d874b7435a4bb39",
     ("tensors", 1): "e6e27e1a533578c8",
     ("imatrix", 1): "6041cde5fba3a01e",
     ("gate", 1): "8d5ae9ef8b9af86d",
-    ("gate", 11): "ab66f20db199108a",
+    ("gate", 12): "d74109c5b15fc181",
     ("card", 1): "291d2435c4e76446",
-    ("card", 2): "6b36fac6d35a6fac",
+    ("card", 2): "4b495f426621ba5f",
 }
 
 

@@ -133,6 +133,12 @@ def test_batches_stay_within_the_smallest_disk_that_check_names(hub, source, bar
         for quant in ("F32", "BF16", "F16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K")
         for word in ("--quant", quant)
     ]
+    deep = run_json("check", source, *quants)["smallest_disk"]
+    assert (
+        "smallest disk that works"
+        in publish(source, *quants, "--to", "place", "--max-disk", deep - 1, expect=2).stderr
+    )
+    quants += ["--quality-tokens", "256"]
     forecast = run_json("check", source, *quants)
     limit, peak, done = forecast["smallest_disk"], 0, threading.Event()
     assert limit < sum(forecast["files"].values())

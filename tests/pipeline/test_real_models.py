@@ -26,6 +26,7 @@ def test_smollm2_passes_every_check_and_answers(smollm2):
     assert {name for name, status in statuses(report).items() if status != "passed"} <= {
         "token_ids",
         "chat_server",
+        "ollama",
     }
     assert figures(report, "token_ids")["probes"] >= 3000
     question = [{"role": "user", "content": "What is the capital of France?"}]

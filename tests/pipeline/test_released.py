@@ -24,9 +24,9 @@ def test_no_command_option_or_part_of_the_api_is_lost():
     assert sorted(set(promised) - set(promises())) == []
 
 
-def test_nothing_but_the_newer_gate_makes_the_release_stale(published):
+def test_no_tensor_of_the_release_is_stale(published):
     [task] = run_json("watch", "small")["stale"]
-    assert task["reasons"] == ["Q8_0, Q4_0: this ggufpress has another gate, so it runs again"]
+    assert task["reasons"] == ["Q8_0, Q4_0: this ggufpress writes other headers, so headers are rewritten"]
 
 
 def test_publishing_over_it_keeps_every_gguf_file_as_it_is(published):

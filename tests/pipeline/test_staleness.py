@@ -9,6 +9,7 @@ import pytest
 
 from ggufpress.convert.quantize import write
 from ggufpress.pipeline.release import inputs
+from ggufpress.runtime.install import Runtime
 from support.parts import ROOT
 from support.press import contents, run, run_json
 from support.small_source import TEMPLATE, edit_json, write_source
@@ -164,7 +165,7 @@ def test_a_release_that_changes_no_stage_redoes_nothing_and_a_new_runtime_the_ga
     manifest["tools"]["ggufpress"] = "0.0.1"
     hub.put(REPO, {"manifest.json": json.dumps(manifest)})
     assert not maintainer.why()
-    monkeypatch.setattr(inputs, "runtime_version", lambda: "llama-cpp-python 9")
+    monkeypatch.setattr(Runtime, "name", "llama-cpp-python 9")
     assert maintainer.why() == "Q8_0, Q4_0: the runtime's version changed, so the gate runs again"
 
 

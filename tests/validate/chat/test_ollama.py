@@ -55,7 +55,7 @@ def test_plain_chats_get_the_sources_prompt(name, source, tmp_path):
     edit_json(source / "tokenizer_config.json", chat_template=upstream_template(name) if name else HOSTILE)
     check = judged(source, tmp_path / "out")
     assert check.status in ("passed", "limited"), check.examples
-    assert {"one question", "two turns", "four turns", "code"}.isdisjoint(check.figures["other_prompts"])
+    assert {"one question", "two turns", "four turns", "digits"}.isdisjoint(check.figures["other_prompts"])
 
 
 def test_what_no_modelfile_mends_is_on_the_card_and_does_not_block(source):

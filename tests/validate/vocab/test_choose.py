@@ -6,7 +6,7 @@ import pytest
 from gguf.constants import TokenType
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import AddedToken, Tokenizer, decoders, normalizers
+from tokenizers import AddedToken, Tokenizer, decoders, normalizers, processors
 
 from ggufpress.convert.vocab.pre_tokenizers import BY_NAME
 from ggufpress.formats.vocab import MERGES, MODEL, NAME, PRE, PREFIX, TYPES, TokenRoles, id_key
@@ -186,13 +186,16 @@ def test_an_override_is_written_and_still_judged(tmp_path):
     }
 
 
-def test_gemma_4_gets_the_tokenizer_that_ollama_leaves_alone(tmp_path):
+@pytest.mark.parametrize(("adds_bos", "model"), [(True, "gemma4"), (False, "gpt2")])
+def test_gemma_4_gets_a_tokenizer_that_ollama_leaves_alone(adds_bos, model, tmp_path):
     tokenizer = trained.sentencepiece_as_json(trained.sentencepiece_model(add_dummy_prefix=False))
     tokenizer.normalizer = normalizers.Replace(" ", "▁")
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     )
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     with open_vocab(trained.save(tokenizer, tmp_path / "source"), tmp_path) as vocab:
         choice = choose_vocab(vocab.source, name="model", architecture="gemma4", rows=None, vocab_only=True)
-        assert (choice.metadata[MODEL].data, bool(choice.metadata[MERGES].data)) == ("gemma4", True)
+        assert (choice.metadata[MODEL].data, bool(choice.metadata[MERGES].data)) == (model, True)
         assert not failures(vocab.check(choice.metadata))
