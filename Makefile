@@ -25,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: help install install-reference test lint bench conformance mutants watch republish $(RECIPES) $(RECIPES:%=publish-%)
+.PHONY: help install install-reference test lint bench bench-quality conformance mutants watch republish $(RECIPES) $(RECIPES:%=publish-%)
 .DELETE_ON_ERROR:
 
 help:
@@ -35,6 +35,7 @@ help:
 	@echo 'make install, install-reference  only set up $(VENV), without torch or with it'
 	@echo 'make test, make lint             run the tests; run ruff, mypy and the layer check'
 	@echo 'make bench                       measure against the tools of llama.cpp'
+	@echo 'make bench-quality               measure KL against that of llama-quantize'
 	@echo 'make conformance TOKENIZERS=DIR  gate each tokenizer in a folder'
 	@echo 'make mutants                     plant faults, and count those that the gate catches'
 	@echo 'RUNTIME=DIR builds and judges with a llama.cpp of your own, and compiles nothing.'
@@ -67,6 +68,9 @@ bench: $(VENV)/.pin $(VENV)/.reference .cache/llama.cpp
 	$(MAKE) install VENV=.cache/bench-venv
 	$(BIN)/python benchmarks/convert.py .cache/llama.cpp .cache/bench-venv/bin/ggufpress $(ARGS)
 	$(BIN)/python benchmarks/count.py
+
+bench-quality: $(JUDGE)
+	$(BIN)/python benchmarks/quality.py $(ARGS)
 
 conformance: $(VENV)/.pin $(VENV)/.test .cache/llama.cpp
 	@test -n "$$TOKENIZERS" || { echo 'Name a folder of tokenizers: make conformance TOKENIZERS=DIR' >&2; exit 2; }

@@ -65,7 +65,7 @@ QUANT = click.option(
     metavar="Q",
     multiple=True,
     shell_complete=_complete_quant,
-    help="A quant to make; repeat for more.  [default: the recipe's, else Q8_0 and Q4_K_M]",
+    help="A quant, or the ladder short, medium or full; repeat for more.  [default: the recipe's, else Q8_0 and Q4_K_M]",
 )
 ADOPT = flag("--adopt", "Replace files of the same name that no manifest of ggufpress lists.")
 PRUNE = flag("--prune", "Remove quants that are no longer asked for.")
@@ -131,6 +131,12 @@ BUILD_OPTIONS = (
     click.option("--out", type=FOLDER, help="The build folder.  [default: dist/<name>]"),
     flag("--vocab-only", "Write one GGUF with no tensors."),
     click.option("--imatrix", type=FILE, help="An importance matrix in one of llama.cpp's formats."),
+    flag("--sample-calibration", "Have the model write a calibration text, alone or beside --calibration."),
+    click.option(
+        "--rounding",
+        type=click.Choice(["ggml", "compensated"]),
+        help="compensated gives less error at the same size, and takes longer.  [default: ggml]",
+    ),
     click.option("--calibration", type=FILE, help="A text to compute an importance matrix from."),
     click.option("--split-size", metavar="SIZE", help="The largest shard, such as 40G.  [default: 200G]"),
     click.option(

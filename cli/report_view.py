@@ -46,6 +46,8 @@ def _show_qualities(qualities: Sequence[findings.Quality], stderr: bool) -> None
         for q in qualities
     ]
     show_table(["Quant", "Size>", *(f"{title}>" for title in columns)], rows, stderr=stderr)
+    for quant, smaller in findings.beaten_quants(qualities).items():
+        say(f"{smaller} is smaller than {quant}, and has a lower KL.", stderr=stderr)
 
 
 def _show_example(check: Check, example: Example, stderr: bool) -> None:

@@ -1,5 +1,6 @@
 """Views of a report that the terminal, the card and the report page share."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -113,6 +114,20 @@ def qualities(report: Report) -> list[Quality]:
             baseline, tokens = str(figures.get("baseline", "")), figures.get("tokens", 0)
             found.append(Quality(quant, size, baseline, _measures(figures), tokens, by_text))
     return sorted(found, key=lambda quality: -quality.size)
+
+
+def beaten_quants(qualities: Sequence[Quality]) -> dict[str, str]:
+    """Each quant whose KL a smaller one undercuts by two standard errors, and the smallest such."""
+
+    def beats(small: Quality, large: Quality) -> bool:
+        if small.size >= large.size or (small.tokens, small.baseline) != (large.tokens, large.baseline):
+            return False
+        error = math.hypot(small.measures["kl_standard_error"], large.measures["kl_standard_error"])
+        return small.measures["kl"] + 2 * error < large.measures["kl"]
+
+    measured = [q for q in qualities if "kl_standard_error" in q.measures and q.quant != q.baseline]
+    measured.sort(key=lambda quality: -quality.size)
+    return {large.quant: small.quant for large in measured for small in measured if beats(small, large)}
 
 
 def _measures(figures: Mapping[str, Any]) -> dict[str, float]:

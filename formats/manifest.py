@@ -10,6 +10,7 @@ from ..core.documents import read_json
 from ..core.errors import SourceError, UsageError
 from ..core.source import SourceFiles
 from .ollama import OllamaSettings
+from .quants import FILE_TYPES, Rounding
 from .report import Record, Report
 
 MANIFEST = "manifest.json"
@@ -32,6 +33,7 @@ class FileEntry(Record):
     """`inputs` are hashes of what the file is made from, by name. Shards of one quant share them.
 
     Two files with the same `basis` agree in every tensor that has the same type and derivation.
+    `types` is a hash of the type of each of its quant's tensors.
     """
 
     name: str
@@ -41,6 +43,8 @@ class FileEntry(Record):
     quant: str | None = None
     inputs: Hashes = {}
     basis: str | None = None
+    rounding: Rounding = "ggml"
+    types: str | None = None
     verdict: Verdict | None = None
 
     @field_validator("name")
@@ -78,6 +82,17 @@ class Manifest(Record):
 
     def with_role(self, *roles: Role) -> tuple[FileEntry, ...]:
         return tuple(entry for entry in self.files if entry.role in roles)
+
+    @property
+    def repeated_quants(self) -> dict[str, str]:
+        """Each quant that holds the very tensors of another, and that other."""
+        first: dict[object, str] = {}
+        repeated = {}
+        for quant in sorted(self.quants, key=lambda quant: quant not in FILE_TYPES):
+            entry = self.of_quant(quant)[0]
+            if entry.types and (original := first.setdefault((entry.basis, entry.types), quant)) != quant:
+                repeated[quant] = original
+        return repeated
 
     @property
     def suggested_quant(self) -> str | None:

@@ -1,5 +1,8 @@
 """The names of llama.cpp's mixes: what `--quant` accepts and what file names end with."""
 
+from collections.abc import Iterable
+from typing import Literal
+
 from gguf.constants import LlamaFileType
 
 from ..core.errors import UsageError, did_you_mean
@@ -13,7 +16,28 @@ FILE_TYPES = {
 } | {"Q2_0": 41}
 ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 UNQUANTIZED = ("F32", "F16", "BF16")
+# llama-quantize refuses these without an importance matrix.
+NEED_IMATRIX = ("Q2_K_S", "IQ3_XS", "IQ3_XXS", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S")
+# The usual larger mixes: a standard one, with its embedding and output head in Q8_0.
+LARGE_MIXES = {
+    "Q6_K_L": "Q6_K",
+    "Q5_K_L": "Q5_K_M",
+    "Q4_K_L": "Q4_K_M",
+    "Q3_K_XL": "Q3_K_L",
+    "Q2_K_L": "Q2_K",
+}
+LARGE_MIX_TYPES = {r"^(token_embd|output)\.weight": "Q8_0"}
+LADDERS = {
+    "SHORT": "Q8_0 Q6_K Q5_K_M Q4_K_M Q3_K_M",
+    "MEDIUM": "Q8_0 Q6_K Q5_K_M Q5_K_S Q4_K_M Q4_K_S Q4_0 IQ4_XS Q3_K_L Q3_K_M Q3_K_S Q2_K",
+    "FULL": "BF16 Q8_0 Q6_K_L Q6_K Q5_K_L Q5_K_M Q5_K_S Q4_K_L Q4_K_M Q4_1 Q4_K_S Q4_0 IQ4_NL IQ4_XS "
+    "Q3_K_XL Q3_K_L Q3_K_M IQ3_M Q3_K_S IQ3_XS IQ3_XXS Q2_K_L Q2_K IQ2_M",
+}
 DEFAULT_QUANTS = ("Q8_0", "Q4_K_M")
+
+Rounding = Literal["ggml", "compensated"]
+# A header has this key only if the rounding is not ggml's.
+ROUNDING_KEY = "quantize.rounding"
 
 
 def quant_name(typed: str, own_mixes: tuple[str, ...] = ()) -> str:
@@ -26,3 +50,11 @@ def quant_name(typed: str, own_mixes: tuple[str, ...] = ()) -> str:
             f"{typed!r} is not a quant.", f"{did_you_mean(name, known)}The quants are {', '.join(known)}."
         )
     return name
+
+
+def quant_names(typed: Iterable[str], own_mixes: tuple[str, ...]) -> tuple[str, ...]:
+    """Once each in standard spelling, with a ladder's quants in its place. A mix of one's own wins."""
+    mixes = tuple(dict.fromkeys([*own_mixes, *LARGE_MIXES]))
+    ladders = {name: quants.split() for name, quants in LADDERS.items() if name not in mixes}
+    names = (name for word in typed for name in ladders.get(word.strip().upper(), [word]))
+    return tuple(dict.fromkeys(quant_name(name, mixes) for name in names))

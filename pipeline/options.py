@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from ..core.errors import UsageError, did_you_mean
+from ..formats.quants import Rounding
 from ..recipes.table import parse_size
 
 PathLike = str | os.PathLike[str]
@@ -41,6 +42,8 @@ class BuildOptions(ValidateOptions, total=False):
     kernels: Literal["numba", "ggml"]
     imatrix: PathLike
     calibration: PathLike
+    sample_calibration: bool
+    rounding: Rounding
     split_size: int | str
     llama_cpp: PathLike
     llama_cpp_python: PathLike
@@ -105,6 +108,8 @@ class Options:
     kernels: Literal["numba", "ggml"] = "numba"
     imatrix: Path | None = None
     calibration: Path | None = None
+    sample_calibration: bool = False
+    rounding: Rounding | None = None
     split_size: int | str | None = None
     llama_cpp: Path | None = None
     llama_cpp_python: Path | None = None

@@ -202,7 +202,12 @@ def _with_options(recipe: Recipe, options: Options) -> Recipe:
         return {key: value for key, value in keys.items() if value}
 
     data = recipe.model_dump(exclude_unset=True)
-    data |= given(revision=options.revision, split_size=options.split_size, memory=options.memory)
+    data |= given(
+        revision=options.revision,
+        split_size=options.split_size,
+        memory=options.memory,
+        rounding=options.rounding,
+    )
     data["quants"] = recipe.quant_names(tuple(options.quants))
     tables = {
         "waivers": dict(options.waivers),
@@ -210,8 +215,14 @@ def _with_options(recipe: Recipe, options: Options) -> Recipe:
         "llama_cpp": given(tree=options.llama_cpp, python=options.llama_cpp_python),
         "destination": given(private=options.private, allow_public=options.allow_public),
     }
-    if options.imatrix or options.calibration:  # Either one replaces both of the recipe's.
-        tables["imatrix"] = {"file": options.imatrix, "calibration": options.calibration}
+    if (
+        options.imatrix or options.calibration or options.sample_calibration
+    ):  # Any of them replaces the recipe's.
+        tables["imatrix"] = {
+            "file": options.imatrix,
+            "calibration": options.calibration,
+            "sample": options.sample_calibration,
+        }
     for name, keys in tables.items():
         data[name] = data.get(name, {}) | keys
     return parse_recipe(data, "options")

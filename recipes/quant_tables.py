@@ -48,17 +48,24 @@ class MixTable(Table):
 
 
 class ImatrixTable(Table):
-    """`[imatrix]`: a matrix to read, or a text to compute one from, in at most `chunks` runs of the model."""
+    """`[imatrix]`: a matrix to read, or a text to compute one from, in at most `chunks` runs of the model.
+
+    With `sample`, the model writes a text itself. It also does so unasked, if a quant needs a matrix.
+    """
 
     file: Annotated[RecipePath | None, Stale("imatrix", "calibration")] = None
     calibration: Annotated[RecipePath | None, Stale("imatrix", "calibration")] = None
+    sample: Annotated[bool, Stale("imatrix")] = False
+    sampled_tokens: Annotated[int, Stale("imatrix")] = Field(16384, ge=256)
     chunk_tokens: Annotated[int, Stale("imatrix", "calibration")] = Field(512, ge=32)
     chunks: Annotated[int | None, Stale("imatrix", "calibration")] = Field(None, ge=1)
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if self.file and self.calibration:
-            raise ValueError("give either file or calibration, not both")
+        if self.file and (self.calibration or self.sample):
+            raise ValueError(
+                f"give either file or {'calibration' if self.calibration else 'sample'}, not both"
+            )
         return self
 
 

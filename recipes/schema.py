@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
 
 from ..core.errors import UsageError
-from ..formats.quants import ALIASES, DEFAULT_QUANTS, FILE_TYPES, quant_name
+from ..formats.quants import ALIASES, DEFAULT_QUANTS, FILE_TYPES, Rounding, quant_names
 from .chat_tables import ChatTable, InfillTable
 from .quant_tables import ImatrixTable, MixTable, QualityTable
 from .table import NOTHING_STALE, RecipePath, RuntimePlace, Size, Stale, Table
@@ -59,6 +59,7 @@ class Recipe(Table):
     name: Annotated[Words | None, Stale("header", "metadata")] = None
     mixes: Annotated[dict[str, MixTable], Stale("tensors", "mix")] = {}
     quants: Annotated[tuple[str, ...], Field(min_length=1), Stale("tensors", "files")] = DEFAULT_QUANTS
+    rounding: Annotated[Rounding, Stale("tensors")] = "ggml"
     split_size: Annotated[Size | None, Stale("header", "layout")] = None
     bare_first_shard: Annotated[bool, Stale("header", "layout")] = False
     memory: Annotated[Size | None, Stale("verdict", "thresholds")] = None
@@ -80,7 +81,7 @@ class Recipe(Table):
 
     def quant_names(self, typed: tuple[str, ...] | None = None) -> tuple[str, ...]:
         """The recipe's quants, or those typed in their place, once each in standard spelling."""
-        return tuple(dict.fromkeys(quant_name(name, tuple(self.mixes)) for name in typed or self.quants))
+        return quant_names(typed or self.quants, tuple(self.mixes))
 
     @field_validator("mixes")
     @classmethod
@@ -109,6 +110,8 @@ class Recipe(Table):
             )
         if self.watch and self.imatrix.file:
             raise ValueError("imatrix.file fits one model; a recipe that watches needs imatrix.calibration")
+        if self.rounding == "compensated" and self.imatrix.file:
+            raise ValueError("compensated rounding needs a calibration text, which a matrix's file is not")
         try:
             self.quant_names()
             for bound in self.quality.bounds.values():

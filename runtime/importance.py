@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..core.errors import SourceError
 from ..formats.imatrix import Activations
+from ..formats.moments import Moments
 from .batch import Step, evaluate
 from .ggml import Floats
 from .library import context_params, llama, model_params
@@ -101,10 +102,39 @@ def _add_squares(name: str, matrices: int, matrix: int, rows: Floats) -> None:
     _counts.setdefault(name, np.zeros(matrices, np.int64))[matrix] += len(rows)
 
 
-def start(path: Path, names: Collection[str], text: str, chunk_tokens: int, threads: int) -> list[int]:
+class _MomentCollector:
+    """Sums the squares, and adds to the second moments. Inputs that two tensors share are multiplied once."""
+
+    def __init__(self, moments: Moments) -> None:
+        self.moments = moments
+        self.owners: dict[str, str] = {}
+        self.latest: tuple[str, Floats] | None = None
+
+    def __call__(self, name: str, matrices: int, matrix: int, rows: Floats) -> None:
+        _add_squares(name, matrices, matrix, rows)
+        if name not in self.owners:
+            shared = matrices == 1 and self.latest and np.array_equal(self.latest[1], rows)
+            self.owners[name] = self.latest[0] if self.latest and shared else name
+            self.latest = (self.owners[name], rows.copy()) if matrices == 1 else None
+        if self.owners[name] == name:
+            self.moments.add(name, matrix, rows)
+        else:
+            self.moments.share(name, self.owners[name], matrix)
+
+
+def start(
+    path: Path,
+    names: Collection[str],
+    text: str,
+    chunk_tokens: int,
+    threads: int,
+    moments: Moments | None = None,
+) -> list[int]:
     """Load the model to watch the tensors in `names`, and tokenize `text`, parsing special tokens."""
     global _collector
-    _collector = _Collector(path, names, chunk_tokens, threads, _add_squares)
+    _collector = _Collector(
+        path, names, chunk_tokens, threads, _MomentCollector(moments) if moments else _add_squares
+    )
     data = text.encode()
     count = abs(llama().llama_tokenize(_collector.vocab, data, len(data), None, 0, True, True))
     ids = (llama().llama_token * count)()

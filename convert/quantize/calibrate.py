@@ -10,6 +10,7 @@ from ...core.files import scratch_folder
 from ...formats.header import Header, Metadata
 from ...formats.imatrix import ImportanceMatrix
 from ...formats.mapped import MappedModel
+from ...formats.moments import Moments
 from ...recipes.quant_tables import ImatrixTable
 from ...runtime import importance
 from ...runtime.library import runtime_child
@@ -20,10 +21,20 @@ FEWEST_TOKENS = 32
 
 
 def compute_imatrix(
-    model: MappedModel, vocab: Metadata, text: str, table: ImatrixTable, *, scratch: Path, threads: int
+    model: MappedModel,
+    vocab: Metadata,
+    text: str,
+    table: ImatrixTable,
+    *,
+    scratch: Path,
+    threads: int,
+    moments: Moments | None = None,
 ) -> ImportanceMatrix:
-    """As llama-imatrix with `--parse-special`. It needs room in `scratch` for the unquantized model."""
-    dataset = table.calibration.name if table.calibration else "calibration"
+    """As llama-imatrix with `--parse-special`. It needs room in `scratch` for the unquantized model.
+
+    The same pass fills `moments`.
+    """
+    dataset = table.calibration.name if table.calibration else "sampled"
     context = Header(model.metadata).get(f"{model.architecture}.context_length", table.chunk_tokens)
     size = min(table.chunk_tokens, context)
     names = [tensor.name for tensor in model.tensors if tensor.name not in EXEMPT_TENSORS]
@@ -32,7 +43,7 @@ def compute_imatrix(
     with scratch_folder(scratch) as folder, runtime_child(may_use_gpu=True) as child:
         path = folder / "unquantized.gguf"
         write_scratch_model(model, vocab, stored_quant(model), path, threads)
-        ids = child.call(importance.start, path, names, text, size, threads)
+        ids = child.call(importance.start, path, names, text, size, threads, moments)
         if len(ids) < min(size, FEWEST_TOKENS):
             raise _too_short(dataset, len(ids))
         if len(ids) < size:

@@ -34,21 +34,35 @@ def encode_chunk(
         if not ggml.is_finite(tensor.fixed_type, packed):
             raise _not_finite(tensor, span)
     if remaining := [tensor_type for tensor_type in types if tensor_type not in encoded]:
-        rows = tensor.read(*span)
-        peak = peak_magnitude(rows)
-        if not math.isfinite(peak):
-            raise _not_finite(tensor, span)
+        rows = checked_rows(tensor, span, remaining)
         weights = None if importance is None else importance[span[0] // tensor.rows_per_matrix]
         for tensor_type in remaining:
             if tensor_type == ggml.STORED_TYPES[rows.dtype.name]:
                 encoded[tensor_type] = ggml.as_bytes(rows)
                 continue
-            if peak >= LIMITS.get(tensor_type, LARGEST_QUANTIZED):
-                raise _overflow(tensor, tensor_type, peak)
             encoded[tensor_type] = quantizer(tensor_type, rows, weights)
             if not ggml.is_finite(tensor_type, encoded[tensor_type]):
-                raise _overflow(tensor, tensor_type, peak)
+                raise _overflow(tensor, tensor_type, peak_magnitude(rows))
     return encoded
+
+
+def checked_rows(tensor: MappedTensor, span: tuple[int, int], types: Collection[str]) -> NDArray[Any]:
+    """The rows, if they are finite and no type's range is too small for them."""
+    rows = tensor.read(*span)
+    if not math.isfinite(peak := peak_magnitude(rows)):
+        raise _not_finite(tensor, span)
+    for tensor_type in types:
+        if peak >= LIMITS.get(tensor_type, LARGEST_QUANTIZED):
+            raise _overflow(tensor, tensor_type, peak)
+    return rows
+
+
+def require_finite(tensor: MappedTensor, tensor_type: str, data: Bytes) -> None:
+    """For the bytes of a whole tensor."""
+    if not ggml.is_finite(tensor_type, data):
+        raise _overflow(
+            tensor, tensor_type, max(peak_magnitude(tensor.read(*span)) for span in tensor.chunks())
+        )
 
 
 def peak_magnitude(rows: NDArray[Any]) -> float:

@@ -77,8 +77,7 @@ def write_files(
             slots[info.name].append(_Slot(sink, info, reuse.get((sink.path, info.name))))
     infos = [info for header in files.values() for info in header.tensors]
     sampled = SampledKernels()
-    large = sum(math.prod(tensor.shape) for tensor in model.tensors) >= KERNELS_FROM_WEIGHTS
-    quantizer: Quantizer = sampled if kernels == "numba" and large else ggml.quantize
+    quantizer = choose_quantizer(model, kernels, sampled)
     tasks = (
         task
         for tensor in model.tensors
@@ -90,6 +89,11 @@ def write_files(
     weighed = dict.fromkeys(info.name for info in infos if info.type not in UNWEIGHED_TYPES)
     notes = (*sampled.finish(), *(coverage_notes(imatrix, importance, weighed) if imatrix else ()))
     return Written({sink.path: sink.finish() for sink in sinks}, notes)
+
+
+def choose_quantizer(model: MappedModel, kernels: Kernels, sampled: SampledKernels) -> Quantizer:
+    large = sum(math.prod(tensor.shape) for tensor in model.tensors) >= KERNELS_FROM_WEIGHTS
+    return sampled if kernels == "numba" and large else ggml.quantize
 
 
 def _tasks(

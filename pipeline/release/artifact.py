@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from ...convert.quantize.plan import Mix
+from ...convert.quantize.plan import LOW_BIT_TYPES, Mix
 from ...formats.manifest import FileEntry, Hashes, Role
-from ...formats.quants import FILE_TYPES, UNQUANTIZED
+from ...formats.quants import FILE_TYPES, LARGE_MIX_TYPES, LARGE_MIXES, NEED_IMATRIX, UNQUANTIZED, Rounding
 from ...recipes.schema import Recipe
 from ..source import Source
 
@@ -20,6 +20,7 @@ class Artifact:
     label: str = ""
     mix: Mix | None = field(default=None, compare=False)
     uses_imatrix: bool = False
+    rounding: Rounding = "ggml"
 
     def entry(
         self, name: str, size: int, sha256: str, inputs: Hashes | None = None, basis: str | None = None
@@ -27,7 +28,14 @@ class Artifact:
         """One of its files, as the manifest lists it."""
         quant, inputs = self.label or None, inputs or {}
         return FileEntry(
-            name=name, role=self.role, size=size, sha256=sha256, quant=quant, inputs=inputs, basis=basis
+            name=name,
+            role=self.role,
+            size=size,
+            sha256=sha256,
+            quant=quant,
+            inputs=inputs,
+            basis=basis,
+            rounding=self.rounding,
         )
 
 
@@ -47,13 +55,19 @@ def wanted_artifacts(source: Source) -> tuple[Artifact, ...]:
 
 def find_artifact(source: Source, label: str) -> Artifact | None:
     """What a label in a manifest stands for, unless the recipe no longer says how to make that."""
-    if label in FILE_TYPES or label in source.recipe.mixes:
+    if label in FILE_TYPES or label in LARGE_MIXES or label in source.recipe.mixes:
         return _quant(source.recipe, label)
     return next((artifact for artifact in wanted_artifacts(source) if artifact.label == label), None)
 
 
 def _quant(recipe: Recipe, name: str) -> Artifact:
-    own = recipe.mixes.get(name)
-    mix = Mix(name, own.base, own.types) if own else Mix(name, name)
-    has_matrix = bool(recipe.imatrix.file or recipe.imatrix.calibration)
-    return Artifact("model", name, mix, has_matrix and bool(mix.types or mix.base not in WITHOUT_IMPORTANCE))
+    if own := recipe.mixes.get(name):
+        mix = Mix(name, own.base, own.types)
+    else:
+        mix = Mix(name, LARGE_MIXES[name], LARGE_MIX_TYPES) if name in LARGE_MIXES else Mix(name, name)
+    table = recipe.imatrix
+    asked = table.file or table.calibration or table.sample or recipe.rounding == "compensated"
+    needed = mix.base in NEED_IMATRIX or any(kind in LOW_BIT_TYPES for kind in mix.types.values())
+    if needed or (asked and (mix.types or mix.base not in WITHOUT_IMPORTANCE)):
+        return Artifact("model", name, mix, uses_imatrix=True, rounding=recipe.rounding)
+    return Artifact("model", name, mix)

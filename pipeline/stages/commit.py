@@ -119,6 +119,9 @@ def _commit(source: Source, update: Update, made: Manifest | None, *, publishing
     if publishing:
         assert manifest.report
         require_publishable(manifest.report.checks)
+    if not publishing:
+        for quant, original in manifest.repeated_quants.items():
+            events.warn(f"{quant} comes out with the same tensors as {original}. Leave one of them out.")
     names = _stage_documents(source, update, manifest)
     obsolete: set[str] = set()
     if old:

@@ -18,6 +18,7 @@ from ...formats.header import Header, encode_header, string
 from ...formats.imatrix import ImportanceMatrix, imatrix_metadata
 from ...formats.mapped import MappedModel
 from ...formats.ollama import OllamaSettings
+from ...formats.quants import ROUNDING_KEY
 from ...formats.runtime_names import PIN
 from ...runtime.architectures import require_architecture
 from ...runtime.choice import current_runtime
@@ -52,6 +53,10 @@ class Plan:
     @property
     def imatrix_name(self) -> str:
         return f"{self.source.stem}-imatrix.gguf"
+
+    @property
+    def calibration_name(self) -> str:
+        return f"{self.source.stem}-calibration.txt"
 
     @property
     def uses_imatrix(self) -> bool:
@@ -131,6 +136,8 @@ def plan_artifacts(
         metadata = dict(plan.subject.metadata)
         if weighted and matrix:
             metadata |= imatrix_metadata(matrix, plan.imatrix_name)
+        if weighted and recipe.rounding != "ggml":
+            metadata[ROUNDING_KEY] = string(recipe.rounding)
         for artifact, mix in mixes.items():
             planned[artifact] = plan_files(
                 source.stem,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from ...convert.quantize.rounding import moments_size
 from ...convert.script.conversion import SCRIPT_OUTPUT
 from ...core.errors import AccessError, UsageError
 from ...core.sizes import human_size
@@ -39,7 +40,9 @@ class DiskPlan:
     beside: int
 
     def peak(self, batch: tuple[Artifact, ...]) -> int:
-        return self.download + self.held + max(self.alone, self.beside + sum(self.outputs[q] for q in batch))
+        # Compensated tensors wait in files of their own until their batch is written.
+        written = sum(self.outputs[quant] * (1 if quant.rounding == "ggml" else 2) for quant in batch)
+        return self.download + self.held + max(self.alone, self.beside + written)
 
     @property
     def smallest(self) -> int:
@@ -75,7 +78,7 @@ def reserve(plan: Plan, work: Work) -> list[tuple[Artifact, ...]]:
     """The batches in which to make the artifacts. What would stop the build at its end stops it here."""
     names = [*DOCUMENTS, *chain.from_iterable(plan.files.values())]
     if plan.uses_imatrix:
-        names.append(plan.imatrix_name)
+        names += [plan.imatrix_name, plan.calibration_name]
     for update in work.updates:
         require_ownership(update.place, names, plan.source)
     disk = plan_disk(plan, gated=work.gated)
@@ -100,7 +103,9 @@ def plan_disk(plan: Plan, *, gated: bool) -> DiskPlan:
         alone = plan_proof(model, source_lengths(source.files), source.memory).disk
         quants = [artifact.label for artifact in plan.files if artifact.mix]
         beside = scratch_bytes(model, quants, source.memory, source.quality_tokens)
-    if model and source.recipe.imatrix.calibration:
+    if model and any(artifact.rounding != "ggml" for artifact in outputs):
+        held += moments_size(model)
+    if model and plan.uses_imatrix and not source.recipe.imatrix.file:
         alone = max(alone, byte_count("BF16", sum(math.prod(tensor.shape) for tensor in model.tensors)))
     return DiskPlan(outputs, download, held, alone, beside)
 

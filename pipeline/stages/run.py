@@ -1,7 +1,7 @@
 """The stages in their order. `build`, `convert`, `publish` and `republish` are all this one function."""
 
 from ..source import Source
-from .calibrate import calibrate
+from .calibrate import calibrate, forget_unfinished
 from .commit import Committed, commit, make_manifest, stage
 from .find_work import find_work
 from .plan import load_model, open_plan
@@ -28,4 +28,5 @@ def run(source: Source, *, gated: bool = True, to: str | None = None) -> Committ
                 report = prove_files(plan, work, model, batch, report)
                 staged += stage(work, batch.files)
             prove_required(work, report)
+        forget_unfinished(source)
         return commit(work, make_manifest(work, plan, model, staged, report))

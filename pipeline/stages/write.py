@@ -1,17 +1,20 @@
 """Stage: put one batch of artifacts on disk, with as little work as earlier releases allow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
+from ...convert.quantize.rounding import compensated_tensors, round_tensors, rounded_path
 from ...convert.quantize.write import RangeReader, Written, write_files
 from ...core import events
 from ...core.digests import digest_of, hash_file
-from ...core.source import FolderFiles
+from ...core.source import FolderFiles, read_range
 from ...formats.header import TensorInfo, encode_header
 from ...formats.manifest import FileEntry
 from ...formats.mapped import MappedModel
 from ...formats.output import Output
+from ...formats.quants import ROUNDING_KEY
 from ..release.artifact import PROJECTOR, VOCABULARY, Artifact
 from ..release.inputs import STAGES, file_inputs, recipe_inputs
 from ..release.reuse import derivations, find_earlier
@@ -63,9 +66,14 @@ def write_batch(
     files, outputs, projector = {}, [], None
     for artifact, quant in quants.items():
         outputs.append(Output(artifact.label, tuple(quant.folder / name for name in quant.headers)))
+        types = digest_of([tensor.type for header in quant.headers.values() for tensor in header.tensors])[
+            :16
+        ]
         for path in outputs[-1].paths:
             sha256 = quant.digests.get(path.name) or written.sha256[path]
-            files[path] = _entry(plan, artifact, path, sha256, quant.basis)
+            files[path] = _entry(plan, artifact, path, sha256, quant.basis).model_copy(
+                update={"types": types}
+            )
     if PROJECTOR in artifacts:
         [projector] = (work.scratch / name for name in plan.files[PROJECTOR])
         write_projector_of(plan.source, projector)
@@ -108,10 +116,44 @@ def _write_quants(
         events.note(f"Reusing the bytes of {len(reuse)} of {total} tensors.")
     if len(reuse) < total:
         plan.source.fetch_weights(model)
+    rounded = _compensated(plan, model, matrix, quants, reuse.keys()) if matrix else {}
     options, imatrix = plan.source.options, matrix.matrix if matrix else None
-    return write_files(
-        model, headers, threads=options.thread_count, kernels=options.kernels, imatrix=imatrix, reuse=reuse
+    written = write_files(
+        model,
+        headers,
+        threads=options.thread_count,
+        kernels=options.kernels,
+        imatrix=imatrix,
+        reuse=reuse | {place: partial(read_range, path) for place, path in rounded.items()},
     )
+    for path in set(rounded.values()):
+        path.unlink()
+    return written
+
+
+def _compensated(
+    plan: Plan,
+    model: MappedModel,
+    matrix: StoredMatrix,
+    quants: Sequence[_Quant],
+    existing: Container[tuple[Path, str]],
+) -> dict[tuple[Path, str], Path]:
+    """For each file and tensor that is to be rounded with compensation, where its bytes now are."""
+    wanted = {
+        (quant.folder / name, info.name): info
+        for quant in quants
+        if any(header.get(ROUNDING_KEY) for header in quant.headers.values())
+        for name, header in quant.headers.items()
+        for info in compensated_tensors(model, matrix.matrix, header.tensors)
+        if (quant.folder / name, info.name) not in existing
+    }
+    if not wanted or not matrix.moments:
+        return {}
+    moments, options = matrix.moments(), plan.source.options
+    round_tensors(
+        model, wanted.values(), matrix.matrix, moments, threads=options.thread_count, kernels=options.kernels
+    )
+    return {place: rounded_path(moments.folder, info) for place, info in wanted.items()}
 
 
 def _entry(plan: Plan, artifact: Artifact, path: Path, sha256: str, basis: str | None = None) -> FileEntry:

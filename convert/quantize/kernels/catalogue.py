@@ -1,6 +1,5 @@
 """The kernel of each type, behind the same call as ggml's quantizer."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 from ....formats.tensor_types import block_weights, byte_count
 from ....runtime.ggml import Bytes, Floats
 from . import k_affine, k_symmetric, linear, nonlinear, tiles
-from .compiled import compiled
+from .compiled import COMPILING, compiled
 from .lanes import LANES
 
 # Without and with importance values. Q8_0 has no use for them.
@@ -33,8 +32,6 @@ KERNELS = {
 ROW_VARIANCE_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1")
 STORED = {"float32": tiles.F32, "float16": tiles.F16, "bfloat16": tiles.BF16}
 
-_compiling = threading.Lock()
-
 
 def quantize(tensor_type: str, rows: NDArray[Any], importance: Floats | None = None) -> Bytes:
     """The bytes of finite 2-D `rows`. `importance` has one value for each column."""
@@ -49,7 +46,7 @@ def quantize(tensor_type: str, rows: NDArray[Any], importance: Floats | None = N
             variances = np.empty(len(rows), np.float32)
             _run(tiles.row_variances, rows, STORED[rows.dtype.name], len(rows), width, variances)
             variances = variances.repeat(width // block)
-    with _compiling:
+    with COMPILING:
         kernel = compiled(KERNELS[tensor_type][importance is not None], tiles.KERNEL_SIGNATURE)
     source = (rows, STORED[rows.dtype.name], rows.size // block, block)
     weights = (importance, width // block, variances)
@@ -58,6 +55,6 @@ def quantize(tensor_type: str, rows: NDArray[Any], importance: Floats | None = N
 
 
 def _run(function: Callable[..., None], *arguments: NDArray[Any] | int | None) -> None:
-    with _compiling:
+    with COMPILING:
         native = compiled(function, types.void(*[types.intp] * len(arguments)))
     native.ctypes(*(item.ctypes.data if isinstance(item, np.ndarray) else item or 0 for item in arguments))

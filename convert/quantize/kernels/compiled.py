@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,8 @@ from llvmlite import binding
 from ....core.cache import cache_folder
 from ....core.digests import digest_of, hash_file
 from .lanes import LANES
+
+COMPILING = threading.Lock()
 
 
 @cache

@@ -1,0 +1,65 @@
+"""A calibration text that the model writes itself: free text, and chats from an opened user turn."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+
+from ...core.events import step
+from ...core.files import scratch_folder
+from ...core.tokenizer import Tokenizer
+from ...formats.header import Metadata
+from ...formats.mapped import MappedModel
+from ...runtime import sampling
+from ...runtime.library import runtime_child
+from ...text.chat.conversations import user
+from ...text.chat.render import Chat, Renderer
+from ...text.samples import natural_texts
+from .scratch import write_scratch_model
+
+TEXT_TOKENS = 128
+# Of a long default system prompt only the end is kept, or it would be most of the calibration.
+MOST_PROMPT_TOKENS = 48
+QUESTION = "A question"
+
+
+def sample_text(
+    model: MappedModel, vocab: Metadata, tokenizer: Tokenizer, tokens: int, *, scratch: Path, threads: int
+) -> str:
+    """About so many tokens, the same in every run. A model that cannot sample gets the built-in texts."""
+    if model.kind != "causal":
+        return "\n\n".join(natural_texts().values())
+    choices = min(model.embedding_rows, len(tokenizer.definition.tokens))
+    count = min(TEXT_TOKENS, model.setting("context_length") // 2)
+    prompts = _prompts(tokenizer, choices, tokens, count)
+    texts: list[list[int]] = []
+    with scratch_folder(scratch) as folder, runtime_child(may_use_gpu=True) as child:
+        write_scratch_model(model, vocab, "Q8_0", folder / "sampled.gguf", threads)
+        child.call(sampling.start, folder / "sampled.gguf", count + max(map(len, prompts)), threads)
+        with step("Sampling a calibration text from the model", len(prompts)) as advance:
+            for first in range(0, len(prompts), sampling.SIDE_BY_SIDE):
+                some = prompts[first : first + sampling.SIDE_BY_SIDE]
+                texts += child.call(sampling.continuations, some, count, choices, seed=first)
+                advance(len(some))
+    end = tokenizer.special_tokens.get("eos_token", "\n\n")
+    text = "".join(b"".join(map(tokenizer.token_bytes, ids)).decode(errors="ignore") + end for ids in texts)
+    return text.replace("\r", "").replace("\0", "")  # Read back from its file, the text must be the same.
+
+
+def _prompts(tokenizer: Tokenizer, choices: int, tokens: int, count: int) -> list[Sequence[int]]:
+    """Every other one is a random token."""
+    random, added = Random(0), {token.id for token in tokenizer.added_tokens}
+    plain = [token for token in range(choices) if token not in added]
+    opening = _opened_turn(tokenizer)[-min(MOST_PROMPT_TOKENS, count) :]
+    wanted = math.ceil(tokens / (count + len(opening) / 2))
+    return [
+        opening if n % 2 and opening else [*tokenizer.framing[0], random.choice(plain)] for n in range(wanted)
+    ]
+
+
+def _opened_turn(tokenizer: Tokenizer) -> Sequence[int]:
+    if not tokenizer.templates:
+        return []
+    with Renderer(tokenizer.templates, tokenizer.special_tokens) as renderer:
+        before, found, _ = renderer.text(Chat([user(QUESTION)])).partition(QUESTION)
+    return tokenizer.encode([before])[0] if found else []

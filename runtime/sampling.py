@@ -1,0 +1,54 @@
+"""Sampling many texts side by side, at temperature 1. For use in a child process."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import SourceError
+from .batch import Entry, evaluate, evaluate_entries
+from .library import context_params, llama, model_params
+
+SIDE_BY_SIDE = 32
+
+_context: Any = None
+_vocabulary_size = 0
+
+
+def start(path: Path, longest: int, threads: int) -> None:
+    """`longest` is the most tokens that one text will have, with its prompt."""
+    global _context, _vocabulary_size
+    api = llama()
+    model = api.llama_model_load_from_file(bytes(path), model_params()) or _give_up()
+    params = context_params(threads)
+    params.n_seq_max, params.n_ctx = SIDE_BY_SIDE, SIDE_BY_SIDE * longest
+    _context = api.llama_init_from_model(model, params) or _give_up()
+    _vocabulary_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+
+
+def continuations(prompts: Sequence[Sequence[int]], count: int, choices: int, seed: int) -> list[list[int]]:
+    """Each prompt with `count` more tokens, from the first `choices` of the vocabulary. None stops early."""
+    api, random, texts = llama(), np.random.default_rng(seed), [list(prompt) for prompt in prompts]
+    api.llama_memory_clear(api.llama_get_memory(_context), True)
+    for sequence, ids in enumerate(texts):
+        if ids[:-1] and evaluate("decode", _context, ids[:-1], 0, all_outputs=False, sequence=sequence):
+            _give_up()
+    for _ in range(count):
+        entries = [Entry(ids[-1], len(ids) - 1, sequence, True) for sequence, ids in enumerate(texts)]
+        if evaluate_entries("decode", _context, entries):
+            _give_up()
+        rows = np.ctypeslib.as_array(api.llama_get_logits(_context), (len(texts), _vocabulary_size))
+        for ids, logits in zip(texts, rows[:, :choices], strict=True):
+            totals = np.cumsum(np.exp(logits - logits.max()))
+            if not np.isfinite(totals[-1]):
+                _give_up()
+            ids.append(int(np.searchsorted(totals, np.float32(random.random()) * totals[-1])))
+    return texts
+
+
+def _give_up() -> Any:
+    raise SourceError(
+        "llama.cpp could not sample a calibration text from the model.",
+        "Build Q8_0 alone, and the gate will name the cause.",
+    )

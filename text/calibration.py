@@ -1,0 +1,40 @@
+"""A user's calibration file as one text."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ..core.documents import read_user_text
+from ..core.errors import UsageError
+from ..core.tokenizer import Tokenizer
+from .chat.render import Chat, Rejection, Renderer
+from .count.lines import Line, RowError, split_rows
+from .count.request import read_request
+
+CHAT_SUFFIXES = (".jsonl", ".ndjson")
+
+
+def calibration_text(path: Path, tokenizer: Tokenizer) -> str:
+    """JSON lines have `messages`, which go through the template, or a `text`. Other files are text."""
+    text = read_user_text(path)
+    if path.suffix.lower() not in CHAT_SUFFIXES:
+        return text
+    with Renderer(tokenizer.templates, tokenizer.special_tokens) as renderer:
+        return "".join(_row_text(line, path, tokenizer, renderer) for line in split_rows(text, path.name))
+
+
+def _row_text(line: Line, path: Path, tokenizer: Tokenizer, renderer: Renderer) -> str:
+    try:
+        row = line.value()
+        if isinstance(row, dict) and isinstance(row.get("text"), str):
+            return f"{row['text']}\n\n"
+        if not isinstance(row, dict) or "messages" not in row:
+            raise RowError("the row has neither messages nor a text")
+        chat = read_request(row, len(tokenizer.definition.tokens)).prompt
+        if not isinstance(chat, Chat) or not tokenizer.templates:
+            raise RowError("the row is a chat, and the model has no chat template")
+        [rendered] = renderer.render([replace(chat, add_generation_prompt=False)])
+        if isinstance(rendered, Rejection):
+            raise RowError(f"the template rejects the chat: {rendered.reason}")
+    except RowError as error:
+        raise UsageError(f"{path.name}, line {line.number}: {error}.", "Fix or remove that line.") from None
+    return rendered
