@@ -65,7 +65,8 @@ QUANT = click.option(
     metavar="Q",
     multiple=True,
     shell_complete=_complete_quant,
-    help="A quant, or the ladder short, medium or full; repeat for more.  [default: the recipe's, else Q8_0 and Q4_K_M]",
+    help="A quant, or the ladder short, medium or full; repeat for more.  "
+    "[default: the recipe's, else Q8_0 and Q4_K_M]",
 )
 ADOPT = flag("--adopt", "Replace files of the same name that no manifest of ggufpress lists.")
 PRUNE = flag("--prune", "Remove quants that are no longer asked for.")

@@ -1,7 +1,7 @@
-"""A calibration text that the model writes itself: free text, and chats from an opened user turn."""
+"""A calibration text that the model writes itself: free text, chats, and text in other languages."""
 
-import math
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from random import Random
 
@@ -20,7 +20,7 @@ from .scratch import write_scratch_model
 TEXT_TOKENS = 128
 # Of a long default system prompt only the end is kept, or it would be most of the calibration.
 MOST_PROMPT_TOKENS = 48
-QUESTION = "A question"
+QUESTION, OTHER_LANGUAGES = "A question", "prose in other languages"
 
 
 def sample_text(
@@ -47,14 +47,21 @@ def sample_text(
 
 
 def _prompts(tokenizer: Tokenizer, choices: int, tokens: int, count: int) -> list[Sequence[int]]:
-    """Every other one is a random token."""
+    """Left to itself a model hardly leaves English, and other languages would then lose by the rounding."""
     random, added = Random(0), {token.id for token in tokenizer.added_tokens}
-    plain = [token for token in range(choices) if token not in added]
-    opening = _opened_turn(tokenizer)[-min(MOST_PROMPT_TOKENS, count) :]
-    wanted = math.ceil(tokens / (count + len(opening) / 2))
-    return [
-        opening if n % 2 and opening else [*tokenizer.framing[0], random.choice(plain)] for n in range(wanted)
-    ]
+    plain, start = [token for token in range(choices) if token not in added], tokenizer.framing[0]
+    longest = min(MOST_PROMPT_TOKENS, count)
+    opening = _opened_turn(tokenizer)[-longest:]
+    sentences = cycle(tokenizer.encode(list(filter(None, natural_texts()[OTHER_LANGUAGES].splitlines()))))
+    prompts: list[Sequence[int]] = []
+    for kind in cycle(("free", "chat", "foreign")):
+        if kind == "foreign":
+            prompts.append([*start, *next(sentences)][:longest])
+        else:
+            prompts.append(opening if kind == "chat" and opening else [*start, random.choice(plain)])
+        if (tokens := tokens - len(prompts[-1]) - count) <= 0:
+            break
+    return prompts
 
 
 def _opened_turn(tokenizer: Tokenizer) -> Sequence[int]:

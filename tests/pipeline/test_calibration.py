@@ -17,7 +17,12 @@ from support.press import run, run_json, tensor_bytes
 from support.synthetic import stored_tensors
 from support.tiny_models import tiny_checkpoint
 
-RECIPE = 'source = "small"\nquants = ["Q8_0", "Q4_0"]\nrounding = "compensated"\n[imatrix]\nsampled_tokens = 2048\n'
+RECIPE = """
+source = "small"
+quants = ["Q8_0", "Q4_0"]
+rounding = "compensated"
+imatrix.sampled_tokens = 2048
+"""
 CHAT = {"messages": [{"role": "user", "content": "Ahoy?"}, {"role": "assistant", "content": "Ahoy!"}]}
 
 

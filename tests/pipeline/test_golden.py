@@ -22,7 +22,7 @@ GOLDEN = {
     ("gate", 1): "8d5ae9ef8b9af86d",
     ("gate", 12): "d74109c5b15fc181",
     ("card", 1): "291d2435c4e76446",
-    ("card", 2): "4b495f426621ba5f",
+    ("card", 2): "2fafb9359450cb14",
 }
 
 
