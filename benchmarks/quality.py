@@ -49,9 +49,10 @@ def divergences(baseline: Path, files: Sequence[Path], chunks: int) -> dict[Path
     return found
 
 
-def measure(model: str, folder: Path, quants: Sequence[str], chunks: int) -> None:
-    manifest = convert(model, quants=["F32", *quants], rounding="compensated", out=folder)
-    ours = {quant: folder / manifest.of_quant(quant)[0].name for quant in ("F32", *quants)}
+def measure(model: str, folder: Path, quants: Sequence[str], chunks: int, fit: bool) -> None:
+    names = {quant: f"{quant}_FIT" if fit else quant for quant in quants} | {"F32": "F32"}
+    manifest = convert(model, quants=list(names.values()), rounding="compensated", out=folder)
+    ours = {quant: folder / manifest.of_quant(name)[0].name for quant, name in names.items()}
     theirs = {quant: folder / f"theirs-{quant}.gguf" for quant in quants}
     baseline, [matrix] = ours.pop("F32"), folder.glob("*-imatrix.gguf")
     for quant, path in theirs.items():
@@ -61,20 +62,21 @@ def measure(model: str, folder: Path, quants: Sequence[str], chunks: int) -> Non
         mine, peer = kl[ours[quant]], kl[theirs[quant]]
         sizes = " / ".join(dict.fromkeys(human_size(side[quant].stat().st_size) for side in (theirs, ours)))
         ratios = [fmean(mine) / fmean(peer), *(one / other for one, other in zip(mine, peer, strict=True))]
-        cells = [manifest.name, quant, sizes, f"{fmean(peer):.3g}", f"{fmean(mine):.3g}"]
+        cells = [manifest.name, names[quant], sizes, f"{fmean(peer):.3g}", f"{fmean(mine):.3g}"]
         click.echo(f"| {' | '.join([*cells, *(f'{ratio:.2f}' for ratio in ratios)])} |")
 
 
 @click.command()
 @click.argument("models", nargs=-1)
 @click.option("--quant", "quants", multiple=True, default=QUANTS)
+@click.option("--fit", is_flag=True, help="Choose the types too, for the size of each quant.")
 @click.option("--chunks", type=int, default=2, help="Windows of 512 tokens from each text.")
 @click.option("--work", type=click.Path(path_type=Path), default=".cache/quality", help="Kept between runs.")
-def main(models: Sequence[str], quants: Sequence[str], chunks: int, work: Path) -> None:
-    titles = ["Model", "Quant", "Size", "llama-quantize", "Compensated", "Ratio", *TEXTS]
+def main(models: Sequence[str], quants: Sequence[str], fit: bool, chunks: int, work: Path) -> None:
+    titles = ["Model", "Quant", "Size", "llama-quantize", "ggufpress", "Ratio", *TEXTS]
     click.echo(f"| {' | '.join(titles)} |\n| --- | --- |{' ---: |' * (len(titles) - 2)}")
     for model in models or MODELS:
-        measure(model, work / Path(model).name, quants, chunks)
+        measure(model, work / Path(model).name, quants, chunks, fit)
 
 
 if __name__ == "__main__":

@@ -132,6 +132,7 @@ BUILD_OPTIONS = (
     click.option("--out", type=FOLDER, help="The build folder.  [default: dist/<name>]"),
     flag("--vocab-only", "Write one GGUF with no tensors."),
     click.option("--imatrix", type=FILE, help="An importance matrix in one of llama.cpp's formats."),
+    click.option("--fit", metavar="SIZE", help="Make the best file of this size, such as 4.5G or Q4_K_M."),
     flag("--sample-calibration", "Have the model write a calibration text, alone or beside --calibration."),
     click.option(
         "--rounding",

@@ -76,6 +76,7 @@ class Manifest(Record):
     derivations: Hashes = {}
     report: Report | None = None
     ollama: OllamaSettings | None = None
+    fitted: Mapping[str, Mapping[str, str]] = {}
 
     def of_quant(self, quant: str) -> tuple[FileEntry, ...]:
         return tuple(entry for entry in self.files if entry.quant == quant)

@@ -1,5 +1,6 @@
 """The names of llama.cpp's mixes: what `--quant` accepts and what file names end with."""
 
+import re
 from collections.abc import Iterable
 from typing import Literal
 
@@ -33,6 +34,8 @@ LADDERS = {
     "FULL": "BF16 Q8_0 Q6_K_L Q6_K Q5_K_L Q5_K_M Q5_K_S Q4_K_L Q4_K_M Q4_1 Q4_K_S Q4_0 IQ4_NL IQ4_XS "
     "Q3_K_XL Q3_K_L Q3_K_M IQ3_M Q3_K_S IQ3_XS IQ3_XXS Q2_K_L Q2_K IQ2_M",
 }
+# The best file of a size in bytes, as in 4_5G_FIT, or of another mix's size, as in Q4_K_M_FIT.
+FITTED = re.compile(rf"(\d+(?:_\d+)?[KMGT]?I?B?|{'|'.join(FILE_TYPES)})_FIT")
 DEFAULT_QUANTS = ("Q8_0", "Q4_K_M")
 
 Rounding = Literal["ggml", "compensated"]
@@ -45,7 +48,7 @@ def quant_name(typed: str, own_mixes: tuple[str, ...] = ()) -> str:
     name = typed.strip().upper()
     name = ALIASES.get(name, name)
     known = [*FILE_TYPES, *own_mixes]
-    if name not in known:
+    if name not in known and not FITTED.fullmatch(name):
         raise UsageError(
             f"{typed!r} is not a quant.", f"{did_you_mean(name, known)}The quants are {', '.join(known)}."
         )
@@ -58,3 +61,12 @@ def quant_names(typed: Iterable[str], own_mixes: tuple[str, ...]) -> tuple[str, 
     ladders = {name: quants.split() for name, quants in LADDERS.items() if name not in mixes}
     names = (name for word in typed for name in ladders.get(word.strip().upper(), [word]))
     return tuple(dict.fromkeys(quant_name(name, mixes) for name in names))
+
+
+def fitted_name(size: int | str) -> str:
+    text = str(size).replace(" ", "").upper()
+    if not FITTED.fullmatch(name := f"{ALIASES.get(text, text).replace('.', '_')}_FIT"):
+        raise UsageError(
+            f"--fit is {size!r}, which is not a size.", "Write one such as 4.5G, or a quant such as Q4_K_M."
+        )
+    return name

@@ -44,6 +44,7 @@ class BuildOptions(ValidateOptions, total=False):
     calibration: PathLike
     sample_calibration: bool
     rounding: Rounding
+    fit: int | str
     split_size: int | str
     llama_cpp: PathLike
     llama_cpp_python: PathLike
@@ -110,6 +111,7 @@ class Options:
     calibration: Path | None = None
     sample_calibration: bool = False
     rounding: Rounding | None = None
+    fit: int | str | None = None
     split_size: int | str | None = None
     llama_cpp: Path | None = None
     llama_cpp_python: Path | None = None

@@ -21,6 +21,7 @@ from ..core.tokenizer import Tokenizer
 from ..formats.file_names import file_stem
 from ..formats.manifest import Origin
 from ..formats.mapped import MappedModel
+from ..formats.quants import fitted_name
 from ..hub.files import open_repository
 from ..hub.source_card import SourceCard, read_source_card
 from ..recipes.catalogue import Found, find_source
@@ -208,7 +209,9 @@ def _with_options(recipe: Recipe, options: Options) -> Recipe:
         memory=options.memory,
         rounding=options.rounding,
     )
-    data["quants"] = recipe.quant_names(tuple(options.quants))
+    data["quants"] = recipe.quant_names(
+        (*options.quants, *([fitted_name(options.fit)] if options.fit else []))
+    )
     tables = {
         "waivers": dict(options.waivers),
         "quality": given(tokens=options.quality_tokens),

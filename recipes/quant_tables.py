@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Self
+from pathlib import Path
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
+from ..core.documents import read_user_text
 from ..core.errors import UsageError
-from ..formats.quants import ALIASES, quant_name
-from .table import RecipePath, Stale, Table
+from ..formats.quants import ALIASES, FILE_TYPES, quant_name
+from ..formats.tensor_type_file import parse_tensor_types
+from .table import RecipePath, Stale, Table, beside_recipe, parse_size
 
 # The rule that compares a quant with a smaller one is safe from this many tokens on.
 QUALITY_TOKENS = 256
@@ -21,6 +24,13 @@ def _standard_mix(name: str) -> str:
         return quant_name(name)
     except UsageError as error:
         raise ValueError(f"{error.cause} {error.advice}") from None
+
+
+def fitted_size(size: int | str | None) -> int | str | None:
+    """Bytes, or the name of a standard mix."""
+    if size is None or (isinstance(size, str) and (size := _spelling(size)) in FILE_TYPES):
+        return size
+    return parse_size(size, "A mix's size")
 
 
 def _pattern(pattern: str) -> str:
@@ -41,10 +51,35 @@ Cap = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class MixTable(Table):
-    """`[mixes.NAME]`: one of llama.cpp's mixes, with other types for the tensors that patterns match."""
+    """`[mixes.NAME]`: one of llama.cpp's mixes, with other types for the tensors that patterns match.
 
-    base: Annotated[str, AfterValidator(_standard_mix)]
+    Or else a `size`, for which the types are searched.
+    """
+
+    base: Annotated[str, AfterValidator(_standard_mix)] = ""
     types: Mapping[Annotated[str, AfterValidator(_pattern)], Annotated[str, AfterValidator(str.upper)]] = {}
+    size: Annotated[int | str | None, AfterValidator(fitted_size)] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_types_file(cls, table: Any, info: ValidationInfo) -> Any:
+        """`types_file` is read at once, and its patterns follow those of `types`."""
+        if not isinstance(table, dict) or not isinstance(name := table.get("types_file"), str):
+            return table
+        read = parse_tensor_types(read_user_text(beside_recipe(Path(name), info)))
+        own = table.get("types", {})
+        types = (
+            own | {pattern: kind for pattern, kind in read.items() if pattern not in own}
+            if isinstance(own, dict)
+            else own
+        )
+        return {key: value for key, value in table.items() if key != "types_file"} | {"types": types}
+
+    @model_validator(mode="after")
+    def _base_or_size(self) -> Self:
+        if bool(self.base) == bool(self.size) or (self.size and self.types):
+            raise ValueError("give either base, with any types, or size")
+        return self
 
 
 class ImatrixTable(Table):

@@ -55,14 +55,12 @@ def declared_keys(table: Table, prefix: str = "") -> Iterator[tuple[str, Stale |
             yield prefix + name, declared, changed.get(name)
 
 
-def _beside_recipe(path: Path, info: ValidationInfo) -> Path:
+def beside_recipe(path: Path, info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", "."), path.expanduser())
 
 
 def _runtime_place(place: str, info: ValidationInfo) -> str:
-    return (
-        place if place == PIN or TAG.fullmatch(place) else str(_beside_recipe(Path(place), info).absolute())
-    )
+    return place if place == PIN or TAG.fullmatch(place) else str(beside_recipe(Path(place), info).absolute())
 
 
 def _with_unit(size: object) -> object:
@@ -72,7 +70,7 @@ def _with_unit(size: object) -> object:
 
 
 # A relative path in a recipe starts at the recipe's own folder.
-RecipePath = Annotated[Path, AfterValidator(_beside_recipe)]
+RecipePath = Annotated[Path, AfterValidator(beside_recipe)]
 
 RuntimePlace = Annotated[str, Field(min_length=1), AfterValidator(_runtime_place)]
 

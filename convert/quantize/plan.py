@@ -29,11 +29,16 @@ UNCOVERED_TYPE = "Q4_K"
 
 @dataclass(frozen=True)
 class Mix:
-    """`base` is one of llama.cpp's mixes. `types` maps patterns to tensor types; the first match wins."""
+    """`base` is one of llama.cpp's mixes. `types` maps patterns to tensor types; the first match wins.
+
+    A mix with a `size`, in bytes or as another mix's, gets its base and its `fitted` types from a search.
+    """
 
     name: str
     base: str
     types: Mapping[str, str] = field(default_factory=dict)
+    size: int | str | None = None
+    fitted: Mapping[str, str] = field(default_factory=dict)
 
 
 def plan_types(
@@ -55,6 +60,7 @@ def plan_types(
             types = child.call(rules.mix_types, outline, mix.base, bool(imatrix))
             types = {name: tensor_type for name, tensor_type in types.items() if name not in fixed}
             types |= _overrides(mix, list(types), fitted)
+            types |= mix.fitted
             types |= _raised(mix, types, covered, bool(imatrix))
             plans[mix.name] = lay_out(
                 TensorInfo(tensor.name, tensor.shape, types.get(tensor.name) or _kept_type(tensor, mix))

@@ -37,10 +37,13 @@ def plan_files(
 ) -> dict[str, Header]:
     """File names with their headers. With a bare first shard, a new header is a small download."""
     limit = split_size or DEFAULT_SPLIT_SIZE
-    metadata = {key: value for key, value in metadata.items() if not key.startswith("split.")} | {
+    metadata = {key: value for key, value in metadata.items() if not key.startswith("split.")}
+    metadata |= {
         "general.file_type": u32(FILE_TYPES[mix.base]),
         "general.quantization_version": u32(GGML_QUANT_VERSION),
     }
+    if mix.size:  # It is none of llama.cpp's mixes, and llama.cpp does without the key.
+        del metadata["general.file_type"]
     metadata_size = _entries_size(metadata)
     whole = aligned(PREAMBLE_BYTES + metadata_size + sum(len(encode_tensor_info(t)) for t in tensors))
     if not bare_first_shard and whole + sum(aligned(tensor.size) for tensor in tensors) <= limit:

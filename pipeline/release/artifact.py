@@ -4,7 +4,16 @@ from dataclasses import dataclass, field
 
 from ...convert.quantize.plan import LOW_BIT_TYPES, Mix
 from ...formats.manifest import FileEntry, Hashes, Role
-from ...formats.quants import FILE_TYPES, LARGE_MIX_TYPES, LARGE_MIXES, NEED_IMATRIX, UNQUANTIZED, Rounding
+from ...formats.quants import (
+    FILE_TYPES,
+    FITTED,
+    LARGE_MIX_TYPES,
+    LARGE_MIXES,
+    NEED_IMATRIX,
+    UNQUANTIZED,
+    Rounding,
+)
+from ...recipes.quant_tables import fitted_size
 from ...recipes.schema import Recipe
 from ..source import Source
 
@@ -55,19 +64,25 @@ def wanted_artifacts(source: Source) -> tuple[Artifact, ...]:
 
 def find_artifact(source: Source, label: str) -> Artifact | None:
     """What a label in a manifest stands for, unless the recipe no longer says how to make that."""
-    if label in FILE_TYPES or label in LARGE_MIXES or label in source.recipe.mixes:
+    if label in FILE_TYPES or label in LARGE_MIXES or FITTED.fullmatch(label) or label in source.recipe.mixes:
         return _quant(source.recipe, label)
     return next((artifact for artifact in wanted_artifacts(source) if artifact.label == label), None)
 
 
 def _quant(recipe: Recipe, name: str) -> Artifact:
-    if own := recipe.mixes.get(name):
-        mix = Mix(name, own.base, own.types)
-    else:
-        mix = Mix(name, LARGE_MIXES[name], LARGE_MIX_TYPES) if name in LARGE_MIXES else Mix(name, name)
+    mix = _mix(recipe, name)
     table = recipe.imatrix
     asked = table.file or table.calibration or table.sample or recipe.rounding == "compensated"
-    needed = mix.base in NEED_IMATRIX or any(kind in LOW_BIT_TYPES for kind in mix.types.values())
+    needed = mix.size or mix.base in NEED_IMATRIX or any(kind in LOW_BIT_TYPES for kind in mix.types.values())
     if needed or (asked and (mix.types or mix.base not in WITHOUT_IMPORTANCE)):
         return Artifact("model", name, mix, uses_imatrix=True, rounding=recipe.rounding)
     return Artifact("model", name, mix)
+
+
+def _mix(recipe: Recipe, name: str) -> Mix:
+    if own := recipe.mixes.get(name):
+        return Mix(name, own.base, own.types, own.size)
+    if fitted := FITTED.fullmatch(name):
+        size = fitted[1] if fitted[1] in FILE_TYPES else fitted[1].replace("_", ".")
+        return Mix(name, "", size=fitted_size(size))
+    return Mix(name, LARGE_MIXES[name], LARGE_MIX_TYPES) if name in LARGE_MIXES else Mix(name, name)

@@ -29,7 +29,7 @@ def file_inputs(source: Source, artifact: Artifact) -> Hashes:
     return {
         **_weight_inputs(source),
         **_header_inputs(source),
-        "mix": digest_of(artifact.mix.base, list(artifact.mix.types.items())),
+        "mix": digest_of(artifact.mix.size or artifact.mix.base, list(artifact.mix.types.items())),
         "layout": digest_of(recipe.split_size, recipe.bare_first_shard),
         "tensors_stage": str(STAGES["tensors"]),
         **recipe_inputs(recipe, "tensors"),

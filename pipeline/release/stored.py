@@ -46,6 +46,7 @@ def join(new: Manifest, kept: Manifest | None) -> Manifest:
     """Checks of the vocabulary and the mapping are the new run's, if it ran the gate."""
     if not kept or not kept.files:
         return new
+    new = new.model_copy(update={"fitted": {**kept.fitted, **new.fitted}})
     names = {entry.name for entry in new.files}
     entries = [*(entry for entry in kept.files if entry.name not in names), *new.files]
     old_checks = kept.report.checks if kept.report else ()
@@ -62,4 +63,7 @@ def _with_entries(manifest: Manifest, entries: list[FileEntry], checks: Iterable
         # The checks of all files come first, then each file's own, whichever run made them.
         kept = sorted((c for c in checks if set(c.files) <= set(judged)), key=lambda check: check.files)
         report = manifest.report.model_copy(update={"files": judged, "checks": tuple(kept)})
-    return manifest.model_copy(update={"files": tuple(entries), "report": report})
+    fitted = {
+        quant: types for quant, types in manifest.fitted.items() if any(e.quant == quant for e in entries)
+    }
+    return manifest.model_copy(update={"files": tuple(entries), "report": report, "fitted": fitted})

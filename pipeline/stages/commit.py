@@ -13,6 +13,7 @@ from ...formats.mapped import MappedModel
 from ...formats.ollama import MODELFILE, OLLAMA_FILES
 from ...formats.report import Report
 from ...formats.runtime_names import PIN
+from ...formats.tensor_type_file import encode_tensor_types
 from ...hub.card import render_card
 from ...hub.destination import Destination
 from ...hub.marked_block import with_block
@@ -74,6 +75,7 @@ def make_manifest(
         derivations=derivations(model),
         report=report if work.gated else None,
         ollama=plan.ollama,
+        fitted=plan.fitted,
     )
 
 
@@ -137,6 +139,8 @@ def _stage_documents(source: Source, update: Update, manifest: Manifest) -> set[
     """Returns the names of all that the place's manifest will list."""
     place, documents = update.place, _reports(manifest)
     documents |= _ollama_files(manifest, update)
+    for quant, types in manifest.fitted.items():
+        documents[f"{source.stem}-{quant}.types.txt"] = encode_tensor_types(types)
     card = render_card(_with_documents(manifest, documents), source.card, source.recipe.card.text, place.repo)
     if place.files and _is_theirs(place, update.old, README):
         place.stage_bytes(README, with_block(place.files.read(README), card.body))

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from ...convert.checkpoint.select import embedding_rows
 from ...convert.mapping.families import map_model
-from ...convert.quantize.plan import plan_types
+from ...convert.quantize.plan import Mix, plan_types
 from ...convert.quantize.shards import plan_files
 from ...convert.script.conversion import script_model, write_projector
 from ...core import events
 from ...core.background import in_background
 from ...core.errors import GgufpressError, UnknownArchitectureError
-from ...formats.header import Header, encode_header, string
+from ...formats.header import Header, aligned, encode_header, string
 from ...formats.imatrix import ImportanceMatrix, imatrix_metadata
 from ...formats.mapped import MappedModel
 from ...formats.ollama import OllamaSettings
@@ -31,6 +31,24 @@ from ..source import Source
 
 # A header must name an architecture, even one that holds nothing but a vocabulary.
 VOCAB_ARCHITECTURE = "llama"
+
+STANDARD_MIXES = (
+    "Q8_0",
+    "Q6_K",
+    "Q5_K_M",
+    "Q5_K_S",
+    "Q4_K_M",
+    "Q4_K_S",
+    "IQ4_XS",
+    "Q3_K_M",
+    "IQ3_M",
+    "IQ3_XXS",
+    "IQ2_M",
+    "IQ2_XS",
+    "IQ2_XXS",
+)
+# Room for the keys that name the importance matrix and the rounding.
+LATER_KEYS_BYTES = 1024
 
 # An artifact's file names, with the header of each.
 Files = dict[str, Header]
@@ -49,6 +67,8 @@ class Plan:
     notes: tuple[str, ...]
     files: Mapping[Artifact, Files]
     ollama: OllamaSettings | None = None
+    # By a mix's name, the types that a search chose for it.
+    fitted: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     @property
     def imatrix_name(self) -> str:
@@ -129,7 +149,11 @@ def plan_artifacts(
         outline = write_projector_of(source, plan.subject.scratch / "outline.gguf", outline=True)
         planned[PROJECTOR] = {f"mmproj-{source.stem}-{recipe.llama_cpp.mmproj}.gguf": outline}
     for weighted in (False, True):
-        mixes = {each: each.mix for each in artifacts if each.mix and each.uses_imatrix == weighted}
+        mixes = {
+            each: _with_base(plan, model, each.mix)
+            for each in artifacts
+            if each.mix and each.uses_imatrix == weighted
+        }
         if not mixes:
             continue
         tensors = plan_types(model, list(mixes.values()), weighted and (matrix or True))
@@ -148,6 +172,27 @@ def plan_artifacts(
                 bare_first_shard=recipe.bare_first_shard,
             )
     return {artifact: planned[artifact] for artifact in artifacts}
+
+
+def budget_and_base(plan: Plan, model: MappedModel, mix: Mix) -> tuple[int, str]:
+    """For a mix with a size: the bytes that its tensors may take, and the standard mix just below that."""
+    names = [mix.size] if isinstance(mix.size, str) else STANDARD_MIXES
+    with events.listening(lambda _: None):
+        plans = plan_types(model, [Mix(name, name) for name in names], True)
+    sizes = {name: sum(aligned(info.size) for info in infos) for name, infos in plans.items()}
+    if isinstance(mix.size, str):
+        return sizes[mix.size], mix.size
+    header = len(encode_header(Header(plan.subject.metadata, plans[names[0]]))) + LATER_KEYS_BYTES
+    budget = (mix.size or 0) - header
+    fitting = [name for name in names if sizes[name] <= budget]
+    return budget, max(fitting, key=sizes.__getitem__) if fitting else min(names, key=sizes.__getitem__)
+
+
+def _with_base(plan: Plan, model: MappedModel, mix: Mix) -> Mix:
+    """Until the search has run, a mix with a size is planned as the standard mix that is nearest."""
+    if not mix.size:
+        return mix
+    return replace(mix, base=budget_and_base(plan, model, mix)[1], fitted=plan.fitted.get(mix.name, {}))
 
 
 def write_projector_of(source: Source, path: Path, *, outline: bool = False) -> Header:

@@ -4,6 +4,7 @@ from ..source import Source
 from .calibrate import calibrate, forget_unfinished
 from .commit import Committed, commit, make_manifest, stage
 from .find_work import find_work
+from .fit import fit
 from .plan import load_model, open_plan
 from .prove import failure_reported, prove_files, prove_mapping, prove_required, prove_vocabulary
 from .reserve import reserve
@@ -22,6 +23,7 @@ def run(source: Source, *, gated: bool = True, to: str | None = None) -> Committ
             model = load_model(plan)
             report = prove_mapping(plan, work, model, report)
             matrix = calibrate(plan, work, model)
+            plan = fit(plan, work, model, matrix)
             staged = stage(work, matrix.files if matrix else {})
             for artifacts in batches:
                 batch = write_batch(plan, work, model, matrix, artifacts)

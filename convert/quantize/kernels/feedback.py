@@ -8,6 +8,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
+from numpy.typing import NDArray
 
 from ....runtime.ggml import Bytes, Floats
 from .compiled import COMPILING, compiled
@@ -96,12 +97,10 @@ def round_block(
     """
     (columns, rows), (groups, trials, _) = wanted.shape, steps.shape
     levels, chosen = np.empty((columns, rows), np.uint8), np.empty((groups, rows), np.uint8)
-    arrays = [np.ascontiguousarray(each, np.float32) for each in (wanted, carry, costs, steps, least, values)]
+    given = (wanted, carry, costs, steps, least, values)
+    arrays: list[NDArray[Any]] = [*(np.ascontiguousarray(each, np.float32) for each in given), levels, chosen]
     with COMPILING:
         function = compiled(_round_block, _SIGNATURE).ctypes
-    pointers = [
-        each.ctypes.data_as(kind)
-        for each, kind in zip([*arrays, levels, chosen], function.argtypes, strict=False)
-    ]
+    pointers = [each.ctypes.data_as(kind) for each, kind in zip(arrays, function.argtypes, strict=False)]
     function(*pointers, columns, groups, trials, len(values), rows)
     return levels, chosen

@@ -1,0 +1,185 @@
+"""Stage: for each mix that has a size in place of a base, choose the type of every tensor by measurement."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from ...convert.quantize.allocation import CANDIDATES, Option, allocate, rounding_errors, stored_size
+from ...convert.quantize.coverage import EXEMPT_TENSORS, usable_importance
+from ...convert.quantize.plan import Mix, plan_types
+from ...convert.quantize.pool import run_in_order
+from ...convert.quantize.scratch import stored_quant
+from ...convert.quantize.write import write_files
+from ...core import events
+from ...core.errors import UsageError
+from ...core.files import scratch_folder
+from ...core.sizes import human_size
+from ...formats.header import Header, TensorInfo, lay_out
+from ...formats.imatrix import ImportanceMatrix
+from ...formats.mapped import MappedModel, MappedTensor
+from ...formats.vocab import vocabulary_keys
+from ...runtime.ggml import Floats
+from ...text.samples import natural_texts
+from ...validate.quants.allowed import MEASURES
+from ...validate.quants.evaluation import Evaluation, make_evaluation
+from ...validate.quants.figures import KeptAnswers, compare_answers, keep_answers
+from ..release.artifact import Artifact
+from ..release.inputs import file_inputs
+from .calibrate import StoredMatrix
+from .find_work import Work
+from .plan import Plan, budget_and_base
+
+PROBE_TYPE = "IQ4_NL"
+PROBE_TOKENS, TRIAL_TOKENS = 512, 1024
+# What compensated rounding leaves of a tensor's loss, roughly. Embeddings and the head keep all of theirs.
+COMPENSATED_SHARE = 0.6
+
+Types = Mapping[str, str]
+
+
+def fit(plan: Plan, work: Work, model: MappedModel | None, matrix: StoredMatrix | None) -> Plan:
+    """Types that an earlier release chose for the same weights and size are kept."""
+    if not model or not matrix:
+        return plan
+    fitted = {}
+    with scratch_folder(work.scratch) as folder:
+        search = _Search(plan, model, matrix.matrix, folder)
+        for artifact in plan.files:
+            if artifact.mix and artifact.mix.size:
+                fitted[artifact.label] = _earlier(work, artifact) or search.best_types(artifact.mix)
+    return replace(plan, fitted=fitted)
+
+
+def _earlier(work: Work, artifact: Artifact) -> Types | None:
+    inputs = file_inputs(work.source, artifact)
+    for release in work.releases:
+        for entry in release.manifest.of_quant(artifact.label)[:1]:
+            if all(entry.inputs.get(name) == inputs[name] for name in ("weights", "config", "mix")):
+                return release.manifest.fitted.get(artifact.label)
+    return None
+
+
+@dataclass
+class _Search:
+    """It runs files with ggml's rounding, on texts that the gate's quality is not measured on."""
+
+    plan: Plan
+    model: MappedModel
+    imatrix: ImportanceMatrix
+    folder: Path
+
+    def best_types(self, mix: Mix) -> Types:
+        budget, base = budget_and_base(self.plan, self.model, mix)
+        standard = self._types_of(base, self.imatrix)
+        fixed = sum(
+            stored_size(t, standard[t.name]) for t in self.model.tensors if t.name not in self._errors
+        )
+        if not (chosen := allocate(self._options, budget - fixed)):
+            least = fixed + sum(min(option.size for option in each) for each in self._options.values())
+            raise UsageError(
+                f"{mix.name} cannot be had: the smallest types that this model's rows allow "
+                f"take {human_size(least, up=True)}.",
+                "Ask for a larger size.",
+            )
+        uniform = ({**standard, **self._all_in(kind)} for kind in CANDIDATES)
+        trials = {
+            "the chosen types": {**standard, **chosen},
+            base: standard,
+            "one type for all layers": next(
+                (each for each in uniform if self._size(each) <= budget), standard
+            ),
+        }
+        with events.step(f"Comparing mixes for {mix.name}"):
+            losses = {
+                name: self._loss(types, self._held_out)
+                for name, types in trials.items()
+                if self._size(types) <= budget
+            }
+        best = min(losses, key=losses.__getitem__)
+        compared = ", ".join(f"{loss:.2g} with {name}" for name, loss in losses.items())
+        events.note(f"{mix.name} takes {best}. On held-out text the loss is {compared}.")
+        return {name: kind for name, kind in trials[best].items() if kind != "F32"}
+
+    @cached_property
+    def _unquantized(self) -> Types:
+        return self._types_of(stored_quant(self.model), False)
+
+    @cached_property
+    def _errors(self) -> dict[str, dict[str, float]]:
+        """Of the tensors whose type is free."""
+        importance, quantized = usable_importance(self.model, self.imatrix), self._types_of("Q8_0", False)
+        free = [t for t in self.model.tensors if quantized[t.name] == "Q8_0" and not t.fixed_type]
+        tasks = (partial(rounding_errors, tensor, importance.get(tensor.name)) for tensor in free)
+        return dict(zip((t.name for t in free), run_in_order(tasks, self.plan.subject.threads), strict=True))
+
+    @cached_property
+    def _options(self) -> dict[str, list[Option]]:
+        """Each kind of tensor is quantized alone, and its layers share that loss equally."""
+        kinds: dict[str, list[MappedTensor]] = {}
+        for tensor in self.model.tensors:
+            if tensor.name in self._errors:
+                kinds.setdefault(re.sub(r"\.\d+\.", ".", tensor.name), []).append(tensor)
+        options: dict[str, list[Option]] = {}
+        probe = self._baseline("probe", PROBE_TOKENS, first_half=True)
+        with events.step("Measuring what each kind of tensor loses", len(kinds)) as advance:
+            for tensors in kinds.values():
+                loss = self._loss({**self._unquantized, **{t.name: PROBE_TYPE for t in tensors}}, probe)
+                options |= {tensor.name: self._options_of(tensor, loss / len(tensors)) for tensor in tensors}
+                advance(1)
+        return options
+
+    def _options_of(self, tensor: MappedTensor, probe_loss: float) -> list[Option]:
+        errors = self._errors[tensor.name]
+        if self.plan.source.recipe.rounding == "compensated" and tensor.name not in EXEMPT_TENSORS:
+            probe_loss *= COMPENSATED_SHARE
+        per_error = probe_loss / (errors[PROBE_TYPE] or 1)
+        return [Option(kind, stored_size(tensor, kind), per_error * error) for kind, error in errors.items()]
+
+    @cached_property
+    def _held_out(self) -> KeptAnswers:
+        return self._baseline("held-out", TRIAL_TOKENS, first_half=False)
+
+    def _baseline(self, name: str, tokens: int, first_half: bool) -> KeptAnswers:
+        halves = {
+            title: text[: len(text) // 2] if first_half else text[len(text) // 2 :]
+            for title, text in natural_texts().items()
+        }
+        evaluation = make_evaluation(
+            self.model.kind, Header(self.model.metadata), halves, self.plan.subject.encode, tokens
+        )
+        (self.folder / name).mkdir()
+        return keep_answers(evaluation, self._answers(self._unquantized, evaluation), self.folder / name)
+
+    def _loss(self, types: Types, baseline: KeptAnswers) -> float:
+        figures = compare_answers(baseline, self._answers(types, baseline.evaluation))
+        [measure] = figures.keys() & MEASURES
+        return float(1 - figures[measure] if measure == "cosine" else figures[measure])
+
+    def _answers(self, types: Types, evaluation: Evaluation) -> Iterator[Floats]:
+        subject, path = self.plan.subject, self.folder / "trial.gguf"
+        tensors = lay_out(TensorInfo(t.name, t.shape, types[t.name]) for t in self.model.tensors)
+        header = Header({**vocabulary_keys(subject.metadata), **self.model.metadata}, tensors)
+        with events.listening(lambda _: None):
+            write_files(
+                self.model,
+                {path: header},
+                threads=subject.threads,
+                kernels=self.plan.source.options.kernels,
+                imatrix=self.imatrix,
+            )
+        return evaluation.answers([path], subject.threads)
+
+    def _types_of(self, quant: str, imatrix: ImportanceMatrix | bool) -> Types:
+        return {info.name: info.type for info in plan_types(self.model, [Mix(quant, quant)], imatrix)[quant]}
+
+    def _all_in(self, kind: str) -> Types:
+        return {
+            name: kind
+            for name, errors in self._errors.items()
+            if kind in errors and name not in EXEMPT_TENSORS
+        }
+
+    def _size(self, types: Types) -> int:
+        return sum(stored_size(tensor, types[tensor.name]) for tensor in self.model.tensors)

@@ -1,0 +1,69 @@
+"""Mixes with a size, and files of tensor types."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ggufpress.convert.quantize.allocation import Option, allocate
+from ggufpress.formats.header_reader import read_header
+from support.parts import program
+from support.press import run, run_json
+
+RECIPE = 'source = "small"\nimatrix.sampled_tokens = 512\n'
+
+
+@pytest.fixture
+def recipe(source):
+    Path("own.toml").write_text(RECIPE)
+    return "own.toml"
+
+
+def types(path):
+    return {tensor.name: tensor.type for tensor in read_header(Path(path)).tensors}
+
+
+def test_bytes_go_where_they_gain_most():
+    options = {
+        "touchy": [Option("small", 10, 9), Option("large", 20, 1)],
+        "sturdy": [Option("small", 10, 3), Option("middle", 14, 2.9), Option("large", 20, 0)],
+    }
+    assert allocate(options, 35) == {"touchy": "large", "sturdy": "middle"}
+    assert allocate(options, 19) is None
+
+
+def test_a_fitted_file_fits_passes_and_is_not_searched_for_again(recipe, bare_machine):
+    build = ("build", recipe, "--fit", "0.11M", "--rounding", "compensated", "--out", "out")
+    assert "0_11M_FIT takes" in run(*build).stderr
+    file = Path("out/small-0_11M_FIT.gguf")
+    chosen = types(file)
+    assert 100_000 < file.stat().st_size <= 110_000
+
+    file.unlink()
+    assert "Measuring" not in run(*build).stderr
+    assert types(file) == chosen
+    run("build", recipe, "--quant", "Q8_0", "--rounding", "compensated", "--out", "out")
+    assert file.exists() and Path("out/small-0_11M_FIT.types.txt").exists()
+
+
+def test_the_chosen_types_are_read_by_llama_quantize_and_by_a_recipe(recipe):
+    Path(recipe).write_text(RECIPE + 'quants = ["F32", "Q5_0", "BEST"]\n[mixes.BEST]\nsize = "q5_0"\n')
+    sizes = {entry["quant"]: entry["size"] for entry in run_json("convert", recipe, "--out", "out")["files"]}
+    chosen = types("out/small-BEST.gguf")
+    assert sizes["BEST"] <= sizes["Q5_0"] + 256  # Its header names the importance matrix.
+    assert len(set(chosen.values())) > 2
+
+    options = ["--imatrix", "out/small-imatrix.gguf", "--tensor-type-file", "out/small-BEST.types.txt"]
+    subprocess.run(
+        [program("llama-quantize"), *options, "out/small-F32.gguf", "theirs.gguf", "Q8_0"],
+        check=True,
+        capture_output=True,
+    )
+    Path(recipe).write_text(RECIPE + '[mixes.READ]\nbase = "Q8_0"\ntypes_file = "out/small-BEST.types.txt"\n')
+    run("convert", recipe, "--quant", "READ", "--out", "read")
+    assert types("theirs.gguf") == types("read/small-READ.gguf") == chosen
+
+
+@pytest.mark.parametrize(("size", "cause"), [("20K", "smallest types"), ("large", "not a size")])
+def test_a_size_that_cannot_be_had_is_named(recipe, size, cause):
+    assert cause in run("convert", recipe, "--fit", size, expect=2).stderr
