@@ -22,6 +22,7 @@ import psutil
 
 from . import errors
 from .errors import GgufpressError
+from .processes import end_descendants
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -103,12 +104,9 @@ class Child:
     def close(self) -> None:
         if self._connection.closed:
             return
+        if self._process.is_running():  # First, as the child ends once its connection does.
+            end_descendants(self._process.pid)
         self._connection.close()
-        # The tree has those that left the group, and the group has those that lost their parent.
-        with suppress(psutil.Error):
-            for descendant in self._process.children(recursive=True):
-                with suppress(psutil.Error):
-                    descendant.kill()
         with suppress(ProcessLookupError, PermissionError):  # The whole group has ended already.
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()

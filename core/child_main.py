@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from .errors import GgufpressError
+from .processes import end_descendants
 
 
 def _end_with_parent(lifeline: int) -> None:
@@ -22,6 +23,7 @@ def _end_with_parent(lifeline: int) -> None:
 
 def _end_group() -> None:
     """A plain exit would leave behind any program that the child started."""
+    end_descendants(os.getpid())
     os.killpg(0, signal.SIGKILL)
 
 

@@ -107,7 +107,7 @@ def _raised(
     if lacking and not with_imatrix:
         raise UsageError(
             f"{mix.name} needs an importance matrix, since it stores {lacking[0]} as {types[lacking[0]]}.",
-            "Pass --sample-calibration, or give one with --imatrix FILE.",
+            "Give one with --imatrix FILE, or compute one with --calibration TEXT or --sample-calibration.",
         )
     if lacking:
         warn(f"{mix.name}: raised to {UNCOVERED_TYPE} for lack of importance values: {some_names(lacking)}.")
