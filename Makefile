@@ -69,7 +69,7 @@ bench: $(VENV)/.pin $(VENV)/.reference .cache/llama.cpp
 	$(BIN)/python benchmarks/convert.py .cache/llama.cpp .cache/bench-venv/bin/ggufpress $(ARGS)
 	$(BIN)/python benchmarks/count.py
 
-bench-quality: $(JUDGE)
+bench-quality: $(JUDGE) $(VENV)/.bench
 	$(BIN)/python benchmarks/quality.py $(ARGS)
 
 conformance: $(VENV)/.pin $(VENV)/.test .cache/llama.cpp
@@ -109,7 +109,7 @@ $(VENV)/.pin: constraints.txt | $(BIN)/pip
 	@$(INSTALL) '$(PIN)' >&2
 	@touch $@
 
-$(VENV)/.reference $(VENV)/.cluster $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.reference $(VENV)/.cluster $(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	@echo 'Adding the extra "$*" to $(VENV).' >&2
 	@$(REQUIREMENTS) $* > $@.txt
 	@$(INSTALL) --requirement $@.txt >&2

@@ -20,7 +20,7 @@ def file_stem(name: str, own_mixes: Iterable[str] = ()) -> str:
     """The model's name as its files begin: safe in a shell, and not mistaken for a tag or a sidecar."""
     words = WORD.findall(unicodedata.normalize("NFC", name))  # macOS takes accents apart in folder names.
     stem = "-".join(words).encode()[:MAX_STEM_BYTES].decode(errors="ignore").strip("-.")
-    tags = "|".join([*FILE_TYPES, *own_mixes])
+    tags = "|".join(map(re.escape, [*FILE_TYPES, *own_mixes]))
     stem = re.sub(rf"[-.](?=({tags})([-.]|$))", "_", stem, flags=re.IGNORECASE)
     stem = re.sub(rf"^(?=({tags})([-.]|$))", "model_", stem, flags=re.IGNORECASE)
     return SIDECAR_WORDS.sub(lambda word: word[0].upper(), f"{stem or 'model'}-")[:-1]
@@ -57,5 +57,9 @@ def resolve_tag(paths: Iterable[str], tag: str) -> str | None:
 
 def quant_tag(path: str, own_mixes: Collection[str] = ()) -> str | None:
     """The last word of a file's name that looks like a quant, be it one of llama.cpp's or not."""
-    words = re.split("[-. ]", path.rpartition("/")[2].upper())
+    name = path.rpartition("/")[2].upper()
+    for mix in sorted(own_mixes, key=len, reverse=True):
+        if not mix.isidentifier() and resolve_tag([path], mix):  # Such a name is several words.
+            return mix
+    words = re.split("[-. ]", name)
     return next((word for word in reversed(words) if word in own_mixes or QUANT_LIKE.fullmatch(word)), None)

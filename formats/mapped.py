@@ -107,6 +107,14 @@ class MappedModel:
         return str(self.metadata["general.architecture"].data)
 
     @property
+    def head(self) -> str | None:
+        """The tensor that gives the logits. For a model without one, llama.cpp takes the embeddings."""
+        if not predicts_tokens(self.kind):
+            return None
+        has_own = any(tensor.name == "output.weight" for tensor in self.tensors)
+        return "output.weight" if has_own else "token_embd.weight"
+
+    @property
     def limits(self) -> tuple[Limit, ...]:
         """The settings that llama.cpp will not honour, before anything is measured."""
         return tuple(Limit(name=setting.name, description=setting.description) for setting in self.ignored)

@@ -27,6 +27,9 @@ class Moments:
         if not (path := self._path(name, matrix)).exists():
             path.hardlink_to(self._path(owner, matrix))
 
+    def has(self, name: str, matrix: int) -> bool:
+        return self._path(name, matrix).exists()
+
     def read(self, name: str, matrix: int, width: int) -> NDArray[np.float32]:
         return np.fromfile(self._path(name, matrix), np.float32).reshape(width, width)
 

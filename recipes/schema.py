@@ -87,9 +87,8 @@ class Recipe(Table):
     @classmethod
     def _name_mixes(cls, mixes: dict[str, MixTable]) -> dict[str, MixTable]:
         for name in map(str.upper, mixes):
-            # With a dash or a dot in it, one file would answer to another's tag.
-            if not re.fullmatch("[A-Z0-9_]+", name) or name in FILE_TYPES or name in ALIASES:
-                raise ValueError(f"{name} must be a new name of letters, digits and _, such as Q4_K_L")
+            if not re.fullmatch("[A-Z0-9_]+([-.][A-Z0-9_]+)*", name) or name in FILE_TYPES or name in ALIASES:
+                raise ValueError(f"{name} must be a new name of letters, digits, _ . and -, such as Q4_K_L")
         return {name.upper(): mix for name, mix in mixes.items()}
 
     @field_validator("metadata")

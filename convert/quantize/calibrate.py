@@ -38,6 +38,8 @@ def compute_imatrix(
     context = Header(model.metadata).get(f"{model.architecture}.context_length", table.chunk_tokens)
     size = min(table.chunk_tokens, context)
     names = [tensor.name for tensor in model.tensors if tensor.name not in EXEMPT_TENSORS]
+    if moments and model.head:
+        names.append(model.head)
     if not text.strip():
         raise _too_short(dataset, 0)
     with scratch_folder(scratch) as folder, runtime_child(may_use_gpu=True) as child:
@@ -60,6 +62,7 @@ def compute_imatrix(
             f"On {dataset}, the model's activations are not finite at {some_names(broken)}.",
             "Build once without --calibration, and the gate will show whether the model runs at all.",
         )
+    entries = {name: entry for name, entry in entries.items() if name not in EXEMPT_TENSORS}
     return ImportanceMatrix(entries, dataset, len(starts), size)
 
 

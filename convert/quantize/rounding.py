@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
-from itertools import groupby, product
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from ...core.events import step
 from ...core.files import write_atomically
 from ...formats.header import TensorInfo
-from ...formats.imatrix import Activations, ImportanceMatrix
+from ...formats.imatrix import ImportanceMatrix
 from ...formats.mapped import MappedModel, MappedTensor
 from ...formats.moments import Moments
 from ...formats.quants import UNQUANTIZED
@@ -28,22 +28,20 @@ from .write import Kernels, choose_quantizer
 PLAIN_TYPES = (*UNQUANTIZED, "MXFP4", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0")
 # With fewer inputs than columns the moments say little, and ggml's own rounding does as well.
 TOKENS_PER_COLUMN = 1
-WEIGHTS_AT_ONCE = 1 << 22
+CHUNKS_AT_ONCE = 4
 
 
 def compensated_tensors(
     model: MappedModel, imatrix: ImportanceMatrix, infos: Iterable[TensorInfo]
 ) -> list[TensorInfo]:
-    """Those that compensated rounding applies to. Embeddings and the output head are not among them."""
-    covered = usable_importance(model, imatrix).keys() - EXEMPT_TENSORS
+    """Those that compensated rounding applies to. Embeddings are among them only if they are the head too."""
+    covered = {*usable_importance(model, imatrix).keys() - EXEMPT_TENSORS, model.head}
     return [info for info in infos if info.name in covered and info.type not in PLAIN_TYPES]
 
 
 def moments_size(model: MappedModel) -> int:
     """The most disk that they take. Tensors that share their inputs need less."""
-    matrices = [
-        tensor for tensor in model.tensors if len(tensor.shape) > 1 and tensor.name not in EXEMPT_TENSORS
-    ]
+    matrices = [tensor for tensor in model.tensors if len(tensor.shape) > 1]
     return sum(4 * tensor.rows // tensor.rows_per_matrix * tensor.shape[-1] ** 2 for tensor in matrices)
 
 
@@ -67,7 +65,7 @@ def round_tensors(
             paths[info.name][info.type] = path
     quantizer = choose_quantizer(model, kernels, SampledKernels())
     tasks = [
-        partial(_round_tensor, tensor, paths[tensor.name], imatrix.entries[tensor.name], moments, quantizer)
+        partial(_round_tensor, tensor, paths[tensor.name], imatrix, moments, quantizer)
         for tensor in model.tensors
         if tensor.name in paths
     ]
@@ -77,26 +75,32 @@ def round_tensors(
 
 
 def _round_tensor(
-    tensor: MappedTensor, paths: Mapping[str, Path], seen: Activations, moments: Moments, quantizer: Quantizer
+    tensor: MappedTensor,
+    paths: Mapping[str, Path],
+    imatrix: ImportanceMatrix,
+    moments: Moments,
+    quantizer: Quantizer,
 ) -> None:
-    width, importance = tensor.shape[-1], seen.importance().reshape(-1, tensor.shape[-1])
+    # The head has moments, and no entry in the matrix.
+    width, seen = tensor.shape[-1], imatrix.entries.get(tensor.name)
+    importance = seen.importance().reshape(-1, width) if seen else None
     pieces: dict[str, list[Bytes]] = {tensor_type: [] for tensor_type in paths}
     for matrix, spans in groupby(tensor.chunks(), key=lambda span: span[0] // tensor.rows_per_matrix):
         chunks = list(spans)
-        if seen.counts[matrix] < TOKENS_PER_COLUMN * width:
+        tokens = seen.counts[matrix] if seen else imatrix.chunk_count * imatrix.chunk_size
+        if tokens < TOKENS_PER_COLUMN * width or not moments.has(tensor.name, matrix):
             for span in chunks:
                 for tensor_type, data in encode_chunk(tensor, span, paths, importance, quantizer).items():
                     pieces[tensor_type].append(data)
             continue
-        rows = np.concatenate([ggml.widen(checked_rows(tensor, span, paths)) for span in chunks])
-        stride = max(1, WEIGHTS_AT_ONCE // width)
         for _, alike in groupby(sorted(paths, key=grouping), key=grouping):
             types = list(alike)
             factor = Factor.of(moments.read(tensor.name, matrix, width), types[0])
-            for tensor_type, start in product(types, range(0, len(rows), stride)):
-                pieces[tensor_type].append(
-                    round_rows(tensor_type, rows[start : start + stride], factor, quantizer)
-                )
+            for first in range(0, len(chunks), CHUNKS_AT_ONCE):
+                some = chunks[first : first + CHUNKS_AT_ONCE]
+                rows = np.concatenate([ggml.widen(checked_rows(tensor, span, types)) for span in some])
+                for tensor_type in types:
+                    pieces[tensor_type].append(round_rows(tensor_type, rows, factor, quantizer))
     for tensor_type, path in paths.items():
         data = np.concatenate(pieces[tensor_type])
         require_finite(tensor, tensor_type, data)

@@ -29,6 +29,8 @@ from .plan import Plan
 
 # In the build folder. Unlike the scratch files, it outlives a run that is killed.
 UNFINISHED = ".ggufpress-unfinished"
+# Texts of separate origins share few runs of so many words.
+PHRASE_WORDS, TOLERATED_OVERLAP = 8, 0.05
 
 
 @dataclass(frozen=True)
@@ -98,10 +100,8 @@ def _calibration_text(
     """The user's, the model's or both; and, if the model wrote any of it, a hash of what it comes from."""
     table, subject = plan.source.recipe.imatrix, plan.subject
     own = calibration_text(table.calibration, subject.tokenizer) if table.calibration else ""
-    if own and (scored := plan.source.recipe.quality.text) and read_user_text(scored) == own:
-        events.warn(
-            "quality.text is the calibration text, so the figures will flatter the quants. Name another."
-        )
+    if own and (scored := plan.source.recipe.quality.text):
+        _warn_of_overlap(read_user_text(scored), own)
     if table.calibration and not table.sample:
         return own, None
     basis = digest_of(model_digest, own, table.sampled_tokens, STAGES["imatrix"])
@@ -115,6 +115,21 @@ def _calibration_text(
     text = f"{own}\n\n{text}" if own else text
     write_atomically(kept, text.encode(errors="replace"))
     return text, basis
+
+
+def _warn_of_overlap(scored: str, calibration: str) -> None:
+    def phrases(text: str) -> set[str]:
+        words = text.split()
+        return {
+            " ".join(words[at : at + PHRASE_WORDS]) for at in range(max(1, len(words) - PHRASE_WORDS + 1))
+        }
+
+    measured = phrases(scored)
+    if (share := len(measured & phrases(calibration)) / len(measured)) > TOLERATED_OVERLAP:
+        events.warn(
+            f"{share:.0%} of quality.text is in the calibration text too, "
+            "so the figures will flatter the quants. Name another."
+        )
 
 
 def _with_moments(moments: Moments, compute: Callable[..., ImportanceMatrix]) -> ImportanceMatrix:

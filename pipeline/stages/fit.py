@@ -1,7 +1,7 @@
 """Stage: for each mix that has a size in place of a base, choose the type of every tensor by measurement."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,15 +10,18 @@ from ...convert.quantize.allocation import CANDIDATES, Option, allocate, roundin
 from ...convert.quantize.coverage import EXEMPT_TENSORS, usable_importance
 from ...convert.quantize.plan import Mix, plan_types
 from ...convert.quantize.pool import run_in_order
+from ...convert.quantize.rounding import compensated_tensors, round_tensors, rounded_path
 from ...convert.quantize.scratch import stored_quant
 from ...convert.quantize.write import write_files
 from ...core import events
 from ...core.errors import UsageError
 from ...core.files import scratch_folder
 from ...core.sizes import human_size
+from ...core.source import read_range
 from ...formats.header import Header, TensorInfo, lay_out
 from ...formats.imatrix import ImportanceMatrix
 from ...formats.mapped import MappedModel, MappedTensor
+from ...formats.moments import Moments
 from ...formats.vocab import vocabulary_keys
 from ...runtime.ggml import Floats
 from ...text.samples import natural_texts
@@ -33,8 +36,6 @@ from .plan import Plan, budget_and_base
 
 PROBE_TYPE = "IQ4_NL"
 PROBE_TOKENS, TRIAL_TOKENS = 512, 1024
-# What compensated rounding leaves of a tensor's loss, roughly. Embeddings and the head keep all of theirs.
-COMPENSATED_SHARE = 0.6
 
 Types = Mapping[str, str]
 
@@ -45,7 +46,8 @@ def fit(plan: Plan, work: Work, model: MappedModel | None, matrix: StoredMatrix 
         return plan
     fitted = {}
     with scratch_folder(work.scratch) as folder:
-        search = _Search(plan, model, matrix.matrix, folder)
+        moments = matrix.moments if plan.source.recipe.rounding == "compensated" else None
+        search = _Search(plan, model, matrix.matrix, moments, folder)
         for artifact in plan.files:
             if artifact.mix and artifact.mix.size:
                 fitted[artifact.label] = _earlier(work, artifact) or search.best_types(artifact.mix)
@@ -63,11 +65,12 @@ def _earlier(work: Work, artifact: Artifact) -> Types | None:
 
 @dataclass
 class _Search:
-    """It runs files with ggml's rounding, on texts that the gate's quality is not measured on."""
+    """It runs files on texts that the gate's quality is not measured on. `moments` is for compensation."""
 
     plan: Plan
     model: MappedModel
     imatrix: ImportanceMatrix
+    moments: Callable[[], Moments] | None
     folder: Path
 
     def best_types(self, mix: Mix) -> Types:
@@ -132,8 +135,6 @@ class _Search:
 
     def _options_of(self, tensor: MappedTensor, probe_loss: float) -> list[Option]:
         errors = self._errors[tensor.name]
-        if self.plan.source.recipe.rounding == "compensated" and tensor.name not in EXEMPT_TENSORS:
-            probe_loss *= COMPENSATED_SHARE
         per_error = probe_loss / (errors[PROBE_TYPE] or 1)
         return [Option(kind, stored_size(tensor, kind), per_error * error) for kind, error in errors.items()]
 
@@ -162,14 +163,27 @@ class _Search:
         tensors = lay_out(TensorInfo(t.name, t.shape, types[t.name]) for t in self.model.tensors)
         header = Header({**vocabulary_keys(subject.metadata), **self.model.metadata}, tensors)
         with events.listening(lambda _: None):
+            rounded = self._compensated(tensors)
             write_files(
                 self.model,
                 {path: header},
                 threads=subject.threads,
                 kernels=self.plan.source.options.kernels,
                 imatrix=self.imatrix,
+                reuse={(path, name): partial(read_range, file) for name, file in rounded.items()},
             )
         return evaluation.answers([path], subject.threads)
+
+    def _compensated(self, tensors: Sequence[TensorInfo]) -> dict[str, Path]:
+        """They stay beside the moments, where later trials and the final file find them."""
+        wanted = compensated_tensors(self.model, self.imatrix, tensors)
+        if not self.moments or not wanted:
+            return {}
+        moments, options = self.moments(), self.plan.source.options
+        round_tensors(
+            self.model, wanted, self.imatrix, moments, threads=options.thread_count, kernels=options.kernels
+        )
+        return {info.name: rounded_path(moments.folder, info) for info in wanted}
 
     def _types_of(self, quant: str, imatrix: ImportanceMatrix | bool) -> Types:
         return {info.name: info.type for info in plan_types(self.model, [Mix(quant, quant)], imatrix)[quant]}

@@ -13,6 +13,7 @@ from ...convert.quantize.rounding import moments_size
 from ...convert.script.conversion import SCRIPT_OUTPUT
 from ...core.errors import AccessError, UsageError
 from ...core.sizes import human_size
+from ...formats.file_names import resolve_tag
 from ...formats.header import Header, encode_header
 from ...formats.header_reader import read_header
 from ...formats.tensor_types import byte_count
@@ -79,12 +80,24 @@ def reserve(plan: Plan, work: Work) -> list[tuple[Artifact, ...]]:
     names = [*DOCUMENTS, *chain.from_iterable(plan.files.values())]
     if plan.uses_imatrix:
         names += [plan.imatrix_name, plan.calibration_name]
+    _require_own_tags(plan)
     for update in work.updates:
         require_ownership(update.place, names, plan.source)
     disk = plan_disk(plan, gated=work.gated)
     batches = disk.batches(plan.source.options.max_disk)
     _require_space(disk, batches, work.scratch)
     return batches
+
+
+def _require_own_tags(plan: Plan) -> None:
+    """A tag matches any whole words of a name, and the first file wins: Q4_K_M-XL would stand for Q4_K_M."""
+    names = list(chain.from_iterable(plan.files.values()))
+    for artifact, files in plan.files.items():
+        if artifact.mix and (found := resolve_tag(names, artifact.label)) not in files:
+            raise UsageError(
+                f"`llama-server -hf repo:{artifact.label}` would load {found}, which is another quant.",
+                "Give that mix another name, for example with _ in place of - and .",
+            )
 
 
 def plan_disk(plan: Plan, *, gated: bool) -> DiskPlan:

@@ -12,6 +12,7 @@ from ggufpress.formats.header_reader import read_header
 from ggufpress.formats.imatrix import read_imatrix
 from ggufpress.formats.quants import FILE_TYPES, quant_names
 from ggufpress.pipeline.stages import calibrate
+from ggufpress.validate.texts import builtin_prose
 from support.parts import MINILM
 from support.press import run, run_json, tensor_bytes
 from support.synthetic import stored_tensors
@@ -78,6 +79,9 @@ def test_compensated_files_pass_the_gate_with_less_error_and_say_what_they_are(r
     better = run_json("build", recipe, "--out", "better")
     assert quality(better, "Q4_0") < 0.9 * quality(plain, "Q4_0")
     assert tensor_bytes(Path("plain/small-Q8_0.gguf")) == tensor_bytes(Path("better/small-Q8_0.gguf"))
+    heads = [stored_tensors(Path(out, "small-Q4_0.gguf"))["token_embd.weight"] for out in ("plain", "better")]
+    assert heads[0] != heads[1]
+    assert Path("plain/small-imatrix.gguf").read_bytes() == Path("better/small-imatrix.gguf").read_bytes()
     labels = [
         read_header(Path(name)).get("quantize.rounding")
         for name in ("plain/small-Q4_0.gguf", "better/small-Q4_0.gguf")
@@ -140,3 +144,24 @@ def test_a_quant_is_beaten_only_beyond_the_error():
 
     ladder = [measured("Q4_0", 100, 0.1), measured("Q4_K_S", 95, 0.09), measured("IQ4_XS", 90, 0.08)]
     assert beaten_quants(ladder) == {"Q4_0": "IQ4_XS"}
+
+
+def test_a_mix_may_have_any_name_that_leaves_each_tag_its_own_file(source, bare_machine):
+    mixes = (
+        '[mixes.UD-Q4_0]\nbase = "Q5_0"\n[mixes."4.5bpw"]\nbase = "Q4_1"\n[mixes.Q4_0-XL]\nbase = "Q5_0"\n'
+    )
+    Path("own.toml").write_text(f'source = "small"\nquants = ["Q4_0", "UD-Q4_0", "4.5bpw"]\n{mixes}')
+    run("build", "own.toml")
+    assert Path("dist/own/small-UD-Q4_0.gguf").exists() and Path("dist/own/small-4.5BPW.gguf").exists()
+    said = run("convert", "own.toml", "--quant", "Q4_0", "--quant", "Q4_0-XL", "--out", "x", expect=2).stderr
+    assert "repo:Q4_0` would load small-Q4_0-XL.gguf" in said
+
+
+def test_a_quality_text_that_is_partly_the_calibration_text_is_named(source):
+    prose = builtin_prose()
+    Path("calibration.txt").write_text(prose[:3000])
+    Path("own.toml").write_text('source = "small"\nquality.text = "scored.txt"\n')
+    for start, expected in ((2000, True), (3000, False)):
+        Path("scored.txt").write_text(prose[start : start + 2000])
+        options = ("--quant", "Q4_0", "--calibration", "calibration.txt", "--out", start)
+        assert ("will flatter" in run("convert", "own.toml", *options).stderr) == expected
