@@ -90,6 +90,11 @@ GPU_LAYERS = click.option(
 
 SOURCE_OPTIONS = (
     click.option("--revision", metavar="REV", help="The source's branch, tag or commit."),
+    click.option(
+        "--base",
+        metavar="MODEL",
+        help="The model that a fine-tune was trained from.  [default: the adapter's]",
+    ),
     flag("--trust-remote-code", "Run the source's own tokenizer code. This is no sandbox."),
     RECIPES,
 )
@@ -130,7 +135,9 @@ BUILD_OPTIONS = (
     SOURCE,
     QUANT,
     click.option("--out", type=FOLDER, help="The build folder.  [default: dist/<name>]"),
+    click.option("--name", help="The model's name, in its files and on its card.  [default: the source's]"),
     flag("--vocab-only", "Write one GGUF with no tensors."),
+    flag("--adapter-only", "Write an adapter as a LoRA GGUF, to be loaded on top of its base."),
     click.option("--imatrix", type=FILE, help="An importance matrix in one of llama.cpp's formats."),
     click.option("--fit", metavar="SIZE", help="Make the best file of this size, such as 4.5G or Q4_K_M."),
     flag("--sample-calibration", "Have the model write a calibration text, alone or beside --calibration."),

@@ -10,9 +10,12 @@ from .report import Check, Limit, Report, Status
 WORST_FIRST: tuple[Status, ...] = ("failed", "waived", "not_run", "limited", "passed")
 # The name of a result that is about a further runtime as a whole: that it is too old to judge.
 RUNTIME = "runtime"
+# A limit is an everyday one from this share of the test chats on, or of the tokens in a kind of text.
+EVERYDAY_CHATS, EVERYDAY_TOKENS = 0.25, 0.005
 MEASURES = {
     "kl": ("KL", ".2g"),
     "kl_standard_error": ("±", ".1g"),
+    "fine_tune_kl": ("Fine-tune's KL from its base", ".2g"),
     "kl_p99": ("KL, 99th percentile", ".2g"),
     "top1": ("Same top token", ".1%"),
     "perplexity": ("Perplexity", ",.2f"),
@@ -99,6 +102,35 @@ def limits(checks: Iterable[Check]) -> list[Limit]:
         for limit in check.limits:
             found.setdefault(limit.name, limit)
     return list(found.values())
+
+
+def everyday_limits(report: Report) -> list[str]:
+    """The limits that ordinary use meets, with their rates. They stand before all else."""
+    sentences: dict[str, str] = {}
+    for check in report.checks:
+        figures: Mapping[str, Any] = check.figures
+        if check.runtime or check.status != "limited" or not check.limits:
+            continue
+        limit = max(check.limits, key=lambda limit: limit.count)
+        if check.name == "chat" and figures["limited"] >= EVERYDAY_CHATS * figures["conversations"]:
+            rate = (
+                f"In {figures['limited']} of {figures['conversations']} test chats, "
+                "llama.cpp gives other token ids than the source."
+            )
+        elif check.name == "token_ids" and figures.get("share_affected", 0) >= EVERYDAY_TOKENS:
+            rate = (
+                "In ordinary text, llama.cpp gives other ids than the source for up to "
+                f"{figures['share_affected']:.1%} of the tokens."
+            )
+            limit = next(
+                (each for each in check.limits if each.name == figures.get("in_ordinary_text")), limit
+            )
+        elif check.name == "sentence_embeddings":
+            rate = ""
+        else:
+            continue
+        sentences[limit.name] = f"{rate} {limit.description} {limit.alternative}".strip()
+    return list(sentences.values())
 
 
 def qualities(report: Report) -> list[Quality]:

@@ -30,7 +30,7 @@ class MappedTensor:
 
     `fixed_type` is the type in every output, where llama.cpp needs one (F32 for a convolution) or the source
     is stored in one (MXFP4). In the second case `read_packed` gives the rows' bytes in that type, and only
-    an F32 output gets the decoded values.
+    an F32 output gets the decoded values. A `grid_type` holds the source's own levels too, but is optional.
 
     A tensor that `depends_on_depth` offsets something that llama.cpp infers from the number of layers.
     """
@@ -42,6 +42,7 @@ class MappedTensor:
     fixed_type: str | None = None
     read_packed: RowReader | None = None
     depends_on_depth: bool = False
+    grid_type: str | None = None
 
     @property
     def rows(self) -> int:
@@ -80,7 +81,8 @@ class MappedModel:
     """`metadata` has `general.architecture` and all that the architecture adds, without the vocabulary.
 
     `weight_files` are the source files that `read` needs. `notes` tell the user what was chosen or left out.
-    `packing` names the quantization that the source came in, if any.
+    `packing` names the quantization that the source came in, if any. An `adapted` model has an adapter merged
+    in.
 
     Another converter's file may be right without equal keys: `implied` is what llama.cpp assumes for this
     architecture where a key is absent, the source leaves the value of `free_keys` open, and `spare_tensors`
@@ -101,6 +103,7 @@ class MappedModel:
     free_keys: frozenset[str] = frozenset()
     spare_tensors: frozenset[str] = frozenset()
     layer_kinds: tuple[str, ...] = ()
+    adapted: bool = False
 
     @property
     def architecture(self) -> str:

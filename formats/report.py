@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, JsonValue, computed_field
 from ..core.errors import GgufpressError
 
 Status = Literal["passed", "failed", "limited", "waived", "not_run"]
-Dependency = Literal["torch", "llama-server", "ollama"]
+Dependency = Literal["torch", "peft", "sentence_transformers", "llama-server", "ollama"]
 
 # What a failure does to a user, worst first: the weights compute something else; chats or stopping
 # are broken; ordinary text gets other ids; only rare input or decoding differs.
@@ -34,12 +34,16 @@ class Example(Record):
 
 
 class Limit(Record):
-    """Something that llama.cpp does differently from the source, and that no file can fix."""
+    """Something that llama.cpp does differently from the source.
+
+    No file can fix it, unless there is an `alternative`, which says at what price.
+    """
 
     name: str
     description: str
     count: int = 0
     example: Example | None = None
+    alternative: str = ""
 
 
 class Check(Record):

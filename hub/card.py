@@ -41,6 +41,7 @@ def render_card(manifest: Manifest, source: SourceCard, text: str, repo: str | N
         baselines=sorted({quality.baseline for quality in qualities} - {""}),
         depths=sorted({quality.tokens for quality in qualities} - {0}),
         texts=list(findings.columns_by_text(qualities)),
+        warnings=findings.everyday_limits(report) if report else [],
         caveat=findings.caveat(report) if report else "",
         outputs_compared=report and findings.outputs_compared(report),
         plot=PLOT if report and plot_quality(report) else None,
@@ -53,7 +54,7 @@ def render_card(manifest: Manifest, source: SourceCard, text: str, repo: str | N
 def _front_matter(source: SourceCard) -> str:
     data = ModelCardData(
         base_model=source.base_model[0] if source.base_model else None,
-        base_model_relation="quantized" if source.base_model else None,
+        base_model_relation=source.relation if source.base_model else None,
         license=source.license,
         license_name=source.license_name,
         license_link=source.license_link,

@@ -33,6 +33,7 @@ def render_report(report: Report) -> str:
         limits=findings.limits(report.checks),
         qualities=findings.qualities(report),
         by_text=findings.columns_by_text(findings.qualities(report)),
+        warnings=findings.everyday_limits(report),
         caveat=findings.caveat(report),
         plot=Markup(plot) if plot else None,
         align=align,

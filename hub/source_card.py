@@ -23,6 +23,7 @@ class SourceCard:
     language: tuple[str, ...] = ()
     pipeline_tag: str | None = None
     base_model: tuple[str, ...] = ()
+    relation: str = "quantized"
 
 
 def read_source_card(files: SourceFiles) -> SourceCard:

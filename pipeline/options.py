@@ -14,6 +14,7 @@ PathLike = str | os.PathLike[str]
 
 
 class SourceOptions(TypedDict, total=False):
+    base: PathLike
     revision: str
     trust_remote_code: bool
     recipes: PathLike
@@ -38,7 +39,9 @@ class ValidateOptions(GateOptions, total=False):
 class BuildOptions(ValidateOptions, total=False):
     quants: Sequence[str]
     out: PathLike
+    name: str
     vocab_only: bool
+    adapter_only: bool
     kernels: Literal["numba", "ggml"]
     imatrix: PathLike
     calibration: PathLike
@@ -105,7 +108,10 @@ class Options:
     quality_tokens: int | None = None
     quants: Sequence[str] = ()
     out: Path | None = None
+    name: str | None = None
+    base: PathLike | None = None
     vocab_only: bool = False
+    adapter_only: bool = False
     kernels: Literal["numba", "ggml"] = "numba"
     imatrix: Path | None = None
     calibration: Path | None = None

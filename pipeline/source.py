@@ -1,6 +1,7 @@
 """A source at one commit, with its recipe and the command's options: where every command begins."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -10,8 +11,10 @@ from pathlib import Path
 
 import psutil
 
+from ..convert.checkpoint.adapter import ADAPTER_CONFIG, AdaptedFiles
 from ..convert.checkpoint.select import config_files, weight_files
 from ..convert.mapping.families import has_mapping, map_model
+from ..convert.vocab.size import list_tokens, tokens_in_use
 from ..core import events
 from ..core.digests import digest_of
 from ..core.documents import read_user_text
@@ -32,13 +35,14 @@ from ..runtime.choice import choose_runtimes, using
 from ..runtime.install import Runtime
 from ..runtime.library import gpu_name
 from ..runtime.script import Script
-from ..text.chat.roles import find_roles, rendered_chats
+from ..text.chat.roles import Roles, find_roles, rendered_chats
 from ..text.load import open_tokenizer
 from ..text.tokenizer_files import tokenizer_files
 from ..text.trust import Trust
 from ..validate.gate import require_known_checks
 from ..validate.subject import Subject
 from ..validate.vocab.probes import ProbeOptions
+from .fine_tune import Base, as_trained, new_tokens
 from .options import Options, PathLike
 
 MEMORY_SHARE = 0.75
@@ -55,6 +59,8 @@ class Source:
     origin: Origin
     restricted: bool = False
     publishing: bool = False
+    base: Base | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -88,12 +94,34 @@ class Source:
 
     @cached_property
     def card(self) -> SourceCard:
-        """What our own card and headers say of the model. Their base model is the source itself."""
+        """What our own card and headers say of the model."""
         card, own = read_source_card(self.files), self.recipe.card
-        base = own.base_model or (self.origin.id if self.origin.commit else None)
+        if (
+            isinstance(self.files, AdaptedFiles)
+            and (of_adapter := read_source_card(self.files.adapter)).license
+        ):
+            card = replace(
+                card, **{key: value for key, value in vars(of_adapter).items() if key.startswith("license")}
+            )
         if own.license:
             card = replace(card, license=own.license, license_name=None, license_link=None)
-        return replace(card, base_model=(base,) if base else ())
+        base, relation = self._lineage()
+        return replace(card, base_model=(base,) if base else (), relation=own.base_model_relation or relation)
+
+    def _lineage(self) -> tuple[str | None, str]:
+        """The Hub's `base_model` and `base_model_relation`. Only the source itself is merely quantized."""
+        named = self.recipe.card.base_model
+        if self.options.adapter_only:
+            return named or (self.base and self.base.repo) or None, "adapter"
+        if self.origin.commit:
+            named = named or self.origin.id
+            return named, "quantized" if named.lower() == self.origin.id.lower() else "finetune"
+        if named := named or (self.base and self.base.repo) or None:
+            is_copy = re.fullmatch(
+                rf"{re.escape(named.rpartition('/')[2])}|[0-9a-f]{{40}}", self.origin.id, re.IGNORECASE
+            )
+            return named, "quantized" if is_copy and not self.base else "finetune"
+        return None, "quantized"
 
     @cached_property
     def runtimes(self) -> tuple[Runtime, ...]:
@@ -117,7 +145,12 @@ class Source:
     @cached_property
     def weights_digest(self) -> str:
         """No weight is downloaded for it."""
-        return self._digest_of(weight_files(self.files))
+        digest, files = self._digest_of(weight_files(self.files)), self.files
+        if not isinstance(files, AdaptedFiles):
+            return digest
+        return digest_of(
+            digest, [files.adapter.digest(name) for name in (ADAPTER_CONFIG, files.adapter_weights)]
+        )
 
     @cached_property
     def config_digest(self) -> str:
@@ -137,18 +170,36 @@ class Source:
         with self.open_tokenizer() as tokenizer:
             roles = find_roles(self.files, tokenizer, self.recipe.chat, self.recipe.infill)
             probes = replace(self.probes, chats=rendered_chats(tokenizer, roles))
+            recipe, token_notes = self._with_new_tokens(tokenizer, roles)
             yield Subject(
                 self.files,
                 tokenizer,
                 roles,
-                self.recipe,
+                recipe,
                 probes,
                 scratch,
                 self.memory,
                 self.quality_tokens,
                 other_runtimes=self.runtimes[1:],
-                runtime_notes=self._gpu_notes(),
+                runtime_notes=(*self.notes, *token_notes, *self._gpu_notes()),
+                base=self.base.files if self.base else None,
             )
+
+    def _with_new_tokens(self, tokenizer: Tokenizer, roles: Roles) -> tuple[Recipe, list[str]]:
+        """A special token that a fine-tune adds, and no template writes, is meant to be seen in answers."""
+        if not self.base or not (added := new_tokens(tokenizer, self.base)):
+            return self.recipe, []
+        notes = [f"The fine-tune adds the tokens {list_tokens(tokenizer, [token.id for token in added])}."]
+        table = self.recipe.tokenizer
+        markup = {*tokens_in_use(tokenizer, roles.tokens), *tokenizer.special_ids.values()}
+        shown = [t for t in added if t.special and t.id not in markup and t.text not in table.token_types]
+        if shown:
+            notes.append(
+                f"Answers show {list_tokens(tokenizer, [t.id for t in shown])}, "
+                "although the source calls that special."
+            )
+        table = table.model_copy(update={"visible": (*table.visible, *(token.text for token in shown))})
+        return self.recipe.model_copy(update={"tokenizer": table}), notes
 
     def _gpu_notes(self) -> tuple[str, ...]:
         if not (layers := self.options.gpu_layers):
@@ -182,19 +233,21 @@ def resolve(source: PathLike | Found, options: Options, *, publishing: bool = Fa
         raise UsageError(f"The check {both[0]} is both required and waived.", "Leave one of the two out.")
     if not recipe.source:
         raise UsageError(f"The recipe {found.name} has no source of its own.", "Run `ggufpress republish`.")
-    if not found.folder:
-        files = open_repository(recipe.source, recipe.revision)
-        origin = Origin(id=files.label, commit=files.commit)
-        return Source(recipe, found.name, options, files, origin, files.restricted, publishing)
-    if recipe.revision:
+    files: SourceFiles
+    if found.folder and recipe.revision:
         raise UsageError(f"{recipe.source} is a folder, so it has no revisions.", "Leave the revision out.")
+    if found.folder:
+        files, origin, restricted = FolderFiles(found.folder), Origin(id=found.folder.name), False
+    else:
+        files = repository = open_repository(recipe.source, recipe.revision)
+        origin, restricted = Origin(id=files.label, commit=repository.commit), repository.restricted
+    tuned = as_trained(files, found.folder, recipe.base)
+    if isinstance(tuned.files, AdaptedFiles) and tuned.base:
+        restricted |= tuned.base.restricted
+    elif options.adapter_only:
+        raise UsageError(f"{files.label} is not an adapter.", "Leave out --adapter-only.")
     return Source(
-        recipe,
-        found.name,
-        options,
-        FolderFiles(found.folder),
-        Origin(id=found.folder.name),
-        publishing=publishing,
+        recipe, found.name, options, tuned.files, origin, restricted, publishing, tuned.base, tuned.notes
     )
 
 
@@ -205,6 +258,8 @@ def _with_options(recipe: Recipe, options: Options) -> Recipe:
     data = recipe.model_dump(exclude_unset=True)
     data |= given(
         revision=options.revision,
+        name=options.name,
+        base=options.base and os.fspath(options.base),
         split_size=options.split_size,
         memory=options.memory,
         rounding=options.rounding,

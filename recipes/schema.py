@@ -4,13 +4,20 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, StringConstraints, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
 
 from ..core.errors import UsageError
 from ..formats.quants import ALIASES, DEFAULT_QUANTS, FILE_TYPES, Rounding, quant_names
 from .chat_tables import ChatTable, InfillTable
 from .quant_tables import ImatrixTable, MixTable, QualityTable
-from .table import NOTHING_STALE, RecipePath, RuntimePlace, Size, Stale, Table
+from .table import NOTHING_STALE, RecipePath, RuntimePlace, Size, Stale, Table, folder_or_id
 from .tokenizer_table import TokenizerTable
 
 Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -37,6 +44,7 @@ class CardTable(Table):
     text: Annotated[str, Stale("card", "card")] = ""
     license: Annotated[Words | None, Stale("header", "metadata")] = None
     base_model: Annotated[Words | None, Stale("header", "metadata")] = None
+    base_model_relation: Annotated[Literal["quantized", "finetune", "merge"] | None, Stale("card")] = None
 
 
 class WatchTable(Table):
@@ -56,6 +64,7 @@ class Recipe(Table):
     format: Annotated[Literal[1], NOTHING_STALE] = 1
     source: Annotated[str, StringConstraints(strip_whitespace=True), Stale("tensors", "weights")] = ""
     revision: Annotated[Words | None, Stale("tensors", "weights")] = None
+    base: Annotated[Annotated[Words, AfterValidator(folder_or_id)] | None, Stale("header")] = None
     name: Annotated[Words | None, Stale("header", "metadata")] = None
     mixes: Annotated[dict[str, MixTable], Stale("tensors", "mix")] = {}
     quants: Annotated[tuple[str, ...], Field(min_length=1), Stale("tensors", "files")] = DEFAULT_QUANTS

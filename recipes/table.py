@@ -59,6 +59,11 @@ def beside_recipe(path: Path, info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", "."), path.expanduser())
 
 
+def folder_or_id(name: str, info: ValidationInfo) -> str:
+    folder = beside_recipe(Path(name), info)
+    return str(folder) if folder.is_dir() else name
+
+
 def _runtime_place(place: str, info: ValidationInfo) -> str:
     return place if place == PIN or TAG.fullmatch(place) else str(beside_recipe(Path(place), info).absolute())
 

@@ -73,7 +73,13 @@ class Model:
 
 @contextmanager
 def open_model(
-    path: Path | Sequence[Path], *, threads: int, exact: bool, context: int, ranks: bool = False
+    path: Path | Sequence[Path],
+    *,
+    threads: int,
+    exact: bool,
+    context: int,
+    ranks: bool = False,
+    lora: Path | None = None,
 ) -> Iterator[Model]:
     """Load one file, the first of its shards, or all shards in order.
 
@@ -84,6 +90,8 @@ def open_model(
     with runtime_child(may_use_gpu=not exact) as child:
         try:
             child.call(_load, paths, threads, exact, context, ranks)
+            if lora:
+                child.call(_load_lora, lora)
             yield Model(child)
         except ChildFailed as failure:
             if not failure.cause.startswith(child.role):
@@ -113,6 +121,7 @@ class _Session:
         self.has_encoder: bool = llama().llama_model_has_encoder(model)
         self.contexts: dict[Purpose, Any] = {}
         self.context: Any = None
+        self.lora: int | None = None
 
     def fresh_context(self, purpose: Purpose) -> Any:
         if purpose not in self.contexts:
@@ -140,7 +149,10 @@ class _Session:
         if self.exact:
             params.type_k = params.type_v = api.GGML_TYPE_F32
             params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        return api.llama_init_from_model(self.model, params) or _give_up("could not make a context")
+        context = api.llama_init_from_model(self.model, params) or _give_up("could not make a context")
+        if self.lora:
+            api.llama_set_adapters_lora(context, (ctypes.c_void_p * 1)(self.lora), 1, (ctypes.c_float * 1)(1))
+        return context
 
     def run(
         self, step: Step, context: Any, ids: list[int], position: int, all_outputs: bool, sequence: int = 0
@@ -170,6 +182,12 @@ def _load(paths: list[Path], threads: int, exact: bool, length: int, ranks: bool
     else:
         model = api.llama_model_load_from_file(names[0], params)
     _session = _Session(model or _give_up(f"could not load {paths[0].name}"), threads, exact, length, ranks)
+
+
+def _load_lora(path: Path) -> None:
+    _session.lora = llama().llama_adapter_lora_init(_session.model, bytes(path)) or _give_up(
+        f"could not load {path.name}"
+    )
 
 
 def _floats(pointer: Any, rows: int, width: int) -> Floats:

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 
 from ..core.documents import MAX_DOCUMENT_BYTES, decode_text, read_json, read_text, refuse_lfs_pointer
 from ..core.errors import SourceError, UsageError
+from ..core.events import warn
 from ..core.source import SourceFiles
 from ..core.tokenizer import AddedToken
 from ..recipes.tokenizer_table import TokenizerTable
 from .differences import compare, scores_fit_merges
-from .engines.classes import ClassEngine, own_class, stock_class
+from .engines.classes import ClassEngine, class_framing, own_class, stock_class
 from .engines.engine import Engine, reading
 from .engines.fast import FastEngine
 from .engines.ranks import RankEngine, read_ranks, tekken_engine
@@ -38,6 +39,7 @@ class Choice:
     name: str
     notes: tuple[str, ...]
     own_class: ClassEngine | None = None
+    framed_by_class: bool = False
 
 
 def choose_reference(
@@ -59,7 +61,9 @@ def choose_reference(
         raise SourceError(
             f"{files.label} has no tokenizer: no tokenizer.json, tokenizer.model, tekken.json, vocab.txt, "
             "or vocab.json with merges.txt.",
-            "Copy the tokenizer's files from the model that it was trained from.",
+            "Save the tokenizer that it was trained with into it (tokenizer.save_pretrained). "
+            "The base model's "
+            "fits only if training added no tokens and kept the template.",
         )
     if choice := readers[table.reference](files, settings, table):
         return replace(
@@ -145,7 +149,23 @@ def _model_file(files: SourceFiles, settings: Settings, table: TokenizerTable) -
         return _through_class(files, settings, "LlamaTokenizer", f"{CONFIG} names tokens that {name} lacks")
     markup = [AddedToken(ids[text], text, special=True) for text in settings.markup if text not in declared]
     engine = SentencePieceEngine(data, name, [*settings.declared, *markup])
-    return Choice(engine, name, (f"The reference is {name}, the model's own file.",))
+    notes = [f"The reference is {name}, the model's own file."]
+    framing = class_framing(files, settings)
+    ids = engine.definition.ids
+    known = framing and all(text in ids for side in framing for text in side)
+    if framing and known:
+        engine.framing = (tuple(ids[text] for text in framing[0]), tuple(ids[text] for text in framing[1]))
+    if not any(engine.framing) and table.add_bos is None and "add_bos_token" not in settings.config:
+        what = (
+            "transformers puts no token around a text"
+            if known
+            else "No class says which tokens go around a text"
+        )
+        notes.append(
+            f"{what}, so the file adds none. If the model was trained with BOS, set tokenizer.add_bos."
+        )
+        warn(notes[-1])
+    return Choice(engine, name, tuple(notes), framed_by_class=bool(known))
 
 
 def _rank_file(files: SourceFiles, settings: Settings, table: TokenizerTable, name: str) -> Choice | None:

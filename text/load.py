@@ -26,7 +26,9 @@ def open_tokenizer(files: SourceFiles, table: TokenizerTable, trust: Trust) -> I
         engine = choice.engine
         special_tokens, special_ids = name_tokens(engine.definition, settings, table)
         # A class has read the config's flags itself, and WordPiece frames with [CLS] and [SEP] regardless.
-        flagless = engine is choice.own_class or engine.definition.kind == "wordpiece"
+        flagless = (
+            engine is choice.own_class or choice.framed_by_class or engine.definition.kind == "wordpiece"
+        )
         framing, overruled = choose_framing(engine, {} if flagless else settings.config, special_ids, table)
         # Only tokenizer.json has a framing of its own to contradict.
         warnings = [*stale_templates, *(overruled if isinstance(engine, FastEngine) else ())]

@@ -98,7 +98,7 @@ def _run(check: CheckDefinition, subject: Subject, other: Runtime | None) -> Ite
 
 
 def is_installed(dependency: str) -> bool:
-    if dependency == "torch":
+    if dependency in ("torch", "peft", "sentence_transformers"):
         return bool(find_spec(dependency))
     return bool(find_server() if dependency == "llama-server" else shutil.which(dependency))
 

@@ -33,7 +33,7 @@ class SharedWork(ExitStack):
 
 @dataclass(frozen=True)
 class Subject:
-    """The fields up to `runtime_notes` describe the source and its judges. A command adds the rest."""
+    """The fields up to `base` describe the source and its judges. A command adds the rest."""
 
     files: SourceFiles
     tokenizer: Tokenizer
@@ -46,6 +46,8 @@ class Subject:
     # These judge after the runtime in use.
     other_runtimes: Sequence[Runtime] = ()
     runtime_notes: tuple[str, ...] = ()
+    # The model that the source was trained from, if that is known.
+    base: SourceFiles | None = None
 
     # The header's keys. The vocabulary is loaded from `path`, or else from a file of these keys alone.
     metadata: Metadata = field(default_factory=dict)
@@ -58,6 +60,7 @@ class Subject:
     headers: Mapping[tuple[str, ...], Sequence[Header]] = field(default_factory=dict)
     outputs: Sequence[Output] = ()
     projector: Path | None = None
+    lora: Path | None = None
     # The text of a Modelfile that came with the file. A build writes its own.
     modelfile: str | None = None
     # The checks of quants that were judged before these, in this run or an earlier one.

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -22,18 +22,24 @@ LARGEST_STEP_IN_ONE_READ = 2
 class Lazy:
     """A row is the last axis, and a matrix the last two. `read(start, stop)` gives any range of rows.
 
-    `packed` has the same rows as MXFP4 bytes. It survives only as long as rows stay whole and unchanged.
+    `packed` has the same rows as the bytes of a GGUF type, as long as rows stay whole and unchanged. That is
+    `grid_type`, which a file may choose; or else MXFP4, which every file keeps.
     """
 
     shape: tuple[int, ...]
     derivation: str
     read: RowReader
     packed: "Lazy | None" = None
+    grid_type: str | None = None
 
     @property
     def height(self) -> int:
         """The rows of one matrix."""
         return self.shape[-2] if len(self.shape) > 1 else 1
+
+    def whole(self) -> Array:
+        """For small tensors."""
+        return self.read(0, math.prod(self.shape[:-1])).reshape(self.shape)
 
     def apply(self, label: str, function: Callable[[Array], Array]) -> "Lazy":
         """An element-wise function, in float32."""
@@ -73,9 +79,8 @@ class Lazy:
             return self._gather(matrix * self.height + index[row])
 
         shape = (*self.shape[:-2], len(index), self.shape[-1])
-        return Lazy(
-            shape, f"{self.derivation}, {label}", read, self.packed and self.packed.outputs(order, label)
-        )
+        packed = self.packed and self.packed.outputs(order, label)
+        return Lazy(shape, f"{self.derivation}, {label}", read, packed, self.grid_type)
 
     def columns(self, order: Sequence[int] | Array, label: str) -> "Lazy":
         index = np.asarray(order)
@@ -117,13 +122,15 @@ class Lazy:
 
 def stacked(count: int, matrix: Callable[[int], Lazy]) -> Lazy:
     """Matrices of one shape, along a new first axis. None is kept: a model can have 70,000 of them."""
-    first, *others = (matrix(n).derivation for n in range(count))
-    shape = matrix(0).shape
-    return Lazy(
-        (count, *shape),
-        f"{' to '.join([first, *others[-1:]])}, stacked",
-        _by_matrix(shape[-2], lambda n, start, stop: matrix(n).read(start, stop)),
+    (first, *others), grid_types = zip(
+        *((m.derivation, m.grid_type) for m in map(matrix, range(count))), strict=True
     )
+    shape, derivation = matrix(0).shape, f"{' to '.join([first, *others[-1:]])}, stacked"
+    read = _by_matrix(shape[-2], lambda n, start, stop: matrix(n).read(start, stop))
+    if not grid_types[0] or len(set(grid_types)) > 1:
+        return Lazy((count, *shape), derivation, read)
+    packed = stacked(count, lambda n: cast(Lazy, matrix(n).packed))
+    return Lazy((count, *shape), derivation, read, packed, grid_types[0])
 
 
 def computed(values: ArrayLike, label: str) -> Lazy:

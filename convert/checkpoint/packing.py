@@ -1,7 +1,7 @@
 """How a packing is declared, and which one a source comes in, judged from its config alone."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -13,21 +13,27 @@ from .lazy import Lazy
 from .scales import Blocks
 from .stored import StoredTensors
 
+# Never the base model: a fine-tune may exist only in its packed form.
 ORIGINAL = (
-    "Convert the 16-bit model that it was made from. If these weights are 16-bit already, "
-    "remove quantization_config from config.json."
+    "Have the library that packed it save it in 16 bits, and convert that. If these weights are 16-bit "
+    "already, remove quantization_config from config.json."
 )
-MERGE = "Merge the fine-tune into the 16-bit base model, save that in 16 bits, and convert the result."
-METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "modelopt": "NVIDIA ModelOpt (NVFP4 or FP8)"}
+DEQUANTIZE_MLX = "Save it in 16 bits with `mlx_lm.convert --dequantize`, and convert that."
+# Under these keys GPTQ, AWQ and ModelOpt name their formats.
+LAYOUT_KEYS = ("checkpoint_format", "version", "quant_algo", "format")
 # Some tools describe their packing beside the config and not in it.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """What a config says of its quantized weights. Only compressed-tensors has a `number` and a `layout`."""
+    """What a config says of its quantized weights. Only compressed-tensors has a `number`.
+
+    `settings` are all that it says; of compressed-tensors, those of the weights.
+    """
 
     method: str
+    settings: Mapping[str, Any]
     blocks: Blocks = ()
     number: tuple[object, object] | None = None
     layout: object = None
@@ -35,10 +41,13 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Packing:
-    """A weight is stored under its name with `suffix`, in one of `dtypes` if the name alone does not tell.
+    """One way of storing quantized weights.
+
+    A packed weight shows by a tensor of its name with `suffix` in place of the ending `replaces`, in one of
+    `dtypes` if the name alone does not tell.
 
     `decode_in_torch` takes a weight's tensors out of a state dict, and returns the weight in float32. It is
-    the proof's reference, so it shares no arithmetic with `decode`. `blocks` are those of one source.
+    the proof's reference, so it shares no arithmetic with `decode`. `scheme` is that of one source.
     """
 
     name: str
@@ -47,8 +56,9 @@ class Packing:
     dtypes: tuple[str, ...]
     declared_by: Callable[[Scheme], bool]
     decode: Callable[[StoredTensors, str], Lazy]
-    decode_in_torch: Callable[[dict[str, Any], str, Blocks], Any]
-    blocks: Blocks = ()
+    decode_in_torch: Callable[[dict[str, Any], str, Scheme], Any]
+    replaces: str = ""
+    scheme: Scheme = field(default_factory=lambda: Scheme("", {}))
 
     def holds(self, dtype: str) -> bool:
         return not self.dtypes or dtype in self.dtypes
@@ -65,28 +75,40 @@ def read_packing(files: SourceFiles, config: dict[str, Any]) -> Packing | None:
     settings = config.get("quantization_config") or _table(config, "text_config").get("quantization_config")
     settings = settings or config.get("compression_config")
     if config.get("quantization"):
-        raise _refusal("config.json", "MLX")
+        mlx = _table(config, "quantization")
+        scheme = Scheme("mlx", mlx, layout=mlx.get("mode", "affine"))
+        return _packing_for(scheme, f"MLX in the mode {scheme.layout}", DEQUANTIZE_MLX)
     if not settings:
         for name, method in SIDE_FILES.items():
-            if read_json(files, name):
-                raise _refusal(name, METHOD_NAMES[method], "Convert the 16-bit model that it was made from.")
+            if beside := read_json(files, name):
+                return _declared({"quant_method": method, **beside}, name)
         return None
     if not isinstance(settings, dict):
         raise _refusal("config.json", "a method that it does not name")
+    return _declared(settings, "config.json")
+
+
+def _declared(settings: dict[str, Any], file: str) -> Packing:
+    settings = settings | _table(settings, "quantization")  # ModelOpt's own file nests them.
     method = str(settings.get("quant_method", "a method that it does not name")).lower()
-    if method == "bitsandbytes" or settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-        raise _refusal("config.json", "bitsandbytes", f"{MERGE} Or: {ORIGINAL}")
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        method = "bitsandbytes"
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
-    scheme = Scheme(method, _blocks(settings.get("weight_block_size")))
-    return _packing_for(scheme, METHOD_NAMES.get(method, method))
+    layout = next(filter(None, map(settings.get, LAYOUT_KEYS)), None)
+    scheme = Scheme(
+        method, settings, _blocks(settings.get("weight_block_size")), layout=layout and str(layout).lower()
+    )
+    return _packing_for(scheme, f"{method} in the format {layout}" if layout else method, file=file)
 
 
-def _packing_for(scheme: Scheme, description: str) -> Packing:
+def _packing_for(
+    scheme: Scheme, description: str, advice: str = ORIGINAL, file: str = "config.json"
+) -> Packing:
     for packing in known_packings():
         if packing.declared_by(scheme):
-            return replace(packing, blocks=scheme.blocks)
-    raise _refusal("config.json", description)
+            return replace(packing, scheme=scheme)
+    raise _refusal(file, description, advice)
 
 
 def _compressed_tensors(settings: dict[str, Any]) -> Packing:
@@ -95,9 +117,10 @@ def _compressed_tensors(settings: dict[str, Any]) -> Packing:
         raise _refusal("config.json", "compressed-tensors, with transforms or sparse storage")
     groups = _table(settings, "config_groups")
     packings = [_group_packing(_table(groups, name), settings.get("format")) for name in groups]
-    if len({packing.name for packing in packings}) != 1:
+    if len({(packing.name, packing.scheme.number) for packing in packings}) != 1:
         raise _refusal("config.json", "compressed-tensors, with no scheme or with several types")
-    return replace(packings[0], blocks=tuple(block for packing in packings for block in packing.blocks))
+    blocks = tuple(block for packing in packings for block in packing.scheme.blocks)
+    return replace(packings[0], scheme=replace(packings[0].scheme, blocks=blocks))
 
 
 def _group_packing(group: dict[str, Any], default_format: object) -> Packing:
@@ -105,10 +128,8 @@ def _group_packing(group: dict[str, Any], default_format: object) -> Packing:
     number = (weights.get("type", "int"), weights.get("num_bits"))
     grouped = weights.get("strategy") == "group"
     blocks = _blocks([1, weights.get("group_size")] if grouped else weights.get("block_structure"))
-    if weights.get("symmetric") is False or weights.get("actorder") in ("group", "dynamic", True):
-        raise _refusal("config.json", "compressed-tensors, with zero points or reordered groups")
     description = f"compressed-tensors as {number[0]}{number[1]} in the format {layout}"
-    return _packing_for(Scheme("compressed-tensors", blocks, number, layout), description)
+    return _packing_for(Scheme("compressed-tensors", weights, blocks, number, layout), description)
 
 
 def _blocks(size: Any) -> Blocks:
@@ -130,7 +151,7 @@ def _table(parent: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _refusal(file: str, method: str, advice: str = ORIGINAL) -> SourceError:
-    *others, last = (packing.title for packing in known_packings())
+    *others, last = dict.fromkeys(packing.title for packing in known_packings())
     return SourceError(
         f"{file} says that the weights are quantized with {method:.120}. "
         f"ggufpress decodes only {', '.join(others)} and {last}.",

@@ -9,16 +9,17 @@ from pathlib import PurePosixPath
 from ...core.documents import read_json
 from ...core.errors import SourceError
 from ...core.source import SourceFiles
+from .adapter import ADAPTER_CONFIG
 from .containers import CONTAINERS, container_of
 from .packing import SIDE_FILES, read_packing
 
 WEIGHT_NAMES = tuple(container.file_name for container in CONTAINERS)
 SUFFIXES = "|".join(re.escape(container.suffix) for container in CONTAINERS)
-SETTINGS = re.compile(rf"config\.json|modules\.json|[^/]*Pooling/config\.json|.*({SUFFIXES})\.index\.json")
+SETTINGS = re.compile(
+    rf"config\.json|modules\.json|(config_)?sentence_\w+\.json|[^/]*Pooling/config\.json|.*({SUFFIXES})\.index\.json"
+)
 SHARD = re.compile(rf"(?P<stem>(?:pytorch_)?model[^/]*)-\d{{5}}-of-(?P<count>\d{{5}})(?P<suffix>{SUFFIXES})")
 OTHER_WEIGHTS = (".safetensors", ".gguf", ".onnx", ".h5", ".msgpack", ".pth", ".pt", ".ckpt", ".distcp")
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-MERGE_ADAPTER = "Merge the adapter into its 16-bit base (PEFT's merge_and_unload), and convert the result."
 COMPLETE_COPY = "Get a complete copy of the checkpoint."
 
 
@@ -63,15 +64,16 @@ def select_weights(files: SourceFiles) -> Selection:
         warnings.append(
             f"{names[0]} lies beside shards of another save. As in transformers, the shards are not used."
         )
-    if any(name in files.sizes for name in ADAPTER_FILES):
+    if ADAPTER_CONFIG in files.sizes:
         warnings.append("An adapter's files lie beside the full weights. The adapter is not applied.")
     return Selection(names, tuple(warnings))
 
 
-def refuse_lone_adapter(files: SourceFiles) -> None:
-    """An adapter often has no config.json, and should not be refused for that."""
-    if any(name in files.sizes for name in ADAPTER_FILES):
-        select_weights(files)
+def has_weights(files: SourceFiles) -> bool:
+    """Whether there is any sign of a whole model's."""
+    return any(
+        name.removesuffix(".index.json") in WEIGHT_NAMES or SHARD.fullmatch(name) for name in files.sizes
+    )
 
 
 def _find(files: SourceFiles, single: str) -> tuple[str, ...]:
@@ -119,12 +121,6 @@ def _require(files: SourceFiles, names: tuple[str, ...], remark: str) -> None:
 
 
 def _no_weights(files: SourceFiles) -> SourceError:
-    if any(name in files.sizes for name in ADAPTER_FILES):
-        base = read_json(files, ADAPTER_FILES[0]).get("base_model_name_or_path")
-        owner = f" for {base:.200}" if isinstance(base, str) and base else ""
-        return SourceError(
-            f"{files.label} is a LoRA or other PEFT adapter{owner}, not a whole model.", MERGE_ADAPTER
-        )
     others = [name for name in files.sizes if name.endswith(OTHER_WEIGHTS)]
     return SourceError(
         f"{files.label} has no weights: no model.safetensors, pytorch_model.bin or shards of either.",

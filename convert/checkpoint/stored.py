@@ -1,6 +1,7 @@
 """A tensor as it lies in a weight file."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from ...core.errors import SourceError
 from ...core.source import SourceFiles
 from .lazy import Lazy
 
-UNPACKED = "Convert the 16-bit model that it was made from, or restore config.json from its origin."
+UNPACKED = "Restore config.json and the weights from their origin, or save the model in 16 bits."
 # By safetensors' names.
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(kind)
@@ -67,6 +68,8 @@ class StoredTensors:
     unused: dict[str, Stored]
     # The sizes of a packing's blocks.
     blocks: tuple[tuple[int, int], ...]
+    # What the config says of the packing.
+    settings: Mapping[str, Any]
 
     def raw(self, name: str, dtypes: tuple[str, ...]) -> Lazy:
         if name not in self.stored:

@@ -7,8 +7,7 @@ from ...core.errors import SourceError
 from ...core.source import SourceFiles
 from .containers import read_stored
 from .lazy import Lazy
-from .packing import Packing, known_packings
-from .select import MERGE_ADAPTER
+from .packing import Packing, Scheme, known_packings
 from .stored import UNPACKED, StoredTensors
 
 # What task heads, multimodal wrappers, torch.compile and parallel training put around the same tensors.
@@ -16,7 +15,9 @@ PREFIXES = re.compile(r"^((model|language_model|transformer|bert|roberta|module)
 TRAINING_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 OLD_SUFFIXES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 ADAPTER_TENSOR = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer)\b")
-ACTIVATION_SCALES = r".*[._](input_scale|input_scale_ub|activation_scale|[kv]_scale|kv_scale)"
+ACTIVATION_SCALES = (
+    r".*[._](input_scale|input_global_scale|input_scale_ub|activation_scale|[kv]_scale|kv_scale)"
+)
 OTHER_SENSES = (
     r"(vision_tower|visual|vision_model|vision_embedder|multi_modal_projector|mm_projector|embed_vision"
     r"|audio_tower|embed_audio)\..*"
@@ -33,13 +34,15 @@ def plain_name(name: str) -> str:
 
 class Weights(StoredTensors):
     def __init__(self, files: SourceFiles, names: Sequence[str], packing: Packing | None) -> None:
-        super().__init__(files, {}, {}, packing.blocks if packing else ())
+        scheme = packing.scheme if packing else Scheme("", {})
+        super().__init__(files, {}, {}, scheme.blocks, scheme.settings)
         self._packing = packing
         self.head_is_tied = False
         for tensor in read_stored(files, names):
             if ADAPTER_TENSOR.search(tensor.name):
                 raise SourceError(
-                    f"{tensor.file} holds an unmerged LoRA adapter: {tensor.name}.", MERGE_ADAPTER
+                    f"{tensor.file} holds an unmerged LoRA adapter: {tensor.name}.",
+                    "Save the peft model itself with save_pretrained(), and convert that adapter.",
                 )
             if (twin := self.stored.setdefault(plain_name(tensor.name), tensor)) is not tensor:
                 raise SourceError(
@@ -67,7 +70,7 @@ class Weights(StoredTensors):
         if packing := self._packing_of(name):
             if not self._packing or self._packing.name != packing.name:
                 raise SourceError(
-                    f"{name} is stored as {packing.name}, which config.json does not declare.", UNPACKED
+                    f"{name} is packed like {packing.name}, which config.json does not declare.", UNPACKED
                 )
             self.decoded = True
             return packing.decode(self, name)
@@ -76,11 +79,18 @@ class Weights(StoredTensors):
             return tensor.apply("rounded to F32", lambda values: values)
         return tensor
 
+    def skip_zero_biases(self) -> None:
+        """AutoGPTQ gives a bias to every matrix that it packs."""
+        for name, tensor in list(self.unused.items()):
+            is_packed = name.removesuffix(".bias") + ".qweight" in self.stored
+            if is_packed and len(tensor.shape) == 1 and not tensor.lazy(self.files).whole().any():
+                del self.unused[name]
+
     def _packing_of(self, name: str) -> Packing | None:
         """Packings may name their tensors alike, so the declared one comes first."""
         for packing in filter(None, (self._packing, *known_packings())):
-            tensor = self.stored.get(name + packing.suffix)
-            if tensor and packing.holds(tensor.dtype) and not (packing.suffix and name in self.stored):
+            tensor = self.stored.get(name.removesuffix(packing.replaces) + packing.suffix)
+            if tensor and packing.holds(tensor.dtype) and name.endswith(packing.replaces):
                 return packing
         return None
 

@@ -2,7 +2,9 @@
 
 import pkgutil
 import re
+from collections.abc import Sequence
 from importlib import import_module
+from itertools import zip_longest
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,12 +13,13 @@ from ...core.documents import read_json
 from ...core.errors import SourceError, UnknownArchitectureError
 from ...core.events import warn
 from ...core.source import SourceFiles, require_file
-from ...formats.mapped import MappedModel
+from ...formats.mapped import MappedModel, MappedTensor
 from ..checkpoint.config import Config
-from ..checkpoint.packing import read_packing
+from ..checkpoint.merged import MergedWeights, open_weights
+from ..checkpoint.packing import Packing, read_packing
 from ..checkpoint.pooling import read_pooling
-from ..checkpoint.select import refuse_lone_adapter, select_weights
-from ..checkpoint.weights import OTHER_SENSES, Weights
+from ..checkpoint.select import select_weights
+from ..checkpoint.weights import OTHER_SENSES
 from .mapper import Mapper
 
 # FSDP training puts its own name before the class's.
@@ -30,7 +33,6 @@ def supported_architectures() -> tuple[str, ...]:
 
 def map_model(files: SourceFiles) -> MappedModel:
     """From the config and the headers of the weight files. Tensors are read when they are asked for."""
-    refuse_lone_adapter(files)
     require_file(files, "config.json")
     written = read_json(files, "config.json")
     packing = read_packing(files, written)
@@ -40,14 +42,18 @@ def map_model(files: SourceFiles) -> MappedModel:
     config.refuse_unread()
 
     selection = select_weights(files)
-    weights = Weights(files, selection.names, packing)
+    weights = open_weights(files, selection.names, packing)
+    if isinstance(weights, MergedWeights) and (rows := weights.embedding_rows):
+        config = Config(config.type, config.written | {"vocab_size": rows})
     m = Mapper(config, weights, head, pooling)
     family.map_weights(m)
     m.skip(OTHER_SENSES, "the vision and audio parts, as only the text model is converted")
     if packing and weights.decoded:
-        m.notes.append(
-            f"The source was already quantized, as {packing.name}. No file can be more exact than that."
-        )
+        weights.skip_zero_biases()
+        m.notes.append(_packing_note(packing, m.tensors))
+    if isinstance(weights, MergedWeights):
+        adapted = weights.layer_kinds(config.size("num_hidden_layers"))
+        m.layer_kinds = list(map("".join, zip_longest(m.layer_kinds, adapted, fillvalue="")))
     if "AutoModel" in str(written.get("auto_map")):
         m.notes.append(
             f"The source's own model code was not run. It was read as transformers' {config.type}."
@@ -56,6 +62,15 @@ def map_model(files: SourceFiles) -> MappedModel:
     for warning in selection.warnings:
         warn(warning)
     return m.finish(selection.names, packing.name if packing and weights.decoded else None)
+
+
+def _packing_note(packing: Packing, tensors: Sequence[MappedTensor]) -> str:
+    note = f"The source was already quantized, as {packing.name}. No file can be more exact than that."
+    if same := sorted({tensor.grid_type for tensor in tensors if tensor.grid_type}):
+        note += (
+            f" The type {' or '.join(same)} has the same levels, so it is repacked and not quantized again."
+        )
+    return note
 
 
 def has_mapping(files: SourceFiles) -> bool:

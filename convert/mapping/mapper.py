@@ -10,6 +10,7 @@ from ...formats.header import Value, string
 from ...formats.mapped import IgnoredSetting, MappedModel, MappedTensor, ModelKind
 from ..checkpoint.config import LARGEST_SIZE, Config
 from ..checkpoint.lazy import Lazy
+from ..checkpoint.merged import MergedWeights
 from ..checkpoint.weights import Weights
 
 Shape = tuple[int, ...]
@@ -52,7 +53,8 @@ class Block:
                 tensor.shape,
                 tensor.derivation,
                 tensor.read,
-                fixed_type="MXFP4" if tensor.packed else fixed_type,
+                fixed_type="MXFP4" if tensor.packed and not tensor.grid_type else fixed_type,
+                grid_type=tensor.grid_type,
                 read_packed=tensor.packed.read if tensor.packed else None,
                 depends_on_depth=depends_on_depth,
             )
@@ -143,6 +145,7 @@ class Mapper(Block):
             free_keys=frozenset(self.free_keys),
             spare_tensors=frozenset(self.spare_tensors),
             layer_kinds=tuple(self.layer_kinds),
+            adapted=isinstance(self.weights, MergedWeights),
         )
 
 

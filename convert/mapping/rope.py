@@ -5,7 +5,7 @@ tensor that divides each frequency, which can express any scaling that does not 
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from ...formats.header import f32, string, u32
 from ...formats.mapped import IgnoredSetting
-from ..checkpoint.config import positive_number, refuse_setting, whole_number
+from ..checkpoint.config import LARGEST_CONTEXT, positive_number, refuse_setting, whole_number
 from ..checkpoint.lazy import Array, computed
 from .mapper import Mapper
 
@@ -125,7 +125,20 @@ def yarn_amplitude(rope: Rope, factor: float) -> float:
     return rope.number("attention_factor", usual)
 
 
+def stretched_context(parameters: Mapping[str, Any], context: int) -> int:
+    """People paste a YaRN block into a config, and leave max_position_embeddings as it was."""
+    factor, original = parameters.get("factor"), parameters.get(ORIGINAL) or context
+    if parameters.get("rope_type") != "yarn" or not isinstance(factor, int | float):
+        return context
+    return max(context, int(min(factor * original, LARGEST_CONTEXT)))
+
+
+def _map_yarn_context(m: Mapper, rope: Rope) -> None:
+    m.key("context_length", u32(stretched_context(rope.parameters, m.config.size("max_position_embeddings"))))
+
+
 def map_yarn_frequencies(m: Mapper, rope: Rope) -> None:
+    _map_yarn_context(m, rope)
     m.key("rope.scaling.type", string("yarn"))
     m.key("rope.scaling.factor", f32(yarn_factor(m, rope)))
     m.key("rope.scaling.original_context_length", u32(rope.original_context))
@@ -143,6 +156,7 @@ def _yarn(m: Mapper, rope: Rope, takes_divisors: bool) -> None:
     amplitude = yarn_amplitude(rope, factor)
     low, high = _yarn_ramp(rope, rope.parameters)
     if takes_divisors and (low, high) != _yarn_ramp(rope, RUNTIME_YARN):
+        _map_yarn_context(m, rope)
         stretched = np.clip((np.arange(rope.size // 2) - low) / (high - low or 0.001), 0, 1)
         _put_divisors(m, rope, 1 / (stretched / factor + 1 - stretched))
     else:

@@ -29,9 +29,10 @@ def encode_chunk(
 ) -> dict[str, Bytes]:
     """The bytes of the rows in `span`, by type. `importance` has a row for each of the tensor's experts."""
     encoded: dict[str, Bytes] = {}
-    if tensor.read_packed and tensor.fixed_type and tensor.fixed_type in types:
-        packed = encoded[tensor.fixed_type] = ggml.as_bytes(tensor.read_packed(*span))
-        if not ggml.is_finite(tensor.fixed_type, packed):
+    packed_type = tensor.grid_type or tensor.fixed_type
+    if tensor.read_packed and packed_type and packed_type in types:
+        packed = encoded[packed_type] = ggml.as_bytes(tensor.read_packed(*span))
+        if not ggml.is_finite(packed_type, packed):
             raise _not_finite(tensor, span)
     if remaining := [tensor_type for tensor_type in types if tensor_type not in encoded]:
         rows = checked_rows(tensor, span, remaining)

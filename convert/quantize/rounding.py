@@ -36,7 +36,10 @@ def compensated_tensors(
 ) -> list[TensorInfo]:
     """Those that compensated rounding applies to. Embeddings are among them only if they are the head too."""
     covered = {*usable_importance(model, imatrix).keys() - EXEMPT_TENSORS, model.head}
-    return [info for info in infos if info.name in covered and info.type not in PLAIN_TYPES]
+    exact = {tensor.name: tensor.grid_type for tensor in model.tensors}
+    return [
+        info for info in infos if info.name in covered and info.type not in (*PLAIN_TYPES, exact[info.name])
+    ]
 
 
 def moments_size(model: MappedModel) -> int:

@@ -15,6 +15,7 @@ LSTRIP_IN_NAME = "modern-bert"  # [MASK]
 LSTRIP_IN_PRE = "jina-v2-code"  # <mask>
 # Ollama takes a file of this architecture with the tokenizer `llama` for one of its own, and breaks it.
 GEMMA4 = "gemma4"
+FIRST_HIGH_BYTE = "<0x80>"
 TRIGGERS = re.compile(r"(phi)-?(3)|(modern)-(bert)", re.IGNORECASE)
 
 
@@ -49,7 +50,7 @@ def first_encoding(tokenizer: Tokenizer, table: TokenizerTable, architecture: st
     strip_accents = bert.get("lowercase") if bert.get("strip_accents") is None else bert["strip_accents"]
     wordpiece = definition.kind == "wordpiece"
     suggested = Encoding(
-        pre=_gemma4_pre(tokenizer) if architecture == GEMMA4 and definition.kind == "spm_bpe" else None,
+        pre=_pre_for_pieces(tokenizer, architecture),
         strip=_strip_switch(definition, table),
         add_sep=wordpiece or all(tokenizer.framing),
         # For WordPiece this only keeps a space from the start of decoded text.
@@ -66,9 +67,17 @@ def first_encoding(tokenizer: Tokenizer, table: TokenizerTable, architecture: st
     return replace(suggested, **chosen)
 
 
-def _gemma4_pre(tokenizer: Tokenizer) -> str:
-    """Both split alike. Under its own name llama.cpp always adds BOS, which the chat models do not."""
-    return GEMMA4 if tokenizer.framing[0] else "sarvam-moe"
+def lacks_bytes(definition: Definition) -> bool:
+    return definition.kind == "spm_bpe" and FIRST_HIGH_BYTE not in definition.ids
+
+
+def _pre_for_pieces(tokenizer: Tokenizer, architecture: str) -> str | None:
+    """A name that has llama.cpp's BPE tokenizer run a SentencePiece vocabulary, where its SPM must not."""
+    if architecture == GEMMA4 and tokenizer.definition.kind == "spm_bpe":
+        # Both split alike. Under its own name llama.cpp always adds BOS, which the chat models do not.
+        return GEMMA4 if tokenizer.framing[0] else "sarvam-moe"
+    # Without byte tokens, SPM crashes on the first character that it does not know.
+    return "sarvam-moe" if lacks_bytes(tokenizer.definition) else None
 
 
 def other_flags(encoding: Encoding, definition: Definition, table: TokenizerTable) -> list[dict[str, Any]]:

@@ -3,6 +3,9 @@
 import base64
 import json
 
+from sentencepiece import SentencePieceNormalizer
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
 from ...core.tokenizer import Definition, Tokenizer
 from ...formats import vocab as keys
 from ...formats.header import Value, blob, f32, flag, i32, string, u32
@@ -100,6 +103,14 @@ def file_merges(definition: Definition) -> tuple[str, ...]:
 
 
 def charsmap(definition: Definition) -> bytes:
+    """The source's own or, for Unigram, SentencePiece's map for the Unicode form that the source names."""
+    if (
+        definition.kind == "unigram"
+        and definition.normalizer("NFKC")
+        and not definition.normalizer("Precompiled")
+    ):
+        proto = ModelProto.FromString(SentencePieceNormalizer(rule_name="nfkc").serialized_model_proto())
+        return bytes(proto.normalizer_spec.precompiled_charsmap)
     return base64.b64decode((definition.normalizer("Precompiled") or {}).get("precompiled_charsmap") or "")
 
 

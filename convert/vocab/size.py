@@ -14,6 +14,7 @@ PLACEHOLDER = re.compile(
     r"[<\[].*(reserved|unused|placeholder|dummy|extra|special|pad)\D*\d+\W+", re.IGNORECASE
 )
 NAMES_SHOWN = 8
+ROW_PADDING = 8
 
 
 def tokens_in_use(tokenizer: Tokenizer, roles: TokenRoles) -> frozenset[int]:
@@ -26,14 +27,28 @@ def tokens_in_use(tokenizer: Tokenizer, roles: TokenRoles) -> frozenset[int]:
 
 
 def undroppable(tokenizer: Tokenizer, table: TokenizerTable, roles: TokenRoles, size: int) -> list[int]:
-    """The tokens from `size` on that are neither unused placeholders nor given up by the recipe."""
+    """The tokens from `size` on that are neither unused nor given up by the recipe."""
     tokens, in_use = tokenizer.definition.tokens, tokens_in_use(tokenizer, roles)
-    named = set(tokenizer.special_tokens.values())
+    # Ordinary text never gives a special token, so one without a template or a role has no use.
+    markup = {token.text for token in tokenizer.added_tokens if token.special}
+    with_role = {tokens[token] for token in tokenizer.special_ids.values()}
 
     def spare(text: str) -> bool:
-        return not text or text in table.drop or (text not in named and bool(PLACEHOLDER.fullmatch(text)))
+        unused = text not in with_role and (text in markup or PLACEHOLDER.fullmatch(text))
+        return bool(not text or text in table.drop or unused)
 
     return [n for n in range(size, len(tokens)) if n in in_use or not spare(tokens[n])]
+
+
+def lost_tokens(tokenizer: Tokenizer, rows: int) -> str:
+    """A sentence, if the embedding has more rows than padding to a round number explains."""
+    count = len(tokenizer.definition.tokens)
+    if rows <= count or rows % ROW_PADDING == 0:
+        return ""
+    return (
+        f"The embedding has {rows:,} rows for {count:,} tokens, so training probably added tokens that this "
+        "tokenizer lacks. Use the tokenizer and the chat template that the model was trained with."
+    )
 
 
 def list_tokens(tokenizer: Tokenizer, ids: list[int]) -> str:
@@ -47,7 +62,11 @@ def fit_size(
     """The number of tokens to write, and what was padded or dropped for it."""
     count, size = len(tokenizer.definition.tokens), _wanted_size(tokenizer, table, rows)
     if size >= count:
-        padding = f"The embedding has {size:,} rows for {count:,} tokens; the rest are listed as UNUSED."
+        if lost := lost_tokens(tokenizer, size):
+            warn(lost)
+        padding = (
+            lost or f"The embedding has {size:,} rows for {count:,} tokens; the rest are listed as UNUSED."
+        )
         return size, (padding,) * (size > count)
     needed = undroppable(tokenizer, table, roles, size)
     if not needed:

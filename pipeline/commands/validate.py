@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+from ...convert.checkpoint.sentences import with_length_of
 from ...core.documents import read_user_text
 from ...core.errors import system_errors_explained
 from ...core.files import scratch_folder
@@ -28,6 +29,7 @@ def validate(file: PathLike, source: PathLike, **options: Unpack[ValidateOptions
             model, reason = resolved.try_mapping()
             if model:
                 resolved.fetch_weights(model)
+                model = with_length_of(output.headers[0], model, resolved.files)
             subject = replace(subject, model=model).with_outputs([output])
         # A file of another architecture than the source's is a bad one, whoever knows that name.
         architecture = output.headers[0].get("general.architecture")

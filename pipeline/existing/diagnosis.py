@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from ...convert.checkpoint.sentences import with_length_of
 from ...convert.vocab.encoding import TRIGGERS
 from ...core.digests import digest_of
 from ...core.errors import SourceError, UsageError
@@ -92,6 +93,7 @@ class Auditor:
         model, reason = None, "The file has no tensors."
         if any(header.tensors for header in headers):
             model, reason = self._mapping
+            model = model and with_length_of(headers[0], model, self.source.files)
         subject = replace(self.subject, metadata=headers[0].metadata, model=model, headers={names: headers})
         key = _vocabulary_digest(subject.metadata)
         if key not in self._judged:
@@ -103,6 +105,7 @@ class Auditor:
         """Raises `SourceError` if the tensors were made for another vocabulary."""
         names = {check.name for check in findings}
         if "hyperparameters" in names and (model := self._mapping[0]):
+            model = with_length_of(header, model, self.source.files)
             header = replace(header, metadata=repaired_hyperparameters(model, header))
         if "generation_defaults" in names:
             header = replace(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ...convert.checkpoint.adapter import AdaptedFiles
 from ...convert.quantize.plan import LOW_BIT_TYPES, Mix
 from ...formats.manifest import FileEntry, Hashes, Role
 from ...formats.quants import (
@@ -50,6 +51,7 @@ class Artifact:
 
 VOCABULARY = Artifact("vocab", "vocab")
 PROJECTOR = Artifact("projector", "mmproj")
+LORA = Artifact("adapter", "LoRA")
 IMATRIX = Artifact("imatrix")
 DOCUMENT = Artifact("document")
 
@@ -58,6 +60,8 @@ def wanted_artifacts(source: Source) -> tuple[Artifact, ...]:
     """What the command asks for. The importance matrix and the documents follow from these."""
     if source.options.vocab_only:
         return (VOCABULARY,)
+    if source.options.adapter_only:
+        return (LORA,)
     quants = tuple(_quant(source.recipe, name) for name in source.recipe.quant_names())
     return (*quants, PROJECTOR) if source.recipe.llama_cpp.mmproj else quants
 
@@ -66,6 +70,8 @@ def find_artifact(source: Source, label: str) -> Artifact | None:
     """What a label in a manifest stands for, unless the recipe no longer says how to make that."""
     if label in FILE_TYPES or label in LARGE_MIXES or FITTED.fullmatch(label) or label in source.recipe.mixes:
         return _quant(source.recipe, label)
+    if label == LORA.label and isinstance(source.files, AdaptedFiles):
+        return LORA
     return next((artifact for artifact in wanted_artifacts(source) if artifact.label == label), None)
 
 

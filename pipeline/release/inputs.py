@@ -12,7 +12,7 @@ from ...recipes.schema import Recipe
 from ...recipes.table import Stale, Target, declared_keys
 from ...validate.gate import gate_revision
 from ..source import Source
-from .artifact import PROJECTOR, Artifact
+from .artifact import LORA, PROJECTOR, Artifact
 from .provenance import descriptive_keys
 
 # Raise a stage's number when its output changes. The golden tests fail until that is done.
@@ -24,6 +24,8 @@ def file_inputs(source: Source, artifact: Artifact) -> Hashes:
     if artifact == PROJECTOR:
         mix = digest_of(recipe.llama_cpp.mmproj, source.stem)
         return _weight_inputs(source) | {"mix": mix} | recipe_inputs(recipe, "projector")
+    if artifact == LORA:
+        return _weight_inputs(source) | _header_inputs(source)
     if not artifact.mix:
         return _header_inputs(source)
     return {

@@ -1,6 +1,7 @@
 """The header keys that describe a model: its licence, its origin and its sampling defaults."""
 
 from ...convert.checkpoint.generation import sampling_defaults
+from ...convert.checkpoint.sentences import prompt_keys
 from ...formats.header import Metadata, string, u32
 from ..source import Source
 
@@ -26,7 +27,7 @@ def descriptive_keys(source: Source) -> Metadata:
             "general.base_model.0.organization": string(owner),
             "general.base_model.0.repo_url": string(f"https://huggingface.co/{base}"),
         }
-    return keys | sampling_defaults(source.files)
+    return {**keys, **sampling_defaults(source.files), **prompt_keys(source.files)}
 
 
 def commit_key(source: Source) -> Metadata:

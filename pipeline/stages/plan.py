@@ -1,19 +1,24 @@
 """Stage: decide all that can be decided about a build before any weight is downloaded."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from ...convert.checkpoint.adapter import MERGE_ADAPTER, AdaptedFiles
 from ...convert.checkpoint.select import embedding_rows
+from ...convert.checkpoint.sentences import with_sentence_length
+from ...convert.lora import lora_header, planned_shapes
 from ...convert.mapping.families import map_model
 from ...convert.quantize.plan import Mix, plan_types
 from ...convert.quantize.shards import plan_files
 from ...convert.script.conversion import script_model, write_projector
 from ...core import events
 from ...core.background import in_background
-from ...core.errors import GgufpressError, UnknownArchitectureError
+from ...core.errors import GgufpressError, SourceError, UnknownArchitectureError
+from ...core.tokenizer import Tokenizer
 from ...formats.header import Header, aligned, encode_header, string
 from ...formats.imatrix import ImportanceMatrix, imatrix_metadata
 from ...formats.mapped import MappedModel
@@ -22,10 +27,12 @@ from ...formats.quants import ROUNDING_KEY
 from ...formats.runtime_names import PIN
 from ...runtime.architectures import require_architecture
 from ...runtime.choice import current_runtime
+from ...text.settings import read_settings
+from ...text.templates import read_templates
 from ...validate.chat.ollama_setup import ollama_setup
 from ...validate.subject import Subject
 from ...validate.vocab.choose import choose_vocab
-from ..release.artifact import PROJECTOR, VOCABULARY, Artifact
+from ..release.artifact import LORA, PROJECTOR, VOCABULARY, Artifact
 from ..release.provenance import commit_key, descriptive_keys
 from ..source import Source
 
@@ -46,6 +53,9 @@ STANDARD_MIXES = (
     "IQ2_M",
     "IQ2_XS",
     "IQ2_XXS",
+)
+WORKING_NAME = re.compile(
+    r"(?i)(merged|final|lora|adapter|outputs?|results|checkpoint|model|16bit|\d+|[-_])+"
 )
 # Room for the keys that name the importance matrix and the rounding.
 LATER_KEYS_BYTES = 1024
@@ -120,11 +130,27 @@ def open_plan(source: Source, artifacts: Sequence[Artifact], scratch: Path) -> I
             **(model.metadata if model else {}),
             **vocab.metadata,
         }
+        if LORA in artifacts:
+            _warn_of_other_template(source, subject.tokenizer)
+        if WORKING_NAME.fullmatch(source.name):
+            events.warn(
+                f'The files will be called "{source.name}", after the folder. '
+                "Give the model a name with --name."
+            )
         subject = replace(subject, metadata=metadata, planned=True, model=model)
         notes = (*subject.notes, *(model.notes if model else ()), *vocab.notes)
         ollama = ollama_setup(subject).settings if model and model.kind == "causal" else None
         plan = Plan(source, subject, scripted, notes, files={}, ollama=ollama)
         yield replace(plan, files=plan_artifacts(plan, model, artifacts))
+
+
+def _warn_of_other_template(source: Source, tokenizer: Tokenizer) -> None:
+    assert source.base
+    if read_templates(source.base.files, read_settings(source.base.files))[0] != tokenizer.templates:
+        events.warn(
+            "The fine-tune has a chat template of its own, which a LoRA file cannot carry. "
+            "Give it to llama-server with --chat-template-file."
+        )
 
 
 def load_model(plan: Plan) -> MappedModel | None:
@@ -148,6 +174,12 @@ def plan_artifacts(
     if PROJECTOR in artifacts:
         outline = write_projector_of(source, plan.subject.scratch / "outline.gguf", outline=True)
         planned[PROJECTOR] = {f"mmproj-{source.stem}-{recipe.llama_cpp.mmproj}.gguf": outline}
+    if LORA in artifacts:
+        assert isinstance(source.files, AdaptedFiles)
+        keys = {"general.name": string(source.name), **descriptive_keys(source), **commit_key(source)}
+        planned[LORA] = {
+            f"{source.stem}-{LORA.label}.gguf": lora_header(model, keys, planned_shapes(model, source.files))
+        }
     for weighted in (False, True):
         mixes = {
             each: _with_base(plan, model, each.mix)
@@ -204,8 +236,13 @@ def _map(source: Source, scratch: Path) -> tuple[MappedModel | None, bool]:
     if source.options.vocab_only:
         return None, False
     try:
-        return map_model(source.files), False
+        return with_sentence_length(map_model(source.files), source.files), False
     except UnknownArchitectureError:
+        if isinstance(source.files, AdaptedFiles):
+            raise SourceError(
+                "An adapter can be merged only into an architecture that ggufpress maps itself.",
+                MERGE_ADAPTER,
+            ) from None
         if not source.script:
             raise
         return script_model(source.script, source.files, scratch, outline=True), True

@@ -56,7 +56,11 @@ def prove_files(plan: Plan, work: Work, model: MappedModel | None, batch: Batch,
     subject = subject.with_outputs(batch.outputs)
     names = chain(report.files, *(output.names for output in batch.outputs))
     report = make_report(report.source, names, report.checks, [*report.notes, *batch.notes])
-    report = _add(report, work, subject, stages)
+    if batch.outputs:
+        report = _add(report, work, subject, stages)
+    if batch.lora:
+        report = report.model_copy(update={"files": (*report.files, batch.lora.name)})
+        report = _add(report, work, replace(subject, lora=batch.lora), ["adapter"])
     if batch.projector:
         report = report.model_copy(update={"files": (*report.files, batch.projector.name)})
         report = _add(report, work, replace(subject, projector=batch.projector), ["projector"])

@@ -12,6 +12,7 @@ from huggingface_hub import constants
 from ...convert.quantize.rounding import moments_size
 from ...convert.script.conversion import SCRIPT_OUTPUT
 from ...core.errors import AccessError, UsageError
+from ...core.overlay import origin_of
 from ...core.sizes import human_size
 from ...formats.file_names import resolve_tag
 from ...formats.header import Header, encode_header
@@ -106,10 +107,10 @@ def plan_disk(plan: Plan, *, gated: bool) -> DiskPlan:
     # Each scratch file also has a header, and so has the file on which the vocabulary is judged.
     held = 2 * len(encode_header(Header(plan.subject.metadata)))
     download = alone = beside = 0
-    if model and isinstance(source.files, HubFiles):
-        download = sum(
-            source.files.sizes[name] for name in model.weight_files if not source.files.cached(name)
-        )
+    for name in model.weight_files if model else ():
+        files, there = origin_of(source.files, name)
+        if isinstance(files, HubFiles) and not files.cached(there):
+            download += files.sizes[there]
     if plan.scripted:
         held += read_header(plan.subject.scratch / SCRIPT_OUTPUT).data_size
     if model and gated:

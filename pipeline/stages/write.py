@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from ...convert.checkpoint.adapter import AdaptedFiles
+from ...convert.lora import lora_factors, write_lora
 from ...convert.quantize.rounding import compensated_tensors, round_tensors, rounded_path
 from ...convert.quantize.write import RangeReader, Written, write_files
 from ...core import events
@@ -15,7 +17,7 @@ from ...formats.manifest import FileEntry
 from ...formats.mapped import MappedModel
 from ...formats.output import Output
 from ...formats.quants import ROUNDING_KEY
-from ..release.artifact import PROJECTOR, VOCABULARY, Artifact
+from ..release.artifact import LORA, PROJECTOR, VOCABULARY, Artifact
 from ..release.inputs import STAGES, file_inputs, recipe_inputs
 from ..release.reuse import derivations, find_earlier
 from .calibrate import StoredMatrix
@@ -31,6 +33,7 @@ class Batch:
     outputs: tuple[Output, ...]
     notes: tuple[str, ...] = ()
     projector: Path | None = None
+    lora: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,16 @@ def write_batch(
         [projector] = (work.scratch / name for name in plan.files[PROJECTOR])
         write_projector_of(plan.source, projector)
         files[projector] = _entry(plan, PROJECTOR, projector, hash_file(projector))
-    return Batch(files, tuple(outputs), written.notes, projector)
+    lora = None
+    if LORA in artifacts:
+        assert isinstance(plan.source.files, AdaptedFiles)
+        plan.source.fetch_weights(model)
+        [(name, header)] = plan.files[LORA].items()
+        write_lora(
+            lora := work.scratch / name, model, header.metadata, lora_factors(model, plan.source.files)
+        )
+        files[lora] = _entry(plan, LORA, lora, hash_file(lora))
+    return Batch(files, tuple(outputs), written.notes, projector, lora)
 
 
 def _find_bytes(

@@ -42,8 +42,8 @@ def test_a_newer_manifest_asks_for_an_upgrade_and_another_tools_is_not_ours(tmp_
 
 
 def test_a_manifest_with_a_role_of_a_later_release_is_refused_by_name(tmp_path):
-    later = MANIFEST | {"files": [MANIFEST["files"][0] | {"role": "adapter"}]}
-    with pytest.raises(UsageError, match="the role 'adapter', which a newer ggufpress"):
+    later = MANIFEST | {"files": [MANIFEST["files"][0] | {"role": "hologram"}]}
+    with pytest.raises(UsageError, match="the role 'hologram', which a newer ggufpress"):
         opened(tmp_path, later)
 
 

@@ -9,6 +9,15 @@ from support.tiny_models import VOCABULARY, edit_config, edit_weights, rope, tin
 PROJECTIONS = r".*(_proj|_with_mqa)\.weight"
 EXPERTS = r".*\.experts\.\d+\.\w+\.weight"
 INT4_GROUP = 32
+INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": INT4_GROUP}
+NVFP4 = {
+    "type": "float",
+    "num_bits": 4,
+    "strategy": "tensor_group",
+    "group_size": 16,
+    "scale_dtype": "torch.float8_e4m3fn",
+}
+MXFP4 = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 
 
 def compressed_tensors_config(layout, **weights):
@@ -22,7 +31,8 @@ def _pack(folder, pattern, pack_one, settings):
     def change(tensors):
         for name in list(filter(re.compile(pattern).fullmatch, tensors)):
             stored, meanings[name] = pack_one(tensors.pop(name).float())
-            tensors |= {name + suffix: tensor.contiguous() for suffix, tensor in stored.items()}
+            for suffix, tensor in stored.items():  # One that starts with a slash replaces `weight`.
+                tensors[(name + suffix).replace("weight/", "")] = tensor.contiguous()
 
     edit_weights(folder, change)
     edit_config(folder, quantization_config=settings)
@@ -89,6 +99,150 @@ def pack_mxfp4(folder):
         )
 
     return _pack(folder, r".*\.experts\.(gate_up|down)_proj", pack_one, {"quant_method": "mxfp4"})
+
+
+def pack_with_compressed_tensors(folder, layout, **weights):
+    """Packed and decoded by the library's own compressors."""
+    import torch
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    arguments = QuantizationArgs(**weights)
+    scheme, compressor = (
+        QuantizationScheme(targets=["Linear"], weights=arguments),
+        BaseCompressor.get_value_from_registry(layout),
+    )
+
+    def pack_one(weight):
+        groups = weight.unflatten(1, (-1, weights["group_size"]))
+        overall = generate_gparam(weight.min(), weight.max()) if "nvfp4" in layout else None
+        scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), arguments, overall)
+        state = {"weight": weight, "weight_scale": scales.bfloat16().float(), "weight_zero_point": zeros}
+        stored = compressor.compress(
+            state | ({} if overall is None else {"weight_global_scale": overall}), scheme
+        )
+        meaning = compressor.decompress(stored, scheme)["weight"].to(torch.float32)
+        return {name.removeprefix("weight"): tensor for name, tensor in stored.items()}, meaning
+
+    return _pack(folder, PROJECTIONS, pack_one, compressed_tensors_config(layout, **weights))
+
+
+def pack_modelopt(folder):
+    """ModelOpt stores the same numbers under other names, with the reciprocal of the tensor's scale."""
+    meanings = pack_with_compressed_tensors(folder, "nvfp4-pack-quantized", **NVFP4)
+
+    def rename(tensors):
+        for name in meanings:
+            tensors[name], tensors[f"{name}_scale_2"] = (
+                tensors.pop(f"{name}_packed"),
+                1 / tensors.pop(f"{name}_global_scale")[0],
+            )
+
+    edit_weights(folder, rename)
+    edit_config(folder, remove=["quantization_config"])
+    write_json(folder / "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4", "group_size": 16}})
+    return meanings
+
+
+def pack_bitsandbytes(folder, **settings):
+    """Saved by transformers, and decoded by bitsandbytes."""
+    import torch
+    import transformers
+    from bitsandbytes import functional
+
+    config = transformers.BitsAndBytesConfig(**settings)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, device_map="cpu"
+    )
+    model.save_pretrained(folder)
+    meanings = {}
+    for name, weight in model.named_parameters():
+        if getattr(weight, "quant_state", None):
+            meanings[name] = functional.dequantize_4bit(weight.data, weight.quant_state)
+        elif weight.dtype == torch.int8:
+            meanings[name] = functional.int8_vectorwise_dequant(weight.data, weight.SCB)
+    return meanings
+
+
+def pack_mlx(folder, bits, **own_bits):
+    """Packed and decoded by MLX, embedding and all. `own_bits` are by the last word of a module's name."""
+    import mlx.core as mx
+    import torch
+
+    path, meanings, settings = str(folder / "model.safetensors"), {}, {"group_size": 32, "bits": bits}
+    tensors = mx.load(path)
+    mx.eval(tensors)
+    for name in [name for name, tensor in tensors.items() if tensor.ndim == 2]:
+        module = name.removesuffix(".weight")
+        grid = {"group_size": 32, "bits": own_bits.get(module.rpartition(".")[2], bits)}
+        words, scales, biases = mx.quantize(tensors[name].astype(mx.float16), **grid)
+        tensors |= {name: words, f"{module}.scales": scales, f"{module}.biases": biases}
+        meaning = mx.dequantize(words, scales.astype(mx.float32), biases.astype(mx.float32), **grid)
+        meanings[name] = torch.tensor(meaning.tolist())
+        settings |= {module: grid} if grid["bits"] != bits else {}
+    mx.save_safetensors(path, tensors, {"format": "mlx"})
+    edit_config(folder, quantization=settings, quantization_config=settings)
+    return meanings
+
+
+def _words(levels, bits):
+    """Each row's numbers in words of 32 bits, the first lowest."""
+    import torch
+
+    streams = [sum(level << bits * n for n, level in enumerate(row)) for row in levels.int().tolist()]
+    data = b"".join(stream.to_bytes(levels.shape[1] * bits // 8, "little") for stream in streams)
+    return torch.frombuffer(bytearray(data), dtype=torch.int32).reshape(len(levels), -1)
+
+
+def _on_grid(weight, bits, symmetric, shuffled):
+    """Levels, scales and zero points with the outputs last, each input's group, and what they mean."""
+    import torch
+
+    width, generator = weight.shape[1], torch.Generator().manual_seed(0)
+    group = (torch.randperm(width, generator=generator) if shuffled else torch.arange(width)) // INT4_GROUP
+    scales = torch.stack([weight[:, group == n].abs().amax(1) for n in range(width // INT4_GROUP)])
+    scales = (scales / 2 ** (bits - 1)).half()
+    zeros = 2 ** (bits - 1) + torch.randint(-1, 2, scales.shape, generator=generator) * (not symmetric)
+    levels = (weight.T / scales[group] + zeros[group]).round().clamp(0, 2**bits - 1)
+    return levels, scales, zeros, group, ((levels - zeros[group]) * scales[group]).T
+
+
+def pack_gptq(folder, bits=4, sym=True, desc_act=False, checkpoint_format="gptq"):
+    """In the layout of AutoGPTQ's and GPTQModel's torch modules."""
+    import torch
+
+    def pack_one(weight):
+        levels, scales, zeros, group, meaning = _on_grid(weight, bits, sym, desc_act)
+        stored = {
+            "/qweight": _words(levels.T, bits).T,
+            "/qzeros": _words(zeros - int(checkpoint_format == "gptq"), bits),
+        }
+        return stored | {"/scales": scales, "/g_idx": group.int(), "/bias": torch.zeros(len(weight))}, meaning
+
+    settings = {"bits": bits, "sym": sym, "desc_act": desc_act, "checkpoint_format": checkpoint_format}
+    return _pack(
+        folder, PROJECTIONS, pack_one, {"quant_method": "gptq", "group_size": INT4_GROUP, **settings}
+    )
+
+
+def pack_awq(folder):
+    """In the layout of AutoAWQ's GEMM module."""
+
+    def pack_one(weight):
+        levels, scales, zeros, _, meaning = _on_grid(weight, 4, symmetric=False, shuffled=False)
+        words = [
+            _words(part.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1), 4)
+            for part in (levels, zeros)
+        ]
+        return {"/qweight": words[0], "/qzeros": words[1], "/scales": scales}, meaning
+
+    return _pack(
+        folder,
+        PROJECTIONS,
+        pack_one,
+        {"quant_method": "awq", "bits": 4, "version": "GEMM", "zero_point": True},
+    )
 
 
 def nest(folder, model_type, class_name, rename, others):

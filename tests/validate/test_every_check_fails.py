@@ -127,7 +127,8 @@ def statuses(name, subject):
 
 
 def test_every_check_has_a_fault():
-    assert {*FAULTS, *CHAT_FAULTS} == set(CHECKS)
+    """The last two fail in the tests of fine-tunes and of embedders."""
+    assert {*FAULTS, *CHAT_FAULTS, "lora_outputs", "sentence_embeddings"} == set(CHECKS)
 
 
 @pytest.mark.parametrize("name", FAULTS)

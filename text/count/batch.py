@@ -4,13 +4,14 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 from ...core.errors import GgufpressError
 from ...core.tokenizer import Ids, Tokenizer
 from ...formats.usage import CompletionDetails, Row
 from ..chat.render import Chat, Rejection, Renderer, Rendering, reasoning_of
 from ..chat.roles import Roles
+from ..chat.server_tools import with_server_tools
 from ..infill import infill_prompts
 from .lines import Line, RowError
 from .reasoning import reasoning_tokens
@@ -52,6 +53,7 @@ class Counter:
         chats = _having(rows, "prompt", Chat)
         _each(chats, self._take_chat, self._render([row.request.prompt for row in chats], renderer))
         self._encode_prompts(rows)
+        self._count_as_server(_having(rows, "prompt", Chat), renderer)
         self._write_replies(_having(rows, "completion", dict), renderer)
         self._encode_completions(rows)
         return [self._result(row) for row in rows]
@@ -106,6 +108,17 @@ class Counter:
             gaps = [(row, row.request.prompt) for row in _having(rows, "prompt", Gap)]
             for row, ids in self._encode(partial(infill_prompts, self._tokenizer, infill), gaps):
                 row.prompt_ids = ids
+
+    def _count_as_server(self, rows: Sequence[_Work], renderer: Renderer) -> None:
+        chats = [(row, chat) for row in rows if (chat := with_server_tools(cast(Chat, row.request.prompt)))]
+        texts = zip(chats, self._render([chat for _, chat in chats], renderer) if chats else (), strict=True)
+        for row, ids in self._encode(
+            self._encode_chats, [(row, t) for (row, _), t in texts if isinstance(t, str)]
+        ):
+            if len(ids) != len(row.prompt_ids):
+                row.request.warnings.append(
+                    f"llama-server rewrites the tools, which gives {len(ids)} prompt tokens"
+                )
 
     def _write_replies(self, rows: Sequence[_Work], renderer: Renderer) -> None:
         chats: dict[int, Chat] = {}

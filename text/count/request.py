@@ -11,6 +11,14 @@ from ..chat.render import REASONING_KEYS, Chat, Message
 from .lines import RowError, refuse_nesting
 
 PROMPT_KEYS = ("token_ids", "messages", "prompt", "prefix", "suffix")
+# ShareGPT's names for the roles.
+SPEAKERS = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "observation": "tool",
+}
 TEXT_PARTS = ("text", "input_text", "output_text")
 # Arguments of `apply_chat_template` itself, which a row's variables must not replace.
 RESERVED = ("add_generation_prompt", "chat_template", "conversation", "messages", "tokenize", "tools")
@@ -35,9 +43,53 @@ def read_request(row: Any, vocabulary_size: int) -> Request:
     if not isinstance(row, dict):
         raise RowError('the row is not a JSON object, such as {"prompt": "Hello"}')
     warnings: list[str] = []
+    row = _from_training_row(row)
     return Request(
         _prompt(row, vocabulary_size, warnings), _completion(row, vocabulary_size, warnings), warnings
     )
+
+
+def _from_training_row(row: dict[str, Any]) -> dict[str, Any]:
+    """ShareGPT, TRL's forms and a plain text as prompt and completion. A last answer is the completion."""
+    row, has_prompt = dict(row), any(row.get(key) not in EMPTY for key in PROMPT_KEYS)
+    if not has_prompt and row.get("conversations"):
+        turns = [_from_sharegpt(turn) for turn in _objects(row, "conversations")]
+        row["messages"] = (
+            [{"role": "system", "content": row["system"]}, *turns] if row.get("system") else turns
+        )
+    elif not has_prompt and row.get("text"):
+        row["prompt"] = _text(row, "text")
+    elif isinstance(row.get("prompt"), list) and not row.get("messages"):
+        row["messages"] = _objects(row, "prompt")
+        del row["prompt"]
+    if not isinstance(messages := row.get("messages"), list) or row.get("token_ids"):
+        return row
+    if isinstance(row.get("completion"), list):
+        row["messages"] = messages = [*messages, *_objects(row, "completion")]
+        del row["completion"]
+    is_answered = (
+        len(messages) > 1 and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant"
+    )
+    if is_answered and row.get("completion") in EMPTY and row.get("completion_ids") in EMPTY:
+        row["messages"], row["completion"] = messages[:-1], messages[-1]
+    return row
+
+
+def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
+    if "from" not in turn:
+        return turn
+    speaker = _text(turn, "from")
+    if speaker == "function_call":
+        try:
+            calls = json.loads(_text(turn, "value"))
+        except (ValueError, RecursionError):
+            raise RowError("a function_call's value is not valid JSON") from None
+        return {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": calls if isinstance(calls, list) else [calls],
+        }
+    return {"role": SPEAKERS.get(speaker, speaker), "content": turn.get("value")}
 
 
 def _first(row: Mapping[str, Any], keys: tuple[str, ...], warnings: list[str]) -> str | None:
@@ -59,9 +111,8 @@ def _prompt(row: Mapping[str, Any], vocabulary_size: int, warnings: list[str]) -
             return Gap(_text(row, "prefix"), _text(row, "suffix"))
     hints = (did_you_mean(key, PROMPT_KEYS) for key in list(row)[:20] if key not in PROMPT_KEYS)
     hint = next(filter(None, hints), "")
-    raise RowError(
-        f"no prompt: token_ids, messages, prompt and prefix are all missing or empty. {hint}".rstrip(". ")
-    )
+    missing = "token_ids, messages, conversations, prompt, text and prefix are all missing or empty"
+    raise RowError(f"no prompt: {missing}. {hint}".rstrip(". "))
 
 
 def _completion(row: Mapping[str, Any], vocabulary_size: int, warnings: list[str]) -> Ids | Message | str:

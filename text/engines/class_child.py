@@ -11,6 +11,7 @@ import tiktoken
 import tokenizers
 
 from ..settings import TOKEN_FLAGS
+from .engine import framing_of
 from .older_classes import restore_version_4
 
 PACKAGE = "repository_code"
@@ -25,15 +26,32 @@ def hide_torch() -> None:
 
 def load_stock(folder: str, class_name: str, model_type: str, fallback: str) -> tuple[str, str]:
     """The class's name, and its pipeline in the notation of tokenizer.json."""
+    name, tokenizer = _stock(folder, class_name, model_type, fallback)
+    return name, tokenizer.backend_tokenizer.to_str()
+
+
+def stock_framing(folder: str, class_name: str, model_type: str) -> tuple[list[str], list[str]]:
+    """The spellings of the tokens that the class puts before and after a text."""
+    _, tokenizer = _stock(folder, class_name, model_type, "")
+    before, after = framing_of(tokenizer.encode(""), tokenizer.encode("a"))
+    return tokenizer.convert_ids_to_tokens(list(before)), tokenizer.convert_ids_to_tokens(list(after))
+
+
+def _stock(folder: str, class_name: str, model_type: str, fallback: str) -> tuple[str, Any]:
     hide_torch()
     import transformers
     from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
-    names = [class_name.removesuffix("Fast"), TOKENIZER_MAPPING_NAMES.get(model_type) or "", fallback]
+    names = [
+        class_name.removesuffix("Fast"),
+        TOKENIZER_MAPPING_NAMES.get(model_type) or "",
+        fallback,
+        "AutoTokenizer",
+    ]
     name = next(name for name in names if name.endswith("Tokenizer") and name != "PreTrainedTokenizer")
     if not hasattr(transformers, name):
         raise LookupError(f"it has no class {name}, and no auto_map names the code for one")
-    return name, getattr(transformers, name).from_pretrained(folder).backend_tokenizer.to_str()
+    return name, getattr(transformers, name).from_pretrained(folder)
 
 
 def load_own(folder: str, module: str, name: str) -> dict[str, Any]:

@@ -5,13 +5,17 @@ import base64
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ...core.cache import read_cached, write_cached
 from ...core.child import Child, ChildFailed
+from ...core.digests import digest_of
 from ...core.documents import read_text, refuse_lfs_pointer
 from ...core.errors import SourceError
 from ...core.files import scratch_folder
+from ...core.overlay import OverlaidFiles
 from ...core.source import SourceFiles
 from ...core.tokenizer import Ids
 from ..added import any_of
@@ -102,6 +106,24 @@ def stock_class(files: SourceFiles, settings: Settings, fallback: str) -> tuple[
         except ChildFailed as failure:
             raise SourceError(failure.cause, "Restore the tokenizer's files from their origin.") from None
     return name, FastEngine(text, name, settings)
+
+
+def class_framing(files: SourceFiles, settings: Settings) -> tuple[list[str], list[str]] | None:
+    """What the class of transformers puts around a text, without tokenizer.json. None if no class loads."""
+    names = [name for name in tokenizer_files(files.sizes) if name != "tokenizer.json"]
+    key = digest_of({name: files.digest(name) for name in names}, version("transformers"))
+    if not (found := read_cached("framings", key)):
+        with scratch_folder() as folder, Child("transformers", env=OFFLINE) as child:
+            _copy_files(OverlaidFiles(files.label, {name: (files, name) for name in names}), (), folder)
+            model_type = str(settings.model.get("model_type", ""))
+            try:
+                found = child.call_within(
+                    SECONDS_A_CALL, class_child.stock_framing, str(folder), settings.class_name, model_type
+                )
+            except ChildFailed:
+                return None
+        write_cached("framings", key, found)
+    return found[0], found[1]
 
 
 @contextmanager

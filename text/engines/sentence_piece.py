@@ -26,13 +26,7 @@ class SentencePieceEngine:
             self._processor = SentencePieceProcessor(model_proto=data)
             self.definition = _definition(self._proto, added, name)
         self._added = AddedTokens(self.definition.added)
-        bos, eos = self._processor.bos_id(), self._processor.eos_id()
-        # The file does not say. This is what Llama and T5, the two families that ship it alone, do.
-        self.framing: Framing = (
-            ((bos,) if bos >= 0 else (), ())
-            if self.definition.kind == "spm_bpe"
-            else ((), (eos,) * (eos >= 0))
-        )
+        self.framing: Framing = ((), ())  # The file does not say. Only a class knows.
 
     def encode(self, texts: Sequence[str], parse_special: bool) -> list[Ids]:
         return self._added.encode(texts, parse_special, self._processor.encode)

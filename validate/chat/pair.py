@@ -50,6 +50,14 @@ class ChatPair:
             runtime_pieces=tuple(self.file.definition.tokens[token] for token in actual),
         )
 
+    def limits(self, findings: Sequence[Finding]) -> tuple[Limit, ...]:
+        """Each limit once, with its count and its first example."""
+        limits = []
+        for limit in dict.fromkeys(limit for limit, _ in findings):
+            examples = [example for found, example in findings if found == limit]
+            limits.append(limit.as_met(self.judge.pair, len(examples), examples[0]))
+        return tuple(limits)
+
 
 def _load_pair(subject: Subject) -> ChatPair:
     subject.work.enter_context(step("Proving chats and stop tokens"))
@@ -73,17 +81,6 @@ def with_pair(
         return [check] if check else []
 
     return run
-
-
-def gather_limits(findings: Sequence[Finding]) -> tuple[Limit, ...]:
-    """Each limit once, with its count and its first example."""
-    limits = []
-    for limit in dict.fromkeys(limit for limit, _ in findings):
-        examples = [example for found, example in findings if found == limit]
-        limits.append(
-            Limit(name=limit.name, description=limit.description, count=len(examples), example=examples[0])
-        )
-    return tuple(limits)
 
 
 def first_examples(examples: Iterable[Example]) -> tuple[Example, ...]:

@@ -14,7 +14,7 @@ from ...text.chat.embedded import embedded_templates, stored_name
 from ...text.chat.render import DEFAULT, TOOL_USE, Rejection, Renderer, Rendering
 from ...text.chat.roles import overridden_chats
 from ..chat.generated import explore_templates
-from ..chat.pair import ChatPair, Finding, first_examples, gather_limits, status_of, with_pair
+from ..chat.pair import ChatPair, Finding, first_examples, status_of, with_pair
 from ..definition import CheckDefinition
 from ..limits.chat import CHAT_BOS, CHAT_EOS, CHAT_OVERRIDE
 from ..limits.definition import RuntimeLimit
@@ -147,7 +147,7 @@ def _compare(pair: ChatPair, chats: Sequence[Rendered]) -> Check:
         summary=_summary(len(chats), len(faults), len(limited), examples),
         figures={"conversations": len(chats), "limited": len(limited), "failed": len(faults)},
         examples=examples,
-        limits=gather_limits([finding for findings in limited for finding in findings]),
+        limits=pair.limits([finding for findings in limited for finding in findings]),
         effect="chat" if faults else None,
         repairable=repairable and (not splits or pair.subject.shared(vocab_file).is_repairable()),
     )

@@ -12,7 +12,7 @@ from ...text.chat.conversations import CONVERSATIONS
 from ...text.chat.embedded import template_keys
 from ...text.chat.render import Chat, Rejection, Renderer
 from ...text.chat.sandbox import TODAY
-from ..chat.pair import ChatPair, Finding, first_examples, gather_limits, status_of, with_pair
+from ..chat.pair import ChatPair, Finding, first_examples, status_of, with_pair
 from ..chat.stub import write_stub
 from ..definition import CheckDefinition
 from ..limits.definition import RuntimeLimit
@@ -116,7 +116,7 @@ def _compare(pair: ChatPair, chats: Mapping[str, Chat], replies: Mapping[str, Re
         summary=summary,
         figures={"conversations": len(chats), "limited": limited, "failed": len(faults)},
         examples=first_examples(faults),
-        limits=gather_limits(limits),
+        limits=pair.limits(limits),
     )
 
 

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 from pydantic import JsonValue
 
+from ...convert.vocab.size import lost_tokens
 from ...core.child import ChildFailed
 from ...core.events import step
 from ...core.tokenizer import Tokenizer
+from ...formats import vocab as keys
 from ...formats.mapped import model_kind, predicts_tokens
 from ...formats.output import Output
 from ...formats.report import Check, Example, Status, not_run
@@ -60,7 +62,9 @@ def chat_with(output: Output, subject: Subject, trained: bool | None) -> Check:
         answers = _answers(output, subject, prompts, budget)
     except ChildFailed as failure:
         return Check(name=NAME, status="failed", summary=failure.cause, effect="chat")
-    status, summary = _verdict(subject.tokenizer, answers, trained)
+    status, summary = _verdict(
+        subject.tokenizer, answers, trained, len(output.headers[0].get(keys.TOKENS) or ())
+    )
     figures: dict[str, JsonValue] = {
         "quant": output.quant,
         "tokens": [len(answer.generation.ids) for answer in answers],
@@ -69,7 +73,11 @@ def chat_with(output: Output, subject: Subject, trained: bool | None) -> Check:
     if status != "failed":
         return Check(name=NAME, status=status, summary=summary, figures=figures)
     examples = tuple(
-        Example(text=a.generation.text[:400], cause=f"The answer to: {a.question}") for a in answers
+        Example(
+            text=a.generation.text[:400],
+            cause=f'Asked "{a.question}", the model wrote this and did not stop.',
+        )
+        for a in answers
     )
     return Check(name=NAME, status=status, summary=summary, figures=figures, examples=examples, effect="chat")
 
@@ -106,7 +114,9 @@ def _answers(output: Output, subject: Subject, prompts: dict[str, str], budget: 
     return answers
 
 
-def _verdict(tokenizer: Tokenizer, answers: list[Answer], trained: bool | None) -> tuple[Status, str]:
+def _verdict(
+    tokenizer: Tokenizer, answers: list[Answer], trained: bool | None, rows: int
+) -> tuple[Status, str]:
     last = answers[-1].generation
     if last.stopped:
         end = describe(tokenizer, last.ids[-1:])
@@ -116,6 +126,15 @@ def _verdict(tokenizer: Tokenizer, answers: list[Answer], trained: bool | None) 
         return "not_run", f"{ran_on}, which says nothing of a model that is not known to be trained."
     if any(answer.still_thinking for answer in answers):
         return "not_run", f"Inconclusive. {ran_on}, but the model was still inside its thinking block."
+    count = len(tokenizer.definition.tokens)
+    if unknown := [token for answer in answers for token in answer.generation.ids if token >= count]:
+        return "failed", (
+            f"{ran_on}. The model writes the token {unknown[0]}, which this tokenizer lacks: "
+            f"there are {rows:,} "
+            f"rows for {count:,} tokens. Use the tokenizer that the model was trained with."
+        )
+    if lost := lost_tokens(tokenizer, rows):
+        return "failed", f"{ran_on}. {lost}"
     return "failed", (
         f"{ran_on}. If stop_tokens passed, the fault is in the weights: training may have masked EOS as "
         "padding. For a base model that only carries a template, waive this check."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ...formats.report import Check, Example
 from ...text.chat.stops import describe
 from ...text.infill import MARKER_SLOTS, Infill, infill_prompts
-from ..chat.pair import ChatPair, Finding, first_examples, gather_limits, status_of, with_pair
+from ..chat.pair import ChatPair, Finding, first_examples, status_of, with_pair
 from ..definition import CheckDefinition
 from ..limits.chat import INFILL_ORDER, INFILL_SPACE
 
@@ -45,7 +45,7 @@ def check_infill(pair: ChatPair) -> Check | None:
         summary=faults[0].cause if faults else f"All {len(GAPS)} infill prompts get the source's ids{end}.",
         figures={"prompts": len(GAPS), "order": wanted.order, **wanted.slots, "end": wanted.end},
         examples=first_examples(faults),
-        limits=gather_limits(limits),
+        limits=pair.limits(limits),
         effect="chat" if faults else None,
         repairable=bool(faults),
     )

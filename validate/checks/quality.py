@@ -46,7 +46,13 @@ def _measured(output: Output, distance: Mapping[str, Any], baseline: Baseline) -
         summary = f"{output.quant} is the baseline that the other quants are measured against."
     if baseline.quant not in UNQUANTIZED:
         summary += " The unquantized model does not fit in the memory allowed."
+    training = {}
+    if (moved := baseline.fine_tune_kl) is not None:
+        training = {"fine_tune_kl": moved}
+        summary += f" Training moved the model by a KL of {moved:.2g}"
+        summary += ", so this quant changes it more than the training did." if distance["kl"] > moved else "."
     figures = {
+        **training,
         "quant": output.quant,
         "size": output.size,
         "bits": nominal_bits(output),

@@ -4,8 +4,11 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+from ...convert.checkpoint.adapter import AdaptedFiles
 from ...convert.checkpoint.pooling import read_pooling
 from ...convert.checkpoint.select import embedding_rows
 from ...convert.mapping.families import map_model
@@ -13,7 +16,6 @@ from ...core.child import ChildFailed
 from ...core.errors import SourceError
 from ...core.events import step
 from ...core.files import scratch_folder
-from ...core.source import FolderFiles
 from ...formats.mapped import IgnoredSetting, MappedModel
 from ...formats.output import Output
 from ...formats.report import Check, Limit, not_run
@@ -21,7 +23,7 @@ from ...formats.vocab import vocabulary_keys
 from ..definition import CheckDefinition
 from ..mapping.comparison import Comparison, Proof
 from ..mapping.distance import Distance
-from ..mapping.excerpt import bound_to, write_excerpt
+from ..mapping.excerpt import bound_to, lora_excerpt, write_excerpt
 from ..mapping.inputs import Input, describe, make_inputs, prose_tokens
 from ..mapping.lengths import source_lengths
 from ..mapping.plan import TOKENS, ProofPlan, plan_proof
@@ -31,17 +33,20 @@ from ..metrics import predicts_prose
 from ..subject import Subject
 
 NAME = "source_outputs"
+NO_TORCH = "torch is not installed. Install the `reference` extra: pip install 'ggufpress[reference]'."
 # A layer with a state of its own cannot skip positions.
 RECURRENT = re.compile(r"ssm_|shortconv|time_mix")
 
 
 def source_outputs(subject: Subject) -> list[Check]:
+    if isinstance(subject.files, AdaptedFiles) and not find_spec("peft"):
+        return [not_run(NAME, NO_TORCH.replace("torch", "peft")).model_copy(update={"needs": "peft"})]
     if subject.model:
-        return [_prove_mapping(subject, subject.model)]
+        return [prove_mapping(subject, subject.model)]
     return [_prove_file(subject, output) for output in subject.outputs if not output.damage]
 
 
-def _prove_mapping(subject: Subject, model: MappedModel) -> Check:
+def prove_mapping(subject: Subject, model: MappedModel, lora: Path | None = None) -> Check:
     files, vocab, lengths = subject.files, vocabulary_keys(subject.metadata), source_lengths(subject.files)
     if any(RECURRENT.search(tensor.name) for tensor in model.tensors):
         lengths = replace(lengths, takes_positions=False)
@@ -50,8 +55,8 @@ def _prove_mapping(subject: Subject, model: MappedModel) -> Check:
         return not_run(NAME, plan.description)
     with scratch_folder(subject.scratch) as folder, step("Proving the mapping against transformers"):
         if plan.part:
-            write_excerpt(model, files, plan.part, folder / "excerpt")
-            files, vocab = FolderFiles(folder / "excerpt"), {}
+            files, vocab = write_excerpt(model, files, plan.part, folder / "excerpt"), {}
+            lora = lora and lora_excerpt(lora, model, plan.part, folder / "lora.gguf")
             try:
                 model = bound_to(model, map_model(files), plan.part)
             except SourceError as error:
@@ -59,18 +64,21 @@ def _prove_mapping(subject: Subject, model: MappedModel) -> Check:
                 return not_run(NAME, reason)
         inputs = make_inputs(subject, model.kind, lengths, plan.tokens, model.embedding_rows)
         source = read_checkpoint(model.kind, files, model.weight_files)
-        proof = Proof(source, read_pooling(files) or "mean", vocab, folder, subject.threads)
+        proof = Proof(source, read_pooling(files) or "mean", vocab, folder, subject.threads, lora)
         try:
             comparison = proof.compare(model, inputs)
         except ChildFailed as failure:
             summary = f"The F32 conversion could not be compared with the source: {failure.cause}"
             return Check(name=NAME, status="failed", summary=summary, effect="weights")
-    return _verdict(comparison, plan, inputs, model.embedding_rows)
+    reference = "peft" if source.adapter else "transformers"
+    return _verdict(comparison, plan, inputs, model.embedding_rows, reference)
 
 
-def _verdict(comparison: Comparison, plan: ProofPlan, inputs: Sequence[Input], vocabulary: int) -> Check:
+def _verdict(
+    comparison: Comparison, plan: ProofPlan, inputs: Sequence[Input], vocabulary: int, reference: str
+) -> Check:
     proved, ignored, tokens = comparison.proved, comparison.ignored, prose_tokens(inputs)
-    summary = f"In F32, {plan.scope} gives {proved.text} against transformers"
+    summary = f"In F32, {plan.scope} gives {proved.text} against {reference}"
     summary += " run with llama.cpp's settings." if ignored else "."
     summary += f" It ran on {describe(inputs)}."
     figures = _figures(proved) | (_figures(comparison.true, "true_") if ignored else {})
@@ -172,7 +180,7 @@ CHECK = CheckDefinition(
     run=source_outputs,
     applies=lambda subject: subject.model or subject.outputs,
     needs="torch",
-    if_missing="torch is not installed. Install the `reference` extra: pip install 'ggufpress[reference]'.",
+    if_missing=NO_TORCH,
     needed_to_publish=True,
     always_listed=True,
 )

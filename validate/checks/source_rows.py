@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...convert.checkpoint.lazy import Lazy
+from ...convert.checkpoint.merged import open_weights
 from ...convert.checkpoint.packing import read_packing
 from ...convert.checkpoint.weights import NOT_TEXT, Weights
 from ...core.documents import read_json
@@ -13,6 +14,7 @@ from ...formats.mapped import MappedModel, MappedTensor, predicts_tokens
 from ...formats.report import Check, not_run
 from ...runtime.ggml import widen
 from ..definition import CheckDefinition
+from ..mapping.lengths import source_lengths
 from ..subject import Subject
 
 NAME = "source_rows"
@@ -32,13 +34,14 @@ SCALED_TOLERANCE = 2**-6
 def source_rows(subject: Subject) -> list[Check]:
     model, files = subject.model, subject.files
     assert model
-    weights = Weights(files, model.weight_files, read_packing(files, read_json(files, "config.json")))
+    weights = open_weights(files, model.weight_files, read_packing(files, read_json(files, "config.json")))
     pairs = list(_tables(model, weights))
     if not pairs:
         return [not_run(NAME, "The source's embedding has a name that ggufpress does not know.")]
+    padding = source_lengths(files).padding
     for name, mapped, source in pairs:
         # RoBERTa's first positions are never used, and are left out.
-        skipped = max(0, source.height - mapped.rows) if name == POSITIONS else 0
+        skipped = padding + 1 if name == POSITIONS and padding is not None else 0
         if (row := _first_wrong_row(mapped, source, skipped)) is not None:
             summary = f"Row {row} of {mapped.name} is not the source's row in {source.derivation}."
             return [Check(name=NAME, status="failed", summary=summary, effect="weights")]
@@ -52,6 +55,7 @@ def _tables(model: MappedModel, weights: Weights) -> Iterator[tuple[str, MappedT
     modules = sorted(
         {name.rpartition(".")[0] for name in weights.stored if not NOT_TEXT.fullmatch(name)}, key=len
     )
+    modules.append("lm_head")  # An adapter may bring one.
     for name, pattern in SOURCE_NAMES.items():
         found = (f"{module}.weight" for module in modules if re.fullmatch(pattern, module))
         if tensor := next(filter(weights.has, found), None):

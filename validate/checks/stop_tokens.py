@@ -3,7 +3,7 @@
 from ...formats.report import Check, Example
 from ...text.chat.stops import STOP_SPELLINGS, describe
 from ...text.infill import EXTRAS
-from ..chat.pair import ChatPair, Finding, gather_limits, status_of, with_pair
+from ..chat.pair import ChatPair, Finding, status_of, with_pair
 from ..definition import CheckDefinition
 from ..limits.chat import STOP_BY_SPELLING, STOP_SLOTS
 
@@ -47,7 +47,7 @@ def check_stop_tokens(pair: ChatPair) -> Check | None:
         summary=" ".join(sentences),
         figures={"stopping": [*stopping], "not_stopping": [*missing], "by_spelling": [*by_spelling]},
         examples=tuple(faults),
-        limits=gather_limits(limits),
+        limits=pair.limits(limits),
         effect="chat" if faults else None,
         repairable=bool(faults),
     )

@@ -42,12 +42,14 @@ def _compare(judge: Judge, outcome: Outcome, options: ProbeOptions) -> Check:
     counts = probe_counts(outcome, outcome.ids)
     summary = probe_summary(counts, "get the source's ids", "get other ids than the source gives")
     shares: dict[str, JsonValue] = {kind: round(share, 5) for kind, share in outcome.shares.items()}
+    in_worst = outcome.ids.get(Case(natural_texts()[max(outcome.shares, key=outcome.shares.__getitem__)]))
     most = round(max(outcome.shares.values()), 5)
     return Check(
         name=NAME,
         status=probe_status(outcome.ids),
         summary=" ".join([summary, *_reach(outcome)]),
-        figures={**counts, "seed": options.seed, "share_affected": most, "share_affected_by_kind": shares},
+        figures={**counts, "seed": options.seed, "share_affected": most, "share_affected_by_kind": shares}
+        | ({"in_ordinary_text": in_worst[0].name} if in_worst else {}),
         examples=fault_examples(judge, faults, judge.explain, ids_example),
         limits=tuple(
             _with_rate(limit, outcome) for limit in limits_met(judge, outcome.ids, judge.explain, ids_example)

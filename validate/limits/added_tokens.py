@@ -10,7 +10,7 @@ from ...runtime.vocab import LSTRIP, RSTRIP, Case
 from ...text.added import WHITESPACE, any_of
 from ...text.engines.fast import normalizer_of
 from ..vocab.pair import VocabPair
-from .definition import Rewrite, shown_by_rewrite
+from .definition import Rewrite, RuntimeLimit, shown_by_rewrite
 
 # Stands in for a token that is taken out, so that its neighbours do not join.
 FILLER = "x"
@@ -96,6 +96,13 @@ def token_rules(pair: VocabPair) -> Rewrite | None:
     choosy = (t.id for t in spare if t.single_word or (t.normalized and normalize(t.text) != t.text))
     remove_tokens = _without_tokens(pair, choosy)
     return lambda case: remove_spaces(remove_tokens(case))
+
+
+several_framing_tokens = RuntimeLimit(
+    "several_framing_tokens",
+    "The source puts several tokens before or after a plain text, and llama.cpp only the outermost. "
+    "Write the others into the prompt, as a chat template does.",
+)
 
 
 def _without_tokens(pair: VocabPair, tokens: Iterable[int]) -> Callable[[Case], str]:

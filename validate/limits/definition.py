@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from ...core.tokenizer import Ids
+from ...core.tokenizer import Definition, Ids
+from ...formats.report import Example, Limit
 from ...runtime.vocab import Case
+from ...text.added import AddedTokens
 from ..vocab.pair import VocabPair
 
 # Takes the limit's trigger out of a probe. The limit explains the probe if both sides then agree.
@@ -31,6 +33,18 @@ class RuntimeLimit:
     allowed_in_chats: bool = True
     rewrite: MakeRewrite | None = None
     reading: MakeReading | None = None
+    # Says how another file would avoid it, and why that is not the default.
+    alternative: Callable[[VocabPair], str] | None = None
+
+    def as_met(self, pair: VocabPair, count: int, example: Example) -> Limit:
+        alternative = self.alternative(pair) if self.alternative else ""
+        return Limit(
+            name=self.name,
+            description=self.description,
+            count=count,
+            example=example,
+            alternative=alternative,
+        )
 
 
 def shown_by_rewrite(
@@ -40,11 +54,28 @@ def shown_by_rewrite(
 
 
 def shown_by_reading(
-    name: str, description: str, *, order: int, allowed_in_chats: bool = True
+    name: str,
+    description: str,
+    *,
+    order: int,
+    allowed_in_chats: bool = True,
+    alternative: Callable[[VocabPair], str] | None = None,
 ) -> Callable[[MakeReading], RuntimeLimit]:
-    return lambda make: RuntimeLimit(name, description, order, allowed_in_chats, reading=make)
+    return lambda make: RuntimeLimit(
+        name, description, order, allowed_in_chats, reading=make, alternative=alternative
+    )
 
 
 def without_characters(triggers: Callable[[str], bool]) -> Rewrite:
     remembered = cache(triggers)
     return lambda case: "".join(letter for letter in case.text if not remembered(letter))
+
+
+def between_added_tokens(definition: Definition, change: Callable[[str], str]) -> Rewrite:
+    added = AddedTokens(definition.added)
+
+    def rewrite(case: Case) -> str:
+        parts = added.split(case.text, case.parse_special)
+        return "".join(change(part) if isinstance(part, str) else part.text for part in parts)
+
+    return rewrite

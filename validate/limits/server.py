@@ -9,6 +9,7 @@ from typing import Any
 from ...text.chat.conversations import parts
 from ...text.chat.dialect import joined, with_text_arguments
 from ...text.chat.render import Chat
+from ...text.chat.server_tools import known_keys, whole_numbers
 from .definition import RuntimeLimit
 
 Object = Mapping[str, Any]
@@ -59,14 +60,6 @@ def _each_tool(change: Callable[[Object], Object]) -> ChatRewrite:
     return lambda chat: replace(chat, tools=chat.tools and [*map(change, chat.tools)])
 
 
-def _known_keys(tool: Object) -> Object:
-    return {**tool, "function": {key: tool["function"][key] for key in ("name", "description", "parameters")}}
-
-
-def _whole_numbers(tool: Object) -> Any:
-    return json.loads(json.dumps(tool), parse_float=lambda text: json.loads(text.removesuffix(".0")))
-
-
 def _id_last(call: Object) -> Object:
     return {key: call[key] for key in ("type", "function", "id")}
 
@@ -107,8 +100,8 @@ def _generation_prompt_left_to_template(chat: Chat) -> Chat:
 
 
 REWRITES: tuple[tuple[RuntimeLimit, ChatRewrite], ...] = (
-    (SERVER_TOOLS, _each_tool(_known_keys)),
-    (SERVER_TOOLS, _each_tool(_whole_numbers)),
+    (SERVER_TOOLS, _each_tool(known_keys)),
+    (SERVER_TOOLS, _each_tool(whole_numbers)),
     (SERVER_TOOLS, _each_call(_id_last)),
     (SERVER_TOOLS, _each_call(_parsed_arguments)),
     (SERVER_TOOLS, _each_call(_compact_arguments)),

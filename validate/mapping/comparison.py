@@ -59,6 +59,7 @@ class Proof:
     vocab: Metadata
     scratch: Path
     threads: int
+    lora: Path | None = None
 
     def compare(self, model: MappedModel, inputs: Sequence[Input]) -> Comparison:
         first, experts = self._run(model, inputs, Variation()), model.setting("expert_count")
@@ -104,7 +105,9 @@ class Proof:
             # transformers takes LongRoPE's long factors at far positions, and llama.cpp in a long context.
             given = [each for each in inputs if context == max(contexts) or not each.positions]
             references = [saved[names] for names in dict.fromkeys([_names(ignored), ()])]
-            with open_model(path, threads=self.threads, exact=True, context=context) as running:
+            with open_model(
+                path, threads=self.threads, exact=True, context=context, lora=self.lora
+            ) as running:
                 found = (runtime_answer(model.kind, running, each) for each in given)
                 distances = measure(model.kind, given, found, references)
             if not distances[0].close:

@@ -14,19 +14,22 @@ from typing import Any
 
 import numpy as np
 
+from ...convert.checkpoint.adapter import LAYER, AdaptedFiles, in_excerpt
 from ...convert.checkpoint.containers import read_stored
 from ...convert.checkpoint.defaults import resolve_config
-from ...convert.checkpoint.select import config_files
+from ...convert.checkpoint.select import config_files, embedding_rows
 from ...convert.checkpoint.stored import Stored
 from ...convert.checkpoint.weights import NOT_TEXT, plain_name
+from ...convert.lora import write_lora
 from ...convert.mapping.families import text_config
 from ...core.documents import read_json
 from ...core.files import write_atomically
-from ...core.source import SourceFiles
+from ...core.overlay import places_in
+from ...core.source import FolderFiles, SourceFiles
 from ...formats.mapped import CHUNK_WEIGHTS, MappedModel, MappedTensor
+from ...formats.output import Output
 from .plan import BLOCK, Part
 
-LAYER = re.compile(r"\b(layers|layer|h|block)\.(\d+)\.")
 EXPERT = re.compile(r"\.experts\.(\d+)\.")
 BY_EXPERT = re.compile(r"\.experts\.\D|\.(gate|router|router\.proj)\.(weight|bias|e_score|per_expert)")
 BY_TOKEN = re.compile(r"embed_tokens|(word|tok)_embeddings|^(wte|lm_head|shared)\.")
@@ -36,13 +39,23 @@ COUNTING_KEYS = re.compile(
 )
 
 
-def write_excerpt(model: MappedModel, files: SourceFiles, part: Part, folder: Path) -> None:
+def write_excerpt(model: MappedModel, files: SourceFiles, part: Part, folder: Path) -> SourceFiles:
+    if isinstance(files, AdaptedFiles):
+        rows = embedding_rows(files.base) or model.embedding_rows
+        base = write_excerpt(
+            replace(model, embedding_rows=rows), files.base, replace(part, vocabulary=rows), folder
+        )
+        return replace(files, places=places_in(base), base=base, layers=part.layers)
     for name in config_files(files.sizes):
         if not name.endswith(".index.json"):
             write_atomically(folder / name, files.read(name))
     written = read_json(files, "config.json")
     text = written["text_config"] if isinstance(written.get("text_config"), dict) else written
     text |= _config_changes(resolve_config(*text_config(written)).values | text, model, part)
+    for key in {"quantization", "quantization_config"} & written.keys():  # MLX lists modules by name.
+        written[key] = {
+            new: value for name, value in written[key].items() if (new := in_excerpt(name, part.layers))
+        }
     (folder / "config.json").write_text(json.dumps(written))
     kept = [
         (tensor, cut)
@@ -53,6 +66,7 @@ def write_excerpt(model: MappedModel, files: SourceFiles, part: Part, folder: Pa
         file.write(_safetensors_header([cut for _, cut in kept]))
         for tensor, cut in kept:
             file.writelines(_leading_bytes(files, tensor, cut.shape))
+    return FolderFiles(folder)
 
 
 def bound_to(model: MappedModel, excerpt: MappedModel, part: Part) -> MappedModel:
@@ -70,6 +84,20 @@ def bound_to(model: MappedModel, excerpt: MappedModel, part: Part) -> MappedMode
         if original:
             tensors.append(tensor if original.depends_on_depth else _leading_part(original, tensor))
     return replace(excerpt, metadata=metadata, tensors=tuple(tensors))
+
+
+def lora_excerpt(lora: Path, model: MappedModel, part: Part, path: Path) -> Path:
+    """The file's own factors, for these layers."""
+    factors = {}
+    for name, tensor in Output("", (lora,)).tensors.items():
+        block = BLOCK.search(name)
+        if not block or int(block[1]) in part.layers:
+            renamed = BLOCK.sub(lambda old: f"blk.{part.layers.index(int(old[1]))}.", name)
+            factors[renamed] = np.frombuffer(tensor.read(0, tensor.info.shape[0]), np.float32).reshape(
+                tensor.info.shape
+            )
+    write_lora(path, model, {}, factors)
+    return path
 
 
 def _lists_layers(value: object, model: MappedModel) -> bool:
@@ -118,8 +146,7 @@ def _cut(tensor: Stored, model: MappedModel, part: Part) -> Stored | None:
     for table, axis in (("embed_tokens_per_layer.weight", 1), ("per_layer_model_projection.weight", 0)):
         if name == table:
             shape[axis] = len(part.layers) * model.setting("embedding_length_per_layer_input")
-    renumbered = LAYER.sub(lambda old: f"{old[1]}.{part.layers.index(int(old[2]))}.", tensor.name, count=1)
-    return replace(tensor, name=renumbered, shape=tuple(shape))
+    return replace(tensor, name=in_excerpt(tensor.name, part.layers) or "", shape=tuple(shape))
 
 
 def _safetensors_header(tensors: Sequence[Stored]) -> bytes:

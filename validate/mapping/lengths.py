@@ -4,8 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from ...convert.checkpoint.config import LARGEST_CONTEXT
 from ...convert.checkpoint.defaults import resolve_config
+from ...convert.checkpoint.sentences import sentence_length
 from ...convert.mapping.families import text_config
+from ...convert.mapping.rope import stretched_context
 from ...core.documents import read_json
 from ...core.errors import SourceError
 from ...core.source import SourceFiles
@@ -46,7 +49,7 @@ def source_lengths(files: SourceFiles) -> Lengths:
     if padding is not None:
         context -= padding + 1
     rope = settings.get("rope_parameters") or {}
-    short_context = context
+    short_context = context = min(stretched_context(rope, context), sentence_length(files) or LARGEST_CONTEXT)
     if rope.get("rope_type") == "longrope":
         key = "original_max_position_embeddings"
         short_context = min(context, settings.get(key) or rope.get(key) or context)

@@ -90,6 +90,8 @@ def _parts(model: MappedModel) -> Iterator[Part]:
             yield Part(whole.layers[:count], whole.experts, whole.vocabulary)
     experts = whole.experts
     yield Part(layers, experts, whole.vocabulary)
+    if model.adapted:  # An adapter's tensors are not cut.
+        return
     for experts in _fewer_experts(model):
         yield Part(layers, experts, whole.vocabulary)
     yield from (Part(layers, experts, rows) for rows in VOCABULARY_STEPS if rows < whole.vocabulary)

@@ -2,16 +2,16 @@
 
 import gc
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ...convert.checkpoint.adapter import AdaptedFiles
 from ...convert.checkpoint.defaults import transformers_config
 from ...convert.checkpoint.lazy import Array
-from ...convert.checkpoint.packing import read_packing
-from ...convert.checkpoint.scales import Blocks
+from ...convert.checkpoint.packing import Packing, read_packing
 from ...convert.mapping.families import text_config
 from ...core.child import Child, ChildFailed
 from ...core.documents import read_json
@@ -20,6 +20,7 @@ from ...formats.mapped import ModelKind
 from .distance import Answer
 from .inputs import Input
 from .plan import TOKENS
+from .reference_adapter import PeftAdapter, peft_adapter, with_adapter
 from .reference_changes import at_positions, imitate_rounding, replace_routers
 from .reference_weights import load_state
 
@@ -33,14 +34,14 @@ MODEL_CLASSES = {
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`settings` is the text model's part of config.json. `blocks` are the sizes of a packing's blocks."""
+    """`settings` is the text model's part of config.json."""
 
     kind: ModelKind
     config_type: str
     settings: dict[str, Any]
     paths: tuple[Path, ...]
-    packing: str | None = None
-    blocks: Blocks = ()
+    packing: Packing | None = None
+    adapter: "PeftAdapter | None" = None
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,11 @@ class Variation:
 
 
 def read_checkpoint(kind: ModelKind, files: SourceFiles, weight_files: Sequence[str]) -> Checkpoint:
-    written = read_json(files, "config.json")
-    packing = read_packing(files, written)
-    source = Checkpoint(kind, *text_config(written), tuple(map(files.fetch, weight_files)))
-    return replace(source, packing=packing.name, blocks=packing.blocks) if packing else source
+    adapter = None
+    if isinstance(files, AdaptedFiles):
+        adapter, files = peft_adapter(files), files.base
+    written, paths = read_json(files, "config.json"), tuple(map(files.fetch, weight_files))
+    return Checkpoint(kind, *text_config(written), paths, read_packing(files, written), adapter)
 
 
 def reference_child() -> Child:
@@ -103,7 +105,7 @@ def _load(source: Checkpoint, changes: Mapping[str, Any]) -> Any:
     model, loading = getattr(transformers, classes)[type(config)].from_pretrained(
         None,
         config=config,
-        state_dict=load_state(source.paths, source.packing, source.blocks),
+        state_dict=load_state(source.paths, source.packing),
         dtype=torch.float32,
         attn_implementation="eager",  # The others leave out softcaps and sinks.
         experts_implementation="eager",
@@ -113,7 +115,7 @@ def _load(source: Checkpoint, changes: Mapping[str, Any]) -> Any:
     unused = "pooler." if source.kind == "embedding" else ()
     if missing := sorted(name for name in loading["missing_keys"] if not name.startswith(unused)):
         raise ChildFailed(f"transformers does not find {missing[0]} in the weights.")
-    return model.eval()
+    return (with_adapter(model, source.adapter) if source.adapter else model).eval()
 
 
 def _answer(model: Any, kind: ModelKind, given: Input) -> Any:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...convert.checkpoint.containers import container_of
-from ...convert.checkpoint.packing import known_packings
-from ...convert.checkpoint.scales import Blocks
+from ...convert.checkpoint.packing import Packing
 from ...convert.checkpoint.stored import DTYPES
 from ...convert.checkpoint.weights import NOT_TEXT, TRAINING_WRAPPERS, plain_name
 
@@ -18,7 +17,7 @@ from ...convert.checkpoint.weights import NOT_TEXT, TRAINING_WRAPPERS, plain_nam
 TEXT_MODEL = re.compile(r"^(module\.)?(model\.(?=language_model\.))?(language_model\.)?")
 
 
-def load_state(paths: Sequence[Path], packing: str | None, blocks: Blocks) -> dict[str, Any]:
+def load_state(paths: Sequence[Path], packing: Packing | None) -> dict[str, Any]:
     """Every tensor of the text model in float32, under the source's own name."""
     state = {}
     for path in paths:
@@ -27,16 +26,16 @@ def load_state(paths: Sequence[Path], packing: str | None, blocks: Blocks) -> di
             name, tensor = shard.popitem()
             if NOT_TEXT.fullmatch(plain_name(name)):
                 continue
-            if tensor.is_floating_point() and tensor.element_size() > 1:
+            holds_bytes = tensor.shape[1:] == (1,) and packing and packing.scheme.method == "bitsandbytes"
+            if tensor.is_floating_point() and tensor.element_size() > 1 and not holds_bytes:
                 tensor = tensor.float()
             state[TEXT_MODEL.sub("", TRAINING_WRAPPERS.sub("", name))] = tensor
-    for declared in (known for known in known_packings() if known.name == packing):
-        packed = [
-            name for name in state if name.endswith(declared.suffix) and declared.holds(_dtype(state[name]))
-        ]
-        for name in packed:
-            weight = name.removesuffix(declared.suffix)
-            state[weight] = declared.decode_in_torch(state, weight, blocks)
+    if packing:
+        for name in [
+            name for name in state if name.endswith(packing.suffix) and packing.holds(_dtype(state[name]))
+        ]:
+            weight = name.removesuffix(packing.suffix) + packing.replaces
+            state[weight] = packing.decode_in_torch(state, weight, packing.scheme)
     return state
 
 

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...convert.mapping.families import map_model
 from ...convert.quantize.scratch import estimated_size, stored_quant, write_scratch_model
 from ...core.child import ChildFailed
 from ...core.documents import read_user_text
-from ...core.events import step
+from ...core.errors import SourceError
+from ...core.events import step, warn
 from ...core.files import scratch_folder
 from ...formats.header import Header
 from ...formats.mapped import MappedModel, predicts_tokens
@@ -18,7 +20,8 @@ from ..metrics import predicts_prose
 from ..subject import Subject
 from ..texts import builtin_prose
 from .evaluation import OWN_TEXT, PROSE, WINDOWS, BadResults, builtin_texts, make_evaluation
-from .figures import KeptAnswers, keep_answers
+from .figures import KeptAnswers, compare_answers, keep_answers
+from .untrained import before_training
 
 # A batch of logits exists in libllama, in the pipe, here, and once more as the baseline's.
 LOGIT_COPIES = 4
@@ -34,6 +37,8 @@ class Baseline:
     source: Output | None
     answers: KeptAnswers
     predicts_prose: bool | None
+    # How far a fine-tune's base lies from it, on the same inputs.
+    fine_tune_kl: float | None = None
 
 
 def fits(model: MappedModel | None, size: int, memory: int) -> bool:
@@ -73,7 +78,27 @@ def find_baseline(
             predicts = _predicts_prose(subject, model, answers, paths) if evaluation.predicts_tokens else None
     except (ChildFailed, BadResults) as error:
         return f"The {quant} baseline does not run: {error.cause}"
-    return Baseline(source.quant if source else quant, source, answers, predicts)
+    distance = _distance_of_base(subject, model, quant, answers, folder / "baseline.gguf")
+    return Baseline(source.quant if source else quant, source, answers, predicts, distance)
+
+
+def _distance_of_base(
+    subject: Subject, model: MappedModel, quant: str, answers: KeptAnswers, path: Path
+) -> float | None:
+    if not subject.base or not answers.evaluation.predicts_tokens:
+        return None
+    try:
+        base = map_model(subject.base)
+        if not (untrained := before_training(model, base)):
+            raise SourceError("Its tensors have other names or shapes.")
+        for name in base.weight_files:
+            subject.base.fetch(name)
+        write_scratch_model(untrained, vocabulary_keys(subject.metadata), quant, path, subject.threads)
+        with step("Running the base of the fine-tune"):
+            return float(compare_answers(answers, answers.evaluation.answers([path], subject.threads))["kl"])
+    except (ChildFailed, SourceError) as error:
+        warn(f"The fine-tune was not compared with its base. {error.cause}")
+        return None
 
 
 def _predicts_prose(

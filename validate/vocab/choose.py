@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...convert.vocab.encoding import LSTRIP_IN_PRE
+from ...convert.vocab.encoding import LSTRIP_IN_PRE, lacks_bytes
 from ...convert.vocab.entries import visible_tokens, vocab_entries
 from ...convert.vocab.metadata import vocab_metadata
 from ...convert.vocab.size import PLACEHOLDER, fit_size, list_tokens, tokens_in_use
@@ -10,7 +10,6 @@ from ...core.events import step
 from ...formats import vocab as keys
 from ...formats.header import Header
 from ...formats.vocab import VocabChoice
-from ..limits.sentence_piece import space_prefix
 from .pair import VocabSource
 from .search import Candidate, best_candidate
 
@@ -50,11 +49,10 @@ def _disclosures(source: VocabSource, best: Candidate, header: Header, name: str
             f"general.name is {written!r} and not {name!r}: words in the name decide whether llama.cpp "
             "strips white space beside special tokens."
         )
-    limited = best.outcome and any(space_prefix in found for found in best.outcome.ids.values())
-    if limited and definition.space_prefix == "first":
+    if lacks_bytes(definition) and not source.table.pre:
         yield (
-            'pre = "sarvam-moe" in the recipe would match the source\'s leading spaces, '
-            "but older versions of llama.cpp give wrong ids for such a file."
+            "The vocabulary has no byte tokens, so it is written as BPE. "
+            "Older versions of llama.cpp give wrong ids for that."
         )
 
 

@@ -61,7 +61,7 @@ def limits_met(judge: Judge, verdicts: Verdicts, explain: Explain, show: Show) -
                 update={"cause": ""}
             )
             count = len({case.text for case in cases})
-            met.append(Limit(name=limit.name, description=limit.description, count=count, example=example))
+            met.append(limit.as_met(judge.pair, count, example))
     return tuple(met)
 
 

@@ -9,6 +9,7 @@ from ...core.tokenizer import Ids
 from ...formats.header import Header, Metadata
 from ...formats.vocab import PREFIX
 from ...runtime.vocab import Case, VocabRuntime
+from ..limits.added_tokens import several_framing_tokens
 from ..limits.catalogue import CATALOGUE
 from ..limits.definition import Reading, Rewrite, RuntimeLimit
 from .pair import VocabPair, VocabSource
@@ -57,6 +58,28 @@ class Judge:
 
     def explain(self, cases: Sequence[Case]) -> Verdicts:
         """Run the catalogue's experiments on the cases that differ. Those that agree are left out."""
+        unframed = self._framed_by_outermost(cases)
+        inner = self._explain([unframed.get(case, case) for case in cases])
+        verdicts = {case: inner[case] for case in cases if case in inner and case not in unframed}
+        for case, bare in unframed.items():
+            is_fault = inner.get(bare) == ()
+            verdicts[case] = () if is_fault else (several_framing_tokens, *inner.get(bare, ()))
+        return verdicts
+
+    def _framed_by_outermost(self, cases: Sequence[Case]) -> dict[Case, Case]:
+        """Those that libllama frames with just the outermost of several tokens, each with its bare form."""
+        before, after = self.reference.tokenizer.framing
+        if max(len(before), len(after)) < 2:
+            return {}
+        bare = {case: case._replace(add_special=False) for case in cases if case.add_special}
+        rows = zip(bare, self.ids(list(bare)), self.ids(list(bare.values())), strict=True)
+        return {
+            case: bare[case]
+            for case, ids, inner in rows
+            if inner is not None and ids == [*before[:1], *inner, *after[-1:]]
+        }
+
+    def _explain(self, cases: Sequence[Case]) -> Verdicts:
         verdicts: dict[Case, tuple[RuntimeLimit, ...]] = dict.fromkeys(self._differing(cases), ())
         verdicts |= self._read(list(verdicts))
         open_cases = {case: case for case, found in verdicts.items() if not found}

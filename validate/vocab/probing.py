@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from ...convert.vocab.encoding import FILE_OVERRIDES
+from ...convert.vocab.encoding import FILE_OVERRIDES, lacks_bytes
 from ...convert.vocab.entries import Entries, vocab_entries
 from ...core.child import ChildFailed
 from ...core.events import step
@@ -80,7 +80,7 @@ def why_not_probed(failure: ChildFailed, tokenizer: Tokenizer) -> str:
     if not isinstance(failure, KeepsCrashing):
         return f"The vocabulary does not load. {failure.cause}"
     summary = "llama.cpp keeps crashing on this vocabulary."
-    if tokenizer.definition.kind == "spm_bpe" and tokenizer.token_id("<0x80>") is None:
+    if lacks_bytes(tokenizer.definition):
         summary += " It has no byte tokens, and llama.cpp cannot do SentencePiece BPE without them."
     return summary
 

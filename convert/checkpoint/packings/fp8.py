@@ -7,7 +7,7 @@ import numpy as np
 
 from ..lazy import Array, Lazy
 from ..packing import Packing, Scheme
-from ..scales import SCALE_TYPES, Blocks, scaled, scaled_in_torch
+from ..scales import SCALE_TYPES, scaled, scaled_in_torch
 from ..stored import StoredTensors
 
 TYPES = ("F8_E4M3", "F8_E5M2")
@@ -16,7 +16,8 @@ EVERY_BYTE = np.arange(256, dtype=np.uint8)
 
 def declared_by(scheme: Scheme) -> bool:
     compressed = scheme.number == ("float", 8) and scheme.layout in ("float-quantized", "naive-quantized")
-    return compressed or scheme.method in ("fp8", "fbgemm_fp8")
+    modelopt = (scheme.method, scheme.layout) == ("modelopt", "fp8")
+    return compressed or modelopt or scheme.method in ("fp8", "fbgemm_fp8")
 
 
 def decode(tensors: StoredTensors, name: str) -> Lazy:
@@ -31,8 +32,8 @@ def decode(tensors: StoredTensors, name: str) -> Lazy:
     return scaled(values, tensors.raw(_scales_of(name, tensors.stored), SCALE_TYPES), tensors.blocks)
 
 
-def decode_in_torch(state: dict[str, Any], name: str, blocks: Blocks) -> Any:
-    return scaled_in_torch(state.pop(name).float(), state.pop(_scales_of(name, state)), blocks)
+def decode_in_torch(state: dict[str, Any], name: str, scheme: Scheme) -> Any:
+    return scaled_in_torch(state.pop(name).float(), state.pop(_scales_of(name, state)), scheme.blocks)
 
 
 def _scales_of(name: str, names: Container[str]) -> str:

@@ -1,39 +1,72 @@
-"""compressed-tensors' int4: eight values in a word, the first in the lowest bits, each raised by 8."""
+"""compressed-tensors' int4 and int8: the first in a word's lowest bits, each raised by half its range."""
 
+import math
 from typing import Any
 
 import numpy as np
 
+from ..grids import (
+    Grid,
+    checked_groups,
+    even_groups_in_torch,
+    grid_type,
+    numbers,
+    numbers_in_torch,
+    on_grid,
+    require_fit,
+)
 from ..lazy import Array, Lazy
 from ..packing import Packing, Scheme
-from ..scales import SCALE_TYPES, Blocks, nibbles, scaled, scaled_in_torch
+from ..scales import SCALE_TYPES, scaled, scaled_in_torch
 from ..stored import StoredTensors
-
-PER_WORD = 8
-BIAS = 8
 
 
 def declared_by(scheme: Scheme) -> bool:
-    return scheme.number == ("int", 4) and scheme.layout == "pack-quantized"
+    return scheme.number in (("int", 4), ("int", 8)) and scheme.layout == "pack-quantized"
 
 
 def decode(tensors: StoredTensors, name: str) -> Lazy:
     tensors.unused.pop(f"{name}_shape", None)
-    words = tensors.raw(f"{name}_packed", ("I32",))
+    words, scales = tensors.raw(f"{name}_packed", ("I32",)), tensors.raw(f"{name}_scale", SCALE_TYPES)
+    bits, asymmetric = tensors.settings["num_bits"], tensors.settings.get("symmetric") is False
+    shape, middle = (*words.shape[:-1], words.shape[-1] * 32 // bits), 2 ** (bits - 1)
+    zeros = tensors.raw(f"{name}_zero_point", ("I32",)) if asymmetric else None
+    order = tensors.raw(f"{name}_g_idx", ("I32", "I64")) if f"{name}_g_idx" in tensors.stored else None
 
-    def read(start: int, stop: int) -> Array:
-        return nibbles(words.read(start, stop).view(np.uint8)).astype(np.float32) - np.float32(BIAS)
+    def centred(start: int, stop: int) -> Array:
+        return numbers(words.read(start, stop), bits).astype(np.float32) - np.float32(middle)
 
-    values = Lazy((*words.shape[:-1], words.shape[-1] * PER_WORD), words.derivation, read)
-    return scaled(values, tensors.raw(f"{name}_scale", SCALE_TYPES), tensors.blocks)
+    symmetric = scaled(Lazy(shape, words.derivation, centred), scales, tensors.blocks)
+    groups = scales.shape[-1]
+    if scales.shape[:-1] != shape[:-1] or len(shape) != 2 or shape[1] % groups:
+        require_fit(not (zeros or order), name)
+        return symmetric
+    require_fit(not zeros or zeros.shape == (math.ceil(shape[0] * bits / 32), groups), name)
+    require_fit(not order or order.shape == shape[1:], name)
+
+    def grid(start: int, stop: int) -> Grid:
+        points = numbers(zeros.whole().T, bits).T[start:stop] if zeros else middle
+        by_column = checked_groups(order, groups) if order else None
+        return Grid(
+            numbers(words.read(start, stop), bits), scales.read(start, stop), points, groups=by_column
+        )
+
+    same_as = None if order else grid_type(bits, shape[1], groups, symmetric=not zeros)
+    return on_grid(shape, symmetric.derivation, grid, same_as)
 
 
-def decode_in_torch(state: dict[str, Any], name: str, blocks: Blocks) -> Any:
-    import torch
+def decode_in_torch(state: dict[str, Any], name: str, scheme: Scheme) -> Any:
+    bits, scales = scheme.settings["num_bits"], state.pop(f"{name}_scale")
+    values = numbers_in_torch(state.pop(f"{name}_packed"), bits).float() - 2 ** (bits - 1)
+    zeros, order = state.pop(f"{name}_zero_point", None), state.pop(f"{name}_g_idx", None)
+    if zeros is None and order is None:
+        return scaled_in_torch(values, scales, scheme.blocks)
+    group = even_groups_in_torch(values, scales) if order is None else order.long()
+    if zeros is not None:
+        values -= numbers_in_torch(zeros.T, bits).T[: len(values), group] - 2 ** (bits - 1)
+    return values * scales[:, group]
 
-    words = state.pop(f"{name}_packed")
-    values = ((words[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32)) & 15).flatten(-2) - BIAS
-    return scaled_in_torch(values.float(), state.pop(f"{name}_scale"), blocks)
 
-
-PACKING = Packing("int4", "compressed-tensors int4", "_packed", (), declared_by, decode, decode_in_torch)
+PACKING = Packing(
+    "int4", "compressed-tensors' packed integers", "_packed", ("I32",), declared_by, decode, decode_in_torch
+)

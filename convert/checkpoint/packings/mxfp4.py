@@ -6,13 +6,17 @@ import ml_dtypes
 import numpy as np
 
 from ....core.errors import SourceError
+from ..grids import BLOCK, paired_halves
 from ..lazy import Array, Lazy
-from ..packing import Packing
-from ..scales import Blocks, nibbles
+from ..packing import Packing, Scheme
+from ..scales import nibbles
 from ..stored import UNPACKED, StoredTensors
 
-BLOCK = 32
 VALUES = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+
+
+def declared_by(scheme: Scheme) -> bool:
+    return scheme.method == "mxfp4"
 
 
 def decode(tensors: StoredTensors, name: str) -> Lazy:
@@ -31,16 +35,14 @@ def decode(tensors: StoredTensors, name: str) -> Lazy:
         return values.reshape(stop - start, -1)
 
     def repack(start: int, stop: int) -> Array:
-        # ggml's block is the exponent, then bytes that pair value n with value n + 16.
-        low, high = np.split(codes(start, stop), 2, axis=-1)
-        parts = [exponents.read(start, stop)[..., None], low | high << 4]
+        parts = [exponents.read(start, stop)[..., None], paired_halves(codes(start, stop))]
         return np.concatenate(parts, axis=-1).reshape(stop - start, -1)
 
     packed = Lazy((*outer, count * (1 + BLOCK // 2)), blocks.derivation, repack)
     return Lazy((*outer, count * BLOCK), f"{blocks.derivation}, as MXFP4", read, packed)
 
 
-def decode_in_torch(state: dict[str, Any], name: str, _: Blocks) -> Any:
+def decode_in_torch(state: dict[str, Any], name: str, _: Scheme) -> Any:
     import torch
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -49,6 +51,4 @@ def decode_in_torch(state: dict[str, Any], name: str, _: Blocks) -> Any:
     )
 
 
-PACKING = Packing(
-    "MXFP4", "MXFP4", "_blocks", (), lambda scheme: scheme.method == "mxfp4", decode, decode_in_torch
-)
+PACKING = Packing("MXFP4", "MXFP4", "_blocks", (), declared_by, decode, decode_in_torch)

@@ -11,7 +11,7 @@ from ggufpress.formats.mapped import predicts_tokens
 from ggufpress.runtime.model import open_model
 from ggufpress.validate.mapping.comparison import bare_vocabulary
 from support.proofs import mapped, prove
-from support.tiny_models import FULL, LINEAR, SLIDING, add_pooling, rope, tiny_checkpoint
+from support.tiny_models import FULL, LINEAR, SLIDING, add_pooling, edit_config, rope, tiny_checkpoint
 
 # ggml's GELU comes from a table of 16-bit floats.
 TIGHT, GELU, GEMMA4, DEEP = 1e-9, 1e-6, 5e-6, 1e-5
@@ -161,3 +161,23 @@ def test_q4_k_m_loads_and_runs(name, tmp_path):
         )
     assert np.isfinite(first).all()
     assert not np.allclose(first, second)
+
+
+@pytest.mark.parametrize(
+    ("written", "context"),
+    [
+        ({}, 4096),
+        ({"original_max_position_embeddings": 512}, 2048),
+        ({"original_max_position_embeddings": 128}, 1024),
+    ],
+)
+def test_a_pasted_yarn_block_stretches_the_context(written, context, tmp_path):
+    folder = tiny_checkpoint(tmp_path / "source", "qwen2")
+    edit_config(
+        folder,
+        remove=["rope_parameters"],
+        rope_theta=5000.0,
+        rope_scaling={"type": "yarn", "factor": 4.0, **written},
+    )
+    assert mapped(folder).setting("context_length") == context
+    assert f"positions up to {context - 1:,}" in prove(folder, tmp_path).summary

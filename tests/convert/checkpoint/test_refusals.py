@@ -50,18 +50,6 @@ def renamed_to(name, index=None):
     return change
 
 
-def adapter(with_config):
-    def change(folder):
-        renamed_to("adapter_model.safetensors")(folder)
-        write_json(
-            folder / "adapter_config.json", {"peft_type": "LORA", "base_model_name_or_path": "org/base"}
-        )
-        if not with_config:
-            (folder / "config.json").unlink()
-
-    return change
-
-
 def shards_of_two_saves(folder):
     renamed_to(FIRST, [FIRST, SECOND])(folder)
     shutil.copy(folder / FIRST, folder / SECOND)
@@ -80,8 +68,6 @@ DAMAGE = {
     "index climbs out": (renamed_to(FIRST, [FIRST, f"../{SECOND}"]), "outside the checkpoint"),
     "index is absolute": (renamed_to(FIRST, [f"/{SECOND}"]), "outside the checkpoint"),
     "index names a pickle": (renamed_to("weights.bin", ["weights.bin"]), "another kind of file"),
-    "adapter": (adapter(False), "(?s)adapter for org/base.*Merge"),
-    "adapter with a config": (adapter(True), "adapter"),
     "adapter not merged": (tensors(**{"mlp.up_proj.lora_A.weight": torch.ones(2)}), "unmerged LoRA"),
     "tensor missing": (tensors(**{VICTIM: None}), r"lack the tensor layers\.1\.mlp\.down_proj"),
     "head missing": (tensors(**{"lm_head.weight": None}), "lm_head"),

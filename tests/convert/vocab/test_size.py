@@ -1,6 +1,9 @@
 """Fitting a vocabulary to the embedding's rows."""
 
+from functools import partial
+
 import pytest
+import tokenizers
 
 from ggufpress.convert.vocab.size import fit_size
 from ggufpress.core.errors import SourceError, UsageError
@@ -33,12 +36,24 @@ def test_trailing_placeholders_are_dropped_and_reported_unless_in_use(fit):
         fit(302, in_use=[303])
 
 
-def test_another_surplus_is_refused_unless_dropped_or_without_tensors(fit):
+def test_a_special_token_is_spare_if_nothing_uses_it_however_it_is_spelled(fit):
+    assert fit(301)[0] == 301
     with pytest.raises(SourceError, match="<tool_call>"):
-        fit(301)
-    assert fit(301, drop=["<tool_call>"])[0] == 301
-    size, (note,) = fit(301, vocab_only=True)
-    assert size == 304 and "<tool_call>" in note
+        fit(301, in_use=[301])
+
+
+@pytest.mark.parametrize(("special", "named"), [(False, {}), (True, {"pad_token": "<new>"})])
+def test_a_token_that_text_or_padding_gives_is_refused_unless_dropped_or_without_tensors(
+    special, named, tmp_path
+):
+    source = trained.byte_bpe(size=300, specials=[])
+    source.add_tokens([tokenizers.AddedToken("<new>", special=special)])
+    with open_vocab(trained.save(source, tmp_path, **named), tmp_path) as vocab:
+        fit = partial(fit_size, vocab.tokenizer, roles=TokenRoles(), rows=300)
+        with pytest.raises(SourceError, match="<new>"):
+            fit(TokenizerTable(), vocab_only=False)
+        assert fit(TokenizerTable(drop=["<new>"]), vocab_only=False)[0] == 300
+        assert fit(TokenizerTable(), vocab_only=True)[0] == 301
 
 
 def test_a_recipe_cannot_drop_what_the_template_uses_or_what_has_a_row(fit):

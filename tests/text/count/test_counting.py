@@ -110,7 +110,7 @@ def test_arguments_as_text_and_null_content_count_as_their_plain_forms(thinker):
 def test_a_template_that_wants_null_content_and_arguments_as_text(tmp_path):
     calls = "{{ 'CALL ' + m.tool_calls[0].function.arguments if m.content is none else '' + m.content }}"
     source = source_of(write_source(tmp_path, PLAIN.replace("{{ m.content }}", calls)))
-    row = {"messages": [*ASK, assistant("", tool_calls=[call(1, '{"n":1}')])]}
+    row = {"messages": [*ASK, assistant("", tool_calls=[call(1, '{"n":1}')]), *ASK]}
     assert 'CALL {"n": 1}' in text_of(source, row)
 
 
@@ -127,7 +127,7 @@ def test_text_parts_count_and_others_are_flagged(thinker, tmp_path):
 def test_what_a_template_leaves_out_is_not_counted_in_silence(tmp_path):
     calling = assistant(None, tool_calls=[call(1, {})])
     rows = source_of(write_source(tmp_path)).count(
-        {"messages": [*ASK, calling], "tools": [TIDES]}, {"messages": ASK, "completion": calling}
+        {"messages": [*ASK, calling, *ASK], "tools": [TIDES]}, {"messages": ASK, "completion": calling}
     )
     assert len(rows[0]["warnings"]) == 2
     assert "no template that writes them" in rows[1]["error"]

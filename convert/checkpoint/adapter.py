@@ -1,0 +1,146 @@
+"""A LoRA adapter as peft saves it: its settings, and what each of its tensors is."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import regex
+
+from ...core.documents import read_json
+from ...core.errors import SourceError
+from ...core.overlay import OverlaidFiles
+from ...core.source import SourceFiles, require_file
+from .config import LARGEST_SIZE
+from .containers import container_of
+from .lazy import Lazy
+from .stored import Stored
+from .weights import plain_name
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+MERGE_ADAPTER = (
+    "Merge the adapter into its 16-bit base with peft's merge_and_unload(), and convert the result."
+)
+UNDERSTOOD = re.compile(
+    r"r|lora_alpha|use_rslora|use_dora|(rank|alpha)_pattern|fan_in_fan_out|modules_to_save|bias"
+    r"|trainable_token_indices|ensure_weight_tying"
+    # These chose the modules, which the tensors show, or bear only on training and bookkeeping.
+    r"|(target|exclude)_modules|layers_(to_transform|pattern)|task_type|auto_mapping|peft_(type|version)|revision"
+    r"|base_model_name_or_path|inference_mode|lora_dropout|megatron_core|qalora_group_size|eva_config"
+    r"|init_lora_weights|runtime_config"
+)
+# The others, such as PiSSA and LoftQ, change the base model's weights too.
+HARMLESS_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+LAYER = re.compile(r"\b(layers|layer|h|block)\.(\d+)\.")
+WRAPPED = re.compile(r"\.(token_adapter\.)?(base_layer|original_module)(?=\.)|\.token_adapter(?=\.)")
+
+
+@dataclass(frozen=True)
+class AdaptedFiles(OverlaidFiles):
+    """The base's config and weights, with the fine-tune's tokenizer. The adapter itself is in `adapter`.
+
+    Of an excerpt, `layers` are the adapter's layers that the base still has.
+    """
+
+    adapter: SourceFiles
+    base: SourceFiles
+    layers: tuple[int, ...] | None = None
+
+    @property
+    def adapter_weights(self) -> str:
+        return next(name for name in ADAPTER_WEIGHTS if name in self.adapter.sizes)
+
+
+def in_excerpt(name: str, layers: Sequence[int] | None) -> str | None:
+    """A tensor's name where only these layers are left, if it is still there."""
+    if layers is None or not (layer := LAYER.search(name)):
+        return name
+    if int(layer[2]) not in layers:
+        return None
+    return LAYER.sub(f"{layer[1]}.{layers.index(int(layer[2]))}.", name, count=1)
+
+
+def read_adapter_settings(files: SourceFiles) -> dict[str, Any]:
+    require_file(files, ADAPTER_CONFIG)
+    if files.sizes.keys().isdisjoint(ADAPTER_WEIGHTS):
+        require_file(files, ADAPTER_WEIGHTS[0])
+    settings = read_json(files, ADAPTER_CONFIG)
+    refused = [key for key, value in settings.items() if value and not UNDERSTOOD.fullmatch(key)]
+    if settings.get("init_lora_weights") not in HARMLESS_STARTS:
+        refused.insert(0, "init_lora_weights")
+    if str(settings.get("peft_type")).upper() != "LORA":
+        refused.insert(0, "peft_type")
+    if refused:
+        raise SourceError(
+            f"{ADAPTER_CONFIG} sets {refused[0]:.80} to {json.dumps(settings.get(refused[0])):.80}, "
+            "which ggufpress cannot merge.",
+            MERGE_ADAPTER,
+        )
+    return settings
+
+
+class Adapter:
+    """`tensors` go by their plain names, without the wrappers that peft puts around a module."""
+
+    def __init__(self, files: AdaptedFiles) -> None:
+        self.files, self.settings = files.adapter, read_adapter_settings(files.adapter)
+        self.tensors: dict[str, Stored] = {}
+        self.files.fetch(name := files.adapter_weights)
+        for tensor in container_of(name).read_headers(self.files, [name]):
+            kept = in_excerpt(tensor.name.removeprefix("base_model.model."), files.layers)
+            # A module that was trained whole is saved under its own name, and may be saved beside its
+            # original.
+            if kept and ".original_module." not in kept and ".modules_to_save." not in kept:
+                self.tensors[plain_name(WRAPPED.sub("", kept))] = tensor
+
+    def get(self, name: str) -> Lazy | None:
+        if not (tensor := self.tensors.get(name)):
+            return None
+        if tensor.dtype not in ("F32", "F16", "BF16"):
+            raise SourceError(f"The adapter's {tensor.name:.200} has the type {tensor.dtype}.", MERGE_ADAPTER)
+        return tensor.lazy(self.files)
+
+    def scaling(self, first_factor: str) -> float:
+        """Of the module with this tensor A."""
+        stored = self.tensors[first_factor]
+        module = stored.name.removeprefix("base_model.model.").rpartition(".lora_")[0]
+        rank, alpha = (
+            self._setting("r", "rank_pattern", module),
+            self._setting("lora_alpha", "alpha_pattern", module),
+        )
+        if rank != stored.shape[0] or not rank:
+            raise SourceError(
+                f"{ADAPTER_CONFIG} gives {module:.200} the rank {rank}, "
+                f"and its tensors have {stored.shape[0]}.",
+                "Check that both files of the adapter come from the same save.",
+            )
+        return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
+
+    def trained_tokens(self, module: str) -> list[int]:
+        ids = self.settings.get("trainable_token_indices")
+        if isinstance(ids, dict):
+            own = [given for name, given in ids.items() if f".{module}".endswith(f".{plain_name(name)}")]
+            ids = next(iter([*own, *ids.values()]), None)
+        if not (isinstance(ids, list) and all(type(n) is int and 0 <= n < LARGEST_SIZE for n in ids)):
+            raise SourceError(
+                f"trainable_token_indices in {ADAPTER_CONFIG} lists no token ids.", MERGE_ADAPTER
+            )
+        return ids
+
+    def _setting(self, key: str, pattern_key: str, module: str) -> float:
+        """As in peft, the first pattern wins that matches the module's name from a dot to its end."""
+        try:
+            patterns = (self.settings.get(pattern_key) or {}).items()
+            own = (
+                value
+                for pattern, value in patterns
+                if regex.match(rf"(.*\.)?({pattern})$", module, timeout=1)
+            )
+            return float(next(own, self.settings.get(key, 8)))
+        except (AttributeError, TypeError, ValueError, TimeoutError, regex.error):
+            raise SourceError(
+                f"{key} or {pattern_key} in {ADAPTER_CONFIG} is not valid.", MERGE_ADAPTER
+            ) from None

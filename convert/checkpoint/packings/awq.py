@@ -1,0 +1,59 @@
+"""AWQ's GEMM format: levels and zero points packed along the outputs, the even ones of each eight first."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..grids import Grid, even_groups_in_torch, grid_type, numbers, numbers_in_torch, on_grid, require_fit
+from ..lazy import Array, Lazy
+from ..packing import Packing, Scheme
+from ..scales import SCALE_TYPES
+from ..stored import StoredTensors
+
+# For each of eight outputs, its place in their word.
+PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+def declared_by(scheme: Scheme) -> bool:
+    bits = scheme.settings.get("bits", scheme.settings.get("w_bit"))
+    return scheme.method == "awq" and scheme.layout in (None, "gemm") and bits == 4
+
+
+def decode(tensors: StoredTensors, name: str) -> Lazy:
+    module = name.removesuffix(".weight")
+    words, zeros = (tensors.raw(f"{module}.{part}", ("I32",)) for part in ("qweight", "qzeros"))
+    scales = tensors.raw(f"{module}.scales", SCALE_TYPES)
+    require_fit(all(len(part.shape) == 2 and all(part.shape) for part in (words, zeros, scales)), name)
+    (groups, height), width, by_word = scales.shape, words.shape[0], words.transposed()
+    require_fit(
+        words.shape[1] * 8 == height and zeros.shape == (groups, height // 8) and width % groups == 0, name
+    )
+
+    def grid(start: int, stop: int) -> Grid:
+        first, skipped = divmod(start, 8)
+        levels = _by_output(by_word.read(first, math.ceil(stop / 8)).T)[skipped : skipped + stop - start]
+        return Grid(levels, scales.whole()[:, start:stop].T, _by_output(zeros.whole())[start:stop])
+
+    return on_grid(
+        (height, width), f"{words.derivation}, as AWQ", grid, grid_type(4, width, groups, symmetric=False)
+    )
+
+
+def _by_output(words: Array) -> Array:
+    in_order = numbers(words, 4).reshape(len(words), -1, 8)[..., PLACES]
+    return np.ascontiguousarray(in_order.reshape(len(words), -1).T)
+
+
+def decode_in_torch(state: dict[str, Any], name: str, _: Scheme) -> Any:
+    module = name.removesuffix(".weight")
+    levels, zeros = (
+        numbers_in_torch(state.pop(f"{module}.{part}"), 4).unflatten(1, (-1, 2, 4)).mT.flatten(1)
+        for part in ("qweight", "qzeros")
+    )
+    scales = state.pop(f"{module}.scales")
+    group = even_groups_in_torch(levels.T, scales.T)
+    return ((levels - zeros[group]) * scales[group]).T.contiguous()
+
+
+PACKING = Packing("AWQ", "AWQ", ".qweight", (), declared_by, decode, decode_in_torch, ".weight")

@@ -1,0 +1,33 @@
+"""bitsandbytes' int8: each row in units of its largest weight over 127."""
+
+from typing import Any
+
+import numpy as np
+
+from ..grids import require_fit
+from ..lazy import Lazy
+from ..packing import Packing, Scheme
+from ..scales import SCALE_TYPES, scaled
+from ..stored import StoredTensors
+
+
+def declared_by(scheme: Scheme) -> bool:
+    return scheme.method == "bitsandbytes" and bool(scheme.settings.get("load_in_8bit"))
+
+
+def decode(tensors: StoredTensors, name: str) -> Lazy:
+    levels = tensors.raw(name, ("I8",))
+    largest = tensors.raw(name.removesuffix("weight") + "SCB", SCALE_TYPES)
+    # Early versions could store the matrix in tiles for one kind of GPU.
+    layout = tensors.raw(f"{name}_format", ("U8",)) if f"{name}_format" in tensors.stored else None
+    require_fit(not (layout and layout.whole().any()), name)
+    return scaled(levels.apply("over 127", lambda values: values / np.float32(127)), largest, ())
+
+
+def decode_in_torch(state: dict[str, Any], name: str, _: Scheme) -> Any:
+    return state.pop(name) * state.pop(name.removesuffix("weight") + "SCB")[:, None] / 127
+
+
+PACKING = Packing(
+    "bitsandbytes int8", "bitsandbytes", ".SCB", (), declared_by, decode, decode_in_torch, ".weight"
+)

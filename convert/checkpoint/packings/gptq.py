@@ -1,0 +1,102 @@
+"""GPTQ: levels packed along the inputs, zero points along the outputs, and each input's group in `g_idx`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ....core.errors import SourceError
+from ..grids import (
+    Grid,
+    checked_groups,
+    even_groups_in_torch,
+    grid_type,
+    numbers,
+    numbers_in_torch,
+    on_grid,
+    require_fit,
+)
+from ..lazy import Array, Lazy
+from ..packing import Packing, Scheme
+from ..scales import SCALE_TYPES
+from ..stored import StoredTensors
+
+BITS = (2, 3, 4, 8)
+
+
+def declared_by(scheme: Scheme) -> bool:
+    settings = scheme.settings
+    changes_maths = any(map(settings.get, ("is_marlin_format", "rotation", "adapter")))
+    plain = (
+        settings.get("bits") in BITS and settings.get("pack_dtype", "int32") == "int32" and not changes_maths
+    )
+    return scheme.method == "gptq" and scheme.layout in (None, "gptq", "gptq_v2") and plain
+
+
+def decode(tensors: StoredTensors, name: str) -> Lazy:
+    module, settings = name.removesuffix(".weight"), tensors.settings
+    words, zeros = (tensors.raw(f"{module}.{part}", ("I32",)) for part in ("qweight", "qzeros"))
+    scales = tensors.raw(f"{module}.scales", SCALE_TYPES)
+    order = tensors.raw(f"{module}.g_idx", ("I32", "I64")) if f"{module}.g_idx" in tensors.stored else None
+    require_fit(all(len(part.shape) == 2 and all(part.shape) for part in (words, zeros, scales)), name)
+    # `dynamic` gives single modules other bits.
+    bits = zeros.shape[1] * 32 // scales.shape[1]
+    require_fit(bits in BITS and (words.shape[1], zeros.shape[0]) == scales.shape[::-1], name)
+    (groups, height), width, by_output = scales.shape, words.shape[0] * 32 // bits, words.transposed()
+    require_fit(order.shape == (width,) if order else width % groups == 0, name)
+    symmetric, first_format = (
+        bool(settings.get("sym")) and not settings.get("dynamic"),
+        _is_first_format(settings),
+    )
+    in_order = not settings.get("desc_act", True) and not settings.get("dynamic") and width % groups == 0
+    same_as = grid_type(bits, width, groups, symmetric) if in_order else None
+
+    def grid(start: int, stop: int) -> Grid:
+        points = _zero_points(zeros.whole(), bits, first_format)[:, start:stop].T
+        by_column = checked_groups(order, groups) if order else None
+        if symmetric and (points != 2 ** (bits - 1)).any():
+            raise SourceError(
+                f"The config calls {module} symmetric, but its zero points lie off the middle.",
+                'Its checkpoint_format is probably the other of "gptq" and "gptq_v2". '
+                "Correct that in config.json.",
+            )
+        if in_order and by_column is not None:
+            require_fit(np.array_equal(by_column, np.arange(width) * groups // width), name)
+        return Grid(
+            numbers(by_output.read(start, stop), bits),
+            scales.whole()[:, start:stop].T,
+            points,
+            groups=by_column,
+        )
+
+    return on_grid((height, width), f"{words.derivation}, as GPTQ {1 if first_format else 2}", grid, same_as)
+
+
+def _is_first_format(settings: Mapping[str, Any]) -> bool:
+    return (settings.get("checkpoint_format") or settings.get("format")) != "gptq_v2"
+
+
+def _zero_points(words: Array, bits: int, first_format: bool) -> Array:
+    """The first format stores one less. GPTQModel subtracts that from whole words, so a zero borrows."""
+    if not first_format:
+        return numbers(words, bits)
+    if bits == 3:
+        points: Array = (numbers(words, bits) + 1) % 8
+        return points
+    return numbers(words.view(np.uint32) + np.uint32(0xFFFFFFFF // (2**bits - 1)), bits)
+
+
+def decode_in_torch(state: dict[str, Any], name: str, scheme: Scheme) -> Any:
+    module = name.removesuffix(".weight")
+    words, zeros, scales = (state.pop(f"{module}.{part}") for part in ("qweight", "qzeros", "scales"))
+    bits = zeros.shape[1] * 32 // scales.shape[1]
+    levels, offset = numbers_in_torch(words.T, bits), int(_is_first_format(scheme.settings))
+    if bits == 3:
+        points = numbers_in_torch(zeros, bits) + offset & 7
+    else:
+        points = numbers_in_torch(zeros + sum(offset << shift for shift in range(0, 32, bits)), bits)
+    group = state.pop(f"{module}.g_idx", even_groups_in_torch(levels, scales.T)).long()
+    return (levels - points[group].T) * scales[group].T
+
+
+PACKING = Packing("GPTQ", "GPTQ", ".qweight", (), declared_by, decode, decode_in_torch, ".weight")

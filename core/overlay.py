@@ -1,0 +1,47 @@
+"""A source that is put together from the files of others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from .source import SourceFiles, require_file
+
+Place = tuple[SourceFiles, str]
+
+
+@dataclass(frozen=True)
+class OverlaidFiles:
+    """`places` has, for each name, the source that holds the file and its name there."""
+
+    label: str
+    places: Mapping[str, Place]
+
+    @cached_property
+    def sizes(self) -> Mapping[str, int]:
+        return {name: files.sizes[there] for name, (files, there) in sorted(self.places.items())}
+
+    def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
+        files, there = self._place(name)
+        return files.read(there, offset, length)
+
+    def fetch(self, name: str) -> Path:
+        files, there = self._place(name)
+        return files.fetch(there)
+
+    def digest(self, name: str) -> str:
+        files, there = self._place(name)
+        return files.digest(there)
+
+    def _place(self, name: str) -> Place:
+        require_file(self, name)
+        return self.places[name]
+
+
+def places_in(files: SourceFiles, folder: str = "") -> dict[str, Place]:
+    """`folder` ends with a slash."""
+    return {name.removeprefix(folder): (files, name) for name in files.sizes if name.startswith(folder)}
+
+
+def origin_of(files: SourceFiles, name: str) -> Place:
+    return origin_of(*files.places[name]) if isinstance(files, OverlaidFiles) else (files, name)

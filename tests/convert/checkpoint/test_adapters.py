@@ -1,0 +1,134 @@
+"""A merged adapter computes what peft does with it unmerged, and other adapters are refused by name."""
+
+import numpy as np
+import pytest
+import torch
+
+from ggufpress.core.errors import SourceError
+from ggufpress.core.source import FolderFiles
+from ggufpress.runtime.model import open_model
+from ggufpress.validate.mapping.comparison import write_f32
+from ggufpress.validate.mapping.lengths import source_lengths
+from ggufpress.validate.mapping.plan import plan_proof
+from support.adapters import save_adapter
+from support.gate import PLENTY
+from support.proofs import mapped, prove
+from support.small_source import edit_json
+from support.tiny_models import tiny_checkpoint
+
+TIED, UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
+BOTH_ENDS = ["embed_tokens", "lm_head", "q_proj"]
+# The family, its settings, the adapter's, and whether the file has a head of its own.
+ADAPTERS = {
+    "LoRA": ("llama", TIED, {}, False),
+    "rsLoRA": ("qwen3", UNTIED, {"use_rslora": True}, True),
+    "DoRA": ("phi3", UNTIED, {"use_dora": True}, True),
+    "DoRA on both ends": ("llama", TIED, {"use_dora": True, "target_modules": BOTH_ENDS}, True),
+    "patterns": (
+        "llama",
+        TIED,
+        {"rank_pattern": {"layers.1.mlp.*": 2}, "alpha_pattern": {"v_proj": 40}},
+        False,
+    ),
+    "whole norms": ("gemma2", TIED, {"modules_to_save": ["input_layernorm"]}, False),
+    "biases": ("qwen2", TIED, {"bias": "all"}, False),
+    "inputs first": ("gpt2", TIED, {"use_dora": True}, False),
+    "embedding alone": ("llama", TIED, {"modules_to_save": ["embed_tokens"]}, True),
+    "resized embedding alone": ("llama", TIED, {"modules_to_save": ["embed_tokens"], "rows": 304}, True),
+    "head alone": ("llama", TIED, {"modules_to_save": ["lm_head"]}, True),
+    "both ends": ("llama", UNTIED, {"modules_to_save": BOTH_ENDS[:2], "rows": 304}, True),
+    "kept tied": ("llama", TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, False),
+    "LoRA kept tied": (
+        "llama",
+        TIED,
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+        False,
+    ),
+    "LoRA on the embedding": ("llama", TIED, {"target_modules": ["embed_tokens"], "rows": 304}, True),
+    "resized alone": ("llama", TIED, {"rows": 304}, False),
+    "tokens": ("llama", TIED, {"trainable_token_indices": [1, 300], "rows": 304}, False),
+    "tokens alone": (
+        "llama",
+        TIED,
+        {"trainable_token_indices": [300], "rows": 301, "save": {"save_embedding_layers": False}},
+        False,
+    ),
+    "tokens by table": (
+        "llama",
+        UNTIED,
+        {"trainable_token_indices": {"embed_tokens": [1], "lm_head": [2]}},
+        True,
+    ),
+    "pickle": ("llama", TIED, {"save": {"safe_serialization": False}}, False),
+}
+
+
+@pytest.mark.parametrize("case", ADAPTERS)
+def test_the_file_computes_what_the_trainers_own_model_does(case, tmp_path):
+    family, changes, settings, has_head = ADAPTERS[case]
+    folder = tmp_path / "adapter"
+    trained = save_adapter(tiny_checkpoint(tmp_path / "base", family, **changes), folder, **settings)
+    model, ids = mapped(folder), [5, 1, 77, 2, settings.get("rows", 300) - 1, 200]
+    assert (model.head == "output.weight") == has_head
+    write_f32(model, {}, tmp_path / "merged.gguf", 1)
+    with open_model(tmp_path / "merged.gguf", threads=1, exact=True, context=256) as running:
+        [logits] = running.logit_batches(ids)
+    np.testing.assert_allclose(logits, trained(torch.tensor([ids])).logits[0].detach(), atol=0.02)
+    check = prove(folder, tmp_path, model)
+    assert (check.status, "against peft" in check.summary) == ("passed", True)
+
+
+def test_the_proof_fails_a_merge_at_another_scale(tmp_path):
+    save_adapter(tiny_checkpoint(tmp_path / "base"), folder := tmp_path / "adapter", use_rslora=True)
+    edit_json(folder / "adapter_config.json", use_rslora=False)
+    wrong = mapped(folder)
+    edit_json(folder / "adapter_config.json", use_rslora=True)
+    assert prove(folder, tmp_path, wrong).status == "failed"
+
+
+def test_a_part_of_a_large_model_holds_a_layer_that_was_trained(tmp_path):
+    base = tiny_checkpoint(tmp_path / "base", num_hidden_layers=8, tie_word_embeddings=True)
+    settings = {
+        "layers_to_transform": [5, 6],
+        "target_modules": ["v_proj"],
+        "alpha_pattern": {"layers.5.*": 50},
+    }
+    save_adapter(base, folder := tmp_path / "adapter", rows=304, modules_to_save=["lm_head"], **settings)
+    model = mapped(folder)
+    memory = plan_proof(model, source_lengths(FolderFiles(base)), PLENTY).memory - 1
+    check = prove(folder, tmp_path, model, memory)
+    assert (check.status, check.figures["layers"]) == ("passed", [0, 5])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"peft_type": "IA3"}, "peft_type"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"lora_bias": True}, "lora_bias"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
+        ({"alora_invocation_tokens": [4]}, "alora_invocation_tokens"),
+        ({"target_parameters": ["gate_up_proj"]}, "target_parameters"),
+        ({"next_years_idea": 3}, "next_years_idea"),
+        ({"r": 16}, "the rank 16"),
+        ({"use_dora": True}, "magnitudes"),
+        ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
+        ({"base_model_name_or_path": "/nowhere/base"}, "(?s)not here.*--base"),
+        ({"base_model_name_or_path": "lab/Big-unsloth-bnb-4bit"}, "--base, probably lab/Big\\."),
+    ],
+)
+def test_other_adapters_are_refused_by_name(change, message, tmp_path):
+    save_adapter(tiny_checkpoint(tmp_path / "base"), folder := tmp_path / "adapter")
+    edit_json(folder / "adapter_config.json", **change)
+    with pytest.raises(SourceError, match=message):
+        mapped(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"width": 128}, "does not fit"), ({"num_hidden_layers": 1}, "no place")]
+)
+def test_another_base_is_refused(change, message, tmp_path):
+    save_adapter(tiny_checkpoint(tmp_path / "base"), tmp_path / "adapter")
+    tiny_checkpoint(tmp_path / "base", **change)
+    with pytest.raises(SourceError, match=message):
+        mapped(tmp_path / "adapter")

@@ -1,0 +1,134 @@
+"""From text to embedding, llama.cpp gives what sentence-transformers' `encode` gives."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from ...convert.checkpoint.select import config_files
+from ...convert.checkpoint.sentences import default_prompt, sentence_length
+from ...core.child import ChildFailed
+from ...core.events import step
+from ...core.files import scratch_folder
+from ...core.source import SourceFiles
+from ...formats.mapped import MappedModel
+from ...formats.report import Check, Limit, not_run
+from ...formats.vocab import vocabulary_keys
+from ...runtime.ggml import Floats
+from ...runtime.model import open_model
+from ...text.tokenizer_files import tokenizer_files
+from ..definition import CheckDefinition
+from ..mapping.comparison import write_f32
+from ..mapping.distance import MIN_COSINE
+from ..mapping.reference import reference_child
+from ..mapping.unmapped import memory_needed
+from ..metrics import cosines
+from ..subject import Subject
+from ..texts import builtin_prose
+
+NAME = "sentence_embeddings"
+LONGEST = 1024
+QUESTIONS = ("How high did the river rise?", "WHO keeps the Ferry's timetable", "def parse(line):")
+
+
+def sentence_embeddings(subject: Subject) -> list[Check]:
+    model, files = subject.model, subject.files
+    assert model
+    prompt = default_prompt(files)
+    if not find_spec("sentence_transformers") or not find_spec("torch"):
+        absent = not_run(NAME, "sentence-transformers is not installed. It is in the `reference` extra.")
+        found = {"needs": "sentence_transformers"} | (
+            {"status": "limited", "limits": (_limit(prompt),)} if prompt else {}
+        )
+        return [absent.model_copy(update=found)]
+    if model.packing or model.adapted or memory_needed(files) > subject.memory:
+        return [not_run(NAME, "The source is packed, an adapter, or too large for the memory allowed.")]
+    context = min(model.setting("context_length"), sentence_length(files) or LONGEST, LONGEST)
+    # Only where the length is the library's own does it cut the long text.
+    texts = [*QUESTIONS, *([builtin_prose() * 4] if context < LONGEST else [])]
+    with scratch_folder(subject.scratch) as folder, step("Comparing with sentence-transformers"):
+        try:
+            expected = _encoded_by_library(files, model, texts, folder / "source")
+        except ChildFailed as failure:
+            return [not_run(NAME, f"sentence-transformers cannot run the source. {failure.cause}")]
+        write_f32(model, vocabulary_keys(subject.metadata), folder / "model.gguf", subject.threads)
+        with open_model(
+            folder / "model.gguf", threads=subject.threads, exact=True, context=context
+        ) as running:
+
+            def least_cosine(prefix: str) -> float:
+                inputs = [_cut(subject, prefix + text, context) for text in texts]
+                # With truncate_dim the library keeps the first dimensions.
+                found = np.array([running.pooled(ids)[: expected.shape[1]] for ids in inputs])
+                return round(float(cosines(expected, found).min()), 6)
+
+            cosine, bare = least_cosine(prompt), least_cosine("")
+    summary = (
+        f"In F32 and on {len(texts)} texts, the worst embedding has a cosine of {cosine:.6f} to that of "
+        "encode()"
+    )
+    summary += ", with the default prompt written before each." if prompt else "."
+    if not cosine > MIN_COSINE:
+        summary += " The source changes texts or pools in a way that llama.cpp does not."
+        return [
+            Check(name=NAME, status="failed", summary=summary, figures={"cosine": cosine}, effect="weights")
+        ]
+    limits = (
+        (_limit(prompt, f" Without it, the cosine to the source's embedding falls to {bare:.2f}."),)
+        if prompt
+        else ()
+    )
+    figures = {"cosine": cosine, "cosine_without_prompt": bare}
+    return [
+        Check(
+            name=NAME,
+            status="limited" if prompt else "passed",
+            summary=summary,
+            figures=figures,
+            limits=limits,
+        )
+    ]
+
+
+def _limit(prompt: str, measured: str = "") -> Limit:
+    description = (
+        f'Write "{prompt}" before each text: sentence-transformers does so by default, and llama.cpp cannot.'
+    )
+    return Limit(name="default_prompt", description=description + measured)
+
+
+def _cut(subject: Subject, text: str, length: int) -> list[int]:
+    ids, closing = subject.encode(text), subject.tokenizer.framing[1]
+    return ids if len(ids) <= length else [*ids[: length - len(closing)], *closing]
+
+
+def _encoded_by_library(files: SourceFiles, model: MappedModel, texts: Sequence[str], folder: Path) -> Floats:
+    names = {*config_files(files.sizes), *tokenizer_files(files.sizes), *model.weight_files}
+    for name in (name for name in names if not name.endswith(".py")):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to(files.fetch(name).resolve())
+    with reference_child() as child:
+        return child.call(_encode, folder, list(texts))
+
+
+def _encode(folder: Path, texts: list[str]) -> Floats:
+    from sentence_transformers import SentenceTransformer
+
+    return np.asarray(SentenceTransformer(str(folder), device="cpu").float().encode(texts), np.float32)
+
+
+CHECK = CheckDefinition(
+    name=NAME,
+    stage="mapping",
+    order=3,
+    revision=1,
+    in_each_runtime=False,
+    run=sentence_embeddings,
+    applies=lambda subject: (
+        subject.model
+        and subject.model.kind == "embedding"
+        and subject.metadata
+        and "modules.json" in subject.files.sizes
+    ),
+)
