@@ -25,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: help install install-reference test lint bench bench-quality conformance mutants watch republish $(RECIPES) $(RECIPES:%=publish-%)
+.PHONY: help install install-reference test lint bench bench-quality conformance coverage mutants watch republish $(RECIPES) $(RECIPES:%=publish-%)
 .DELETE_ON_ERROR:
 
 help:
@@ -37,6 +37,7 @@ help:
 	@echo 'make bench                       measure against the tools of llama.cpp'
 	@echo 'make bench-quality               measure KL against that of llama-quantize'
 	@echo 'make conformance TOKENIZERS=DIR  gate each tokenizer in a folder'
+	@echo 'make coverage                    prove a tiny model of every type, and write the table'
 	@echo 'make mutants                     plant faults, and count those that the gate catches'
 	@echo 'RUNTIME=DIR builds and judges with a llama.cpp of your own, and compiles nothing.'
 	@echo 'ARGS="..." passes more options to the command.'
@@ -78,6 +79,9 @@ conformance: $(VENV)/.pin $(VENV)/.test .cache/llama.cpp
 
 mutants: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	PYTHONPATH=benchmarks:tests $(BIN)/python -m mutants $(ARGS)
+
+coverage: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
+	OMP_NUM_THREADS=1 PYTHONPATH=benchmarks:tests $(BIN)/python -m model_types $(ARGS)
 
 # mypy and import-linter find the folders under their installed name through a link.
 lint: $(VENV)/.lint

@@ -95,7 +95,7 @@ SOURCE_OPTIONS = (
         metavar="MODEL",
         help="The model that a fine-tune was trained from.  [default: the adapter's]",
     ),
-    flag("--trust-remote-code", "Run the source's own tokenizer code. This is no sandbox."),
+    flag("--trust-remote-code", "Run the source's own tokenizer and model code. This is no sandbox."),
     RECIPES,
 )
 GATE_OPTIONS = (
@@ -152,7 +152,7 @@ BUILD_OPTIONS = (
         "--kernels", type=click.Choice(["numba", "ggml"]), help="Whose quantizers.  [default: numba]"
     ),
     click.option(
-        "--llama-cpp", type=FOLDER, help="A llama.cpp tree, whose script converts other architectures."
+        "--llama-cpp", type=FOLDER, help="A llama.cpp tree, whose converter replaces the runtime's."
     ),
     click.option(
         "--llama-cpp-python", type=FILE, metavar="PYTHON", help="An interpreter that can run that script."

@@ -82,7 +82,7 @@ class MappedModel:
 
     `weight_files` are the source files that `read` needs. `notes` tell the user what was chosen or left out.
     `packing` names the quantization that the source came in, if any. An `adapted` model has an adapter merged
-    in.
+    in, and a `scripted` one comes from llama.cpp's converter.
 
     Another converter's file may be right without equal keys: `implied` is what llama.cpp assumes for this
     architecture where a key is absent, the source leaves the value of `free_keys` open, and `spare_tensors`
@@ -104,6 +104,7 @@ class MappedModel:
     spare_tensors: frozenset[str] = frozenset()
     layer_kinds: tuple[str, ...] = ()
     adapted: bool = False
+    scripted: bool = False
 
     @property
     def architecture(self) -> str:

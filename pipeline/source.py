@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from typing import cast
 
 import psutil
 
 from ..convert.checkpoint.adapter import ADAPTER_CONFIG, AdaptedFiles
 from ..convert.checkpoint.select import config_files, weight_files
-from ..convert.mapping.families import has_mapping, map_model
+from ..convert.mapping.families import map_model, unmapped_because
+from ..convert.script.conversion import script_model
 from ..convert.vocab.size import list_tokens, tokens_in_use
 from ..core import events
 from ..core.digests import digest_of
@@ -32,6 +34,7 @@ from ..recipes.quant_tables import PUBLISHED_TOKENS
 from ..recipes.reader import parse_recipe
 from ..recipes.schema import Recipe
 from ..runtime.choice import choose_runtimes, using
+from ..runtime.converter import converter_tree
 from ..runtime.install import Runtime
 from ..runtime.library import gpu_name
 from ..runtime.script import Script
@@ -39,7 +42,8 @@ from ..text.chat.roles import Roles, find_roles, rendered_chats
 from ..text.load import open_tokenizer
 from ..text.tokenizer_files import tokenizer_files
 from ..text.trust import Trust
-from ..validate.gate import require_known_checks
+from ..validate.checks.source_outputs import NO_TORCH
+from ..validate.gate import is_installed, require_known_checks
 from ..validate.subject import Subject
 from ..validate.vocab.probes import ProbeOptions
 from .fine_tune import Base, as_trained, new_tokens
@@ -132,15 +136,20 @@ class Source:
         return using(self.runtimes[0], self.options.gpu_layers)
 
     @cached_property
+    def native_refusal(self) -> SourceError | None:
+        return None if self.options.vocab_only else unmapped_because(self.files)
+
+    @cached_property
     def script(self) -> Script | None:
         """The runtime's own converter is taken only where one is needed, since files depend on its code."""
         table = self.recipe.llama_cpp
-        tree = table.tree
-        if not tree and self.runtimes[0].tree and (table.mmproj or not has_mapping(self.files)):
-            tree = self.runtimes[0].tree
-        if table.mmproj and not tree:
-            raise UsageError("A projector is made by llama.cpp's script.", "Pass --llama-cpp DIR.")
-        return Script(tree, table.python) if tree else None
+        if table.tree:
+            return Script(table.tree, table.python)
+        if (self.native_refusal or table.mmproj) and (table.python or is_installed("torch")):
+            return Script(converter_tree(self.runtimes[0]), table.python)
+        if table.mmproj:
+            raise UsageError("This projector is made by llama.cpp's converter.", NO_TORCH)
+        return None
 
     @cached_property
     def weights_digest(self) -> str:
@@ -160,9 +169,12 @@ class Source:
     def tokenizer_digest(self) -> str:
         return self._digest_of({*tokenizer_files(self.files.sizes)} - {*config_files(self.files.sizes)})
 
+    @property
+    def trust(self) -> Trust:
+        return Trust(self.options.trust_remote_code, self.recipe.trusted_code)
+
     def open_tokenizer(self) -> AbstractContextManager[Tokenizer]:
-        trust = Trust(self.options.trust_remote_code, self.recipe.trusted_code)
-        return open_tokenizer(self.files, self.recipe.tokenizer, trust)
+        return open_tokenizer(self.files, self.recipe.tokenizer, self.trust)
 
     @contextmanager
     def open_subject(self, scratch: Path) -> Iterator[Subject]:
@@ -183,6 +195,10 @@ class Source:
                 other_runtimes=self.runtimes[1:],
                 runtime_notes=(*self.notes, *token_notes, *self._gpu_notes()),
                 base=self.base.files if self.base else None,
+                map_excerpt=lambda files, folder: script_model(
+                    cast(Script, self.script), files, folder, outline=True
+                ),
+                trust=self.trust,
             )
 
     def _with_new_tokens(self, tokenizer: Tokenizer, roles: Roles) -> tuple[Recipe, list[str]]:

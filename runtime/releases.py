@@ -88,20 +88,20 @@ def _install(client: httpx2.Client, release: Release) -> None:
     name, target = _archive_name(release), added_folder(release["tag_name"])
     asset = _asset(release, name) or {}
     with scratch_folder(target.parent) as scratch:
-        archive = _download(client, asset["browser_download_url"], scratch / name)
+        archive = download(client, asset["browser_download_url"], scratch / name)
         if (digest := f"sha256:{hash_file(archive)}") != asset.get("digest"):
             raise AccessError(
                 f"{name} has {digest}, and its release gives {asset.get('digest') or 'no digest'}.",
                 "Nothing was installed. Try again, or choose another tag.",
             )
-        _unpack(archive, scratch / "runtime", lambda _: True)
-        source = _download(client, release["tarball_url"], scratch / "source.tar.gz")
-        _unpack(source, scratch / "runtime" / SOURCE_FOLDER, WANTED_SOURCE.fullmatch)
+        unpack(archive, scratch / "runtime", lambda _: True)
+        source = download(client, release["tarball_url"], scratch / "source.tar.gz")
+        unpack(source, scratch / "runtime" / SOURCE_FOLDER, WANTED_SOURCE.fullmatch)
         find_runtime(str(scratch / "runtime"))
         (scratch / "runtime").rename(target)
 
 
-def _download(client: httpx2.Client, url: str, path: Path) -> Path:
+def download(client: httpx2.Client, url: str, path: Path) -> Path:
     with client.stream("GET", url) as response, path.open("wb") as file:
         size = int(response.raise_for_status().headers.get("Content-Length", 0))
         with step(f"Downloading {path.name}", size) as advance:
@@ -110,7 +110,7 @@ def _download(client: httpx2.Client, url: str, path: Path) -> Path:
     return path
 
 
-def _unpack(archive: Path, folder: Path, is_wanted: Callable[[str], object]) -> None:
+def unpack(archive: Path, folder: Path, is_wanted: Callable[[str], object]) -> None:
     """Without the one folder that all its files are in."""
 
     def placed(member: tarfile.TarInfo, destination: str) -> tarfile.TarInfo | None:

@@ -37,7 +37,7 @@ class Script:
         ]
         return f"sha256:{digest_of({p.relative_to(self.tree).as_posix(): hash_file(p) for p in code})[:16]}"
 
-    def run(self, checkpoint: Path, outfile: Path, *options: str, outline: bool) -> None:
+    def run(self, checkpoint: Path, outfile: Path, *options: str, outline: bool, has_mtp: bool) -> None:
         """An `outline` is the header alone, for which the script reads no tensor data."""
         python = shutil.which(self.python or sys.executable)
         if not python:
@@ -47,6 +47,7 @@ class Script:
         command = [str(Path(python).absolute()), "-B", str(DRIVER), str(self.tree.absolute())]
         command += [
             "outline" if outline else "whole",
+            "mtp" if has_mtp else "no-mtp",
             str(checkpoint.absolute()),
             "--outfile",
             str(outfile.absolute()),
@@ -72,7 +73,8 @@ class Script:
                 f"{SCRIPT} failed: {complaint}", "Check the free space of the build folder's disk."
             )
         raise SourceError(
-            f"llama.cpp's {SCRIPT} failed: {complaint}", "A newer llama.cpp tree may know this model."
+            f"llama.cpp's {SCRIPT} failed: {complaint}",
+            "A newer llama.cpp may know this model: `ggufpress runtime add latest`.",
         )
 
 

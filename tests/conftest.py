@@ -13,7 +13,9 @@ from hypothesis import settings
 from ggufpress.core.cache import cache_folder
 from ggufpress.hub import client
 from ggufpress.runtime import choice, install
+from ggufpress.runtime.converter import pinned_converter_folder
 from support.loopback_hub import TOKEN, LoopbackHub
+from support.parts import ROOT
 from support.small_source import write_source
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -28,6 +30,8 @@ os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder("kernels")))
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["GGUFPRESS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    if (tree := ROOT / ".cache" / "llama.cpp").is_dir():  # It is what would be downloaded.
+        pinned_converter_folder().symlink_to(tree)
 
 
 @pytest.fixture

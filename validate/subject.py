@@ -17,6 +17,7 @@ from ..recipes.quant_tables import QUALITY_TOKENS
 from ..recipes.schema import Recipe
 from ..runtime.install import Runtime
 from ..text.chat.roles import Roles
+from ..text.trust import Trust
 from .vocab.pair import VocabSource
 from .vocab.probes import ProbeOptions
 
@@ -33,7 +34,7 @@ class SharedWork(ExitStack):
 
 @dataclass(frozen=True)
 class Subject:
-    """The fields up to `base` describe the source and its judges. A command adds the rest."""
+    """The fields up to `trust` describe the source and its judges. A command adds the rest."""
 
     files: SourceFiles
     tokenizer: Tokenizer
@@ -48,6 +49,9 @@ class Subject:
     runtime_notes: tuple[str, ...] = ()
     # The model that the source was trained from, if that is known.
     base: SourceFiles | None = None
+    # Gives the layout of a part of a `scripted` model, with a folder to work in.
+    map_excerpt: Callable[[SourceFiles, Path], MappedModel] | None = None
+    trust: Trust = field(default_factory=lambda: Trust(False, {}))
 
     # The header's keys. The vocabulary is loaded from `path`, or else from a file of these keys alone.
     metadata: Metadata = field(default_factory=dict)

@@ -81,7 +81,8 @@ class Config:
                 continue
             switched_on = value is True or (bool(value) and value != 1)
             if value != defaults[key] if key in defaults else switched_on and MATHS.search(key):
-                raise SourceError(
+                # Of a key that transformers ignores too, the proof would show nothing.
+                raise (UnmappedSettingError if key in defaults else SourceError)(
                     f"config.json sets {key:.80} to {json.dumps(value):.80}, which ggufpress does not "
                     f"understand for {self.type}.",
                     "If it does not change what the model computes, remove it in a copy of the checkpoint.",
@@ -91,18 +92,24 @@ class Config:
 def whole_number(key: str, value: Any, least: int = 1) -> int:
     most = LARGEST_CONTEXT if key.endswith(("position_embeddings", "window")) else LARGEST_SIZE
     if type(value) not in (int, float) or not least <= value <= most or value != int(value):
-        refuse_setting(key, value, f"it must be a whole number from {least} to {most:,}")
+        refuse_setting(key, value, f"it must be a whole number from {least} to {most:,}", SourceError)
     return int(value)
 
 
 def positive_number(key: str, value: Any) -> float:
     if type(value) not in (int, float) or not 1 / LARGEST_FLOAT < value < LARGEST_FLOAT:
-        refuse_setting(key, value, "it must be a positive number")
+        refuse_setting(key, value, "it must be a positive number", SourceError)
     return float(value)
 
 
-def refuse_setting(key: str, value: Any, reason: str) -> NoReturn:
-    raise SourceError(
+class UnmappedSettingError(SourceError):
+    """A native mapping cannot express this setting. llama.cpp's converter may, which the proof then shows."""
+
+
+def refuse_setting(
+    key: str, value: Any, reason: str, error: type[SourceError] = UnmappedSettingError
+) -> NoReturn:
+    raise error(
         f"{key} in config.json is {json.dumps(value):.120}, but {reason}.",
         "Check config.json against the model's origin. If it is right, ggufpress cannot convert this model.",
     )

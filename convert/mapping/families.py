@@ -14,7 +14,7 @@ from ...core.errors import SourceError, UnknownArchitectureError
 from ...core.events import warn
 from ...core.source import SourceFiles, require_file
 from ...formats.mapped import MappedModel, MappedTensor
-from ..checkpoint.config import Config
+from ..checkpoint.config import Config, UnmappedSettingError
 from ..checkpoint.merged import MergedWeights, open_weights
 from ..checkpoint.packing import Packing, read_packing
 from ..checkpoint.pooling import read_pooling
@@ -33,14 +33,8 @@ def supported_architectures() -> tuple[str, ...]:
 
 def map_model(files: SourceFiles) -> MappedModel:
     """From the config and the headers of the weight files. Tensors are read when they are asked for."""
-    require_file(files, "config.json")
-    written = read_json(files, "config.json")
-    packing = read_packing(files, written)
-    family, head = _family_and_head(written)
-    config, pooling = Config(*text_config(written)), read_pooling(files)
-    family.map_weights(Mapper(config, None, head, pooling))
-    config.refuse_unread()
-
+    family, head, config, packing = _judged_config(files)
+    written, pooling = read_json(files, "config.json"), read_pooling(files)
     selection = select_weights(files)
     weights = open_weights(files, selection.names, packing)
     if isinstance(weights, MergedWeights) and (rows := weights.embedding_rows):
@@ -73,13 +67,26 @@ def _packing_note(packing: Packing, tensors: Sequence[MappedTensor]) -> str:
     return note
 
 
-def has_mapping(files: SourceFiles) -> bool:
-    """Also true where the config names no model at all, for which no other converter would help."""
+def _judged_config(files: SourceFiles) -> tuple[ModuleType, str, Config, Packing | None]:
+    require_file(files, "config.json")
+    written = read_json(files, "config.json")
+    packing = read_packing(files, written)
+    family, head = _family_and_head(written)
+    config = Config(*text_config(written))
+    family.map_weights(Mapper(config, None, head, read_pooling(files)))
+    config.refuse_unread()
+    return family, head, config, packing
+
+
+def unmapped_because(files: SourceFiles) -> SourceError | None:
+    """The refusal, if it is one that another converter could help with."""
     try:
-        _family_and_head(read_json(files, "config.json"))
-    except SourceError as error:
-        return not isinstance(error, UnknownArchitectureError)
-    return True
+        _judged_config(files)
+    except (UnknownArchitectureError, UnmappedSettingError) as refusal:
+        return refusal
+    except SourceError:
+        return None
+    return None
 
 
 def text_config(written: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -109,7 +116,7 @@ def _family_and_head(written: dict[str, Any]) -> tuple[ModuleType, str]:
         raise SourceError("config.json names no model_type.", "Use a checkpoint that transformers saved.")
     family, text_type = _family(model_type), text_config(written)[0]
     if family is None:
-        raise _unknown(f"{model_type} ({name})" if name else str(model_type))
+        raise _unknown(f"{model_type} ({name})" if name and model_type else name or str(model_type))
     if text_type != _config_type(model_type):
         raise _unknown(f"{text_type} inside {model_type}")
     if not name:
@@ -124,7 +131,6 @@ def _family_and_head(written: dict[str, Any]) -> tuple[ModuleType, str]:
 
 def _unknown(name: str) -> UnknownArchitectureError:
     return UnknownArchitectureError(
-        f"ggufpress has no mapping for the architecture {name:.200}.",
-        f"The supported model types are {', '.join(supported_architectures())}. "
-        "If llama.cpp knows this one, name its source tree with --llama-cpp DIR.",
+        f"ggufpress has no mapping of its own for the architecture {name:.200}.",
+        "llama.cpp's converter takes over once torch is installed: pip install 'ggufpress[reference]'",
     )

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ...core import events
 from ...core.digests import digest_of
+from ...core.documents import read_json
 from ...core.errors import SourceError
 from ...core.files import scratch_folder
 from ...core.source import SourceFiles, read_range
@@ -19,7 +20,11 @@ from ...formats.tensor_types import block_weights, byte_count
 from ...runtime.architectures import require_architecture
 from ...runtime.ggml import dequantize
 from ...runtime.script import Script
+from ..checkpoint.adapter import LAYER
+from ..checkpoint.containers import read_stored
 from ..checkpoint.select import weight_files
+from ..checkpoint.weights import NOT_TEXT, plain_name
+from ..mapping.families import text_config
 from .staging import lossless_type, settings_files, stage
 
 SCRIPT_OUTPUT = "script.gguf"
@@ -55,7 +60,9 @@ def script_model(script: Script, files: SourceFiles, scratch: Path, *, outline: 
         },
         tensors=tuple(_mapped(path, header, info, stored, origin) for info in header.tensors),
         embedding_rows=embedding.shape[0],
+        scripted=True,
         weight_files=weight_files(files),
+        layer_kinds=tuple(map(str, _settings(files).get("layer_types") or ())),
         notes=(f"The tensors were mapped by llama.cpp's convert_hf_to_gguf.py ({script.version}).",),
     )
 
@@ -72,9 +79,28 @@ def _run(script: Script, files: SourceFiles, path: Path, *options: str, outline:
         # The script takes the model's name from its folder's.
         checkpoint = folder / "source" / files.label.rpartition("/")[2]
         stage(files, checkpoint, hollow=outline)
-        script.run(checkpoint, folder / "mmproj-out.gguf", *options, outline=outline)
+        script.run(
+            checkpoint,
+            folder / "mmproj-out.gguf",
+            *options,
+            outline=outline,
+            has_mtp=_has_prediction_layers(files),
+        )
         (folder / "mmproj-out.gguf").replace(path)
     return read_header(path)
+
+
+def _has_prediction_layers(files: SourceFiles) -> bool:
+    count = _settings(files).get("num_hidden_layers")
+    for tensor in read_stored(files, weight_files(files)):
+        layer = LAYER.search(name := plain_name(tensor.name))
+        if "mtp" in name or (layer and int(layer[2]) == count and not NOT_TEXT.fullmatch(name)):
+            return True
+    return False
+
+
+def _settings(files: SourceFiles) -> dict[str, Any]:
+    return text_config(read_json(files, "config.json"))[1]
 
 
 def _mapped(path: Path, header: Header, info: TensorInfo, stored: str, origin: str) -> MappedTensor:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ...convert.checkpoint.adapter import MERGE_ADAPTER, AdaptedFiles
+from ...convert.checkpoint.config import UnmappedSettingError
 from ...convert.checkpoint.select import embedding_rows
 from ...convert.checkpoint.sentences import with_sentence_length
 from ...convert.lora import lora_header, planned_shapes
@@ -17,7 +18,7 @@ from ...convert.quantize.shards import plan_files
 from ...convert.script.conversion import script_model, write_projector
 from ...core import events
 from ...core.background import in_background
-from ...core.errors import GgufpressError, SourceError, UnknownArchitectureError
+from ...core.errors import GgufpressError, SourceError
 from ...core.tokenizer import Tokenizer
 from ...formats.header import Header, aligned, encode_header, string
 from ...formats.imatrix import ImportanceMatrix, imatrix_metadata
@@ -235,14 +236,18 @@ def write_projector_of(source: Source, path: Path, *, outline: bool = False) -> 
 def _map(source: Source, scratch: Path) -> tuple[MappedModel | None, bool]:
     if source.options.vocab_only:
         return None, False
-    try:
+    if not (refusal := source.native_refusal):
         return with_sentence_length(map_model(source.files), source.files), False
-    except UnknownArchitectureError:
-        if isinstance(source.files, AdaptedFiles):
-            raise SourceError(
-                "An adapter can be merged only into an architecture that ggufpress maps itself.",
-                MERGE_ADAPTER,
-            ) from None
-        if not source.script:
-            raise
-        return script_model(source.script, source.files, scratch, outline=True), True
+    if isinstance(source.files, AdaptedFiles):
+        raise SourceError(f"{refusal.cause} So it cannot merge an adapter into it.", MERGE_ADAPTER)
+    if not source.script:
+        raise refusal
+    try:
+        model = script_model(source.script, source.files, scratch, outline=True)
+    except SourceError as failure:
+        raise refusal if isinstance(refusal, UnmappedSettingError) else failure from None
+    if isinstance(refusal, UnmappedSettingError):
+        events.warn(
+            f"{refusal.cause} llama.cpp's converter takes over, and only the gate can show that it is right."
+        )
+    return model, True

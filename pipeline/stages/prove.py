@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+from ...convert.checkpoint.config import UnmappedSettingError
 from ...core.files import write_atomically
 from ...formats.manifest import encode_record
 from ...formats.mapped import MappedModel
@@ -42,7 +43,11 @@ def prove_mapping(plan: Plan, work: Work, model: MappedModel | None, report: Rep
         return report.model_copy(update={"checks": with_unreached(report.checks, "The file has no tensors.")})
     if work.gated:
         plan.source.fetch_weights(model)
-    return _add(report, work, replace(plan.subject, model=model), ["mapping"])
+    report = _add(report, work, replace(plan.subject, model=model), ["mapping"])
+    if work.gated and isinstance(plan.source.native_refusal, UnmappedSettingError):
+        # The converter passes over many a setting in silence.
+        require_pass(report.model_copy(update={"checks": with_required(report.checks, ["source_outputs"])}))
+    return report
 
 
 def prove_files(plan: Plan, work: Work, model: MappedModel | None, batch: Batch, report: Report) -> Report:

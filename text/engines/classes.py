@@ -19,7 +19,7 @@ from ...core.overlay import OverlaidFiles
 from ...core.source import SourceFiles
 from ...core.tokenizer import Ids
 from ..added import any_of
-from ..settings import CONFIG, Settings, added_token
+from ..settings import Settings, added_token
 from ..tokenizer_files import tokenizer_files
 from ..trust import Trust
 from . import class_child
@@ -81,7 +81,7 @@ def own_class(
     """The class that `auto_map` names. `fast` lends a vocabulary to a class that shows none."""
     target = settings.own_class or ""
     module, _, name = target.rpartition("--")[2].rpartition(".")
-    code = _code_files(files, module, target)
+    code = code_files(files, module, target)
     trust.require(files, code, f"its tokenizer, {name}")
     with scratch_folder() as folder, Child(f"The class {name}", stranger=True, env=OFFLINE) as child:
         _copy_files(files, code, folder)
@@ -136,12 +136,12 @@ def _blaming_the_class() -> Iterator[None]:
         ) from None
 
 
-def _code_files(files: SourceFiles, module: str, target: str) -> list[str]:
+def code_files(files: SourceFiles, module: str, target: str) -> list[str]:
     """The module and all that it imports from the repository, found without running it."""
     names = [f"{module}.py"]
     if not module.isidentifier() or names[0] not in files.sizes:
         raise SourceError(
-            f"{CONFIG} names the class {target}, but {files.label} has no file {names[0]}.",
+            f"auto_map names the class {target}, but {files.label} has no file {names[0]}.",
             f"Copy that file from the model's repository, and pass --trust-remote-code. {WITHOUT_CODE}",
         )
     for name in names:

@@ -26,6 +26,7 @@ from ..mapping.distance import Distance
 from ..mapping.excerpt import bound_to, lora_excerpt, write_excerpt
 from ..mapping.inputs import Input, describe, make_inputs, prose_tokens
 from ..mapping.lengths import source_lengths
+from ..mapping.own_code import own_model_code, staged_code
 from ..mapping.plan import TOKENS, ProofPlan, plan_proof
 from ..mapping.reference import read_checkpoint
 from ..mapping.unmapped import NOISE_MARGIN, compare_file, memory_needed, source_kind
@@ -48,7 +49,11 @@ def source_outputs(subject: Subject) -> list[Check]:
 
 def prove_mapping(subject: Subject, model: MappedModel, lora: Path | None = None) -> Check:
     files, vocab, lengths = subject.files, vocabulary_keys(subject.metadata), source_lengths(subject.files)
-    if any(RECURRENT.search(tensor.name) for tensor in model.tensors):
+    try:
+        code = own_model_code(files, subject.trust)
+    except SourceError as error:
+        return not_run(NAME, f"{error.cause} {error.advice}")
+    if code or any(RECURRENT.search(tensor.name) for tensor in model.tensors):
         lengths = replace(lengths, takes_positions=False)
     plan = plan_proof(model, lengths, subject.memory)
     if not plan.fits:
@@ -58,19 +63,25 @@ def prove_mapping(subject: Subject, model: MappedModel, lora: Path | None = None
             files, vocab = write_excerpt(model, files, plan.part, folder / "excerpt"), {}
             lora = lora and lora_excerpt(lora, model, plan.part, folder / "lora.gguf")
             try:
-                model = bound_to(model, map_model(files), plan.part)
+                by_script = subject.map_excerpt if model.scripted else None
+                model = bound_to(
+                    model, by_script(files, folder) if by_script else map_model(files), plan.part
+                )
             except SourceError as error:
                 reason = f"The model is too large for memory, and a part of it is not valid: {error.cause}"
                 return not_run(NAME, reason)
         inputs = make_inputs(subject, model.kind, lengths, plan.tokens, model.embedding_rows)
         source = read_checkpoint(model.kind, files, model.weight_files)
+        source = replace(
+            source, code=staged_code(subject.files, code, files, folder / "code") if code else None
+        )
         proof = Proof(source, read_pooling(files) or "mean", vocab, folder, subject.threads, lora)
         try:
             comparison = proof.compare(model, inputs)
         except ChildFailed as failure:
             summary = f"The F32 conversion could not be compared with the source: {failure.cause}"
             return Check(name=NAME, status="failed", summary=summary, effect="weights")
-    reference = "peft" if source.adapter else "transformers"
+    reference = "peft" if source.adapter else "the source's own code" if code else "transformers"
     return _verdict(comparison, plan, inputs, model.embedding_rows, reference)
 
 

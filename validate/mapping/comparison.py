@@ -121,7 +121,7 @@ class Proof:
         """transformers' answers when it ignores each set of settings, and how many routers it replaced."""
         saved: dict[tuple[str, ...], list[Answer]] = {}
         has_types = any(TOKEN_TYPES in _names(ignored) for ignored in variants)
-        with reference_child() as child:
+        with reference_child(self.source.code) as child:
             for names, ignored in {_names(ignored): ignored for ignored in variants}.items():
                 folder = self.scratch / f"answers-{len(saved)}"
                 values = {key: value for setting in ignored for key, value in setting.runtime_values.items()}

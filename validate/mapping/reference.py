@@ -1,6 +1,7 @@
 """What transformers computes from the source, in a child process that knows nothing of the mapping."""
 
 import gc
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from ...convert.checkpoint.adapter import AdaptedFiles
 from ...convert.checkpoint.defaults import transformers_config
 from ...convert.checkpoint.lazy import Array
 from ...convert.checkpoint.packing import Packing, read_packing
+from ...convert.checkpoint.weights import NOT_TEXT, plain_name
 from ...convert.mapping.families import text_config
 from ...core.child import Child, ChildFailed
 from ...core.documents import read_json
@@ -19,6 +21,7 @@ from ...core.source import SourceFiles
 from ...formats.mapped import ModelKind
 from .distance import Answer
 from .inputs import Input
+from .own_code import load_own_model
 from .plan import TOKENS
 from .reference_adapter import PeftAdapter, peft_adapter, with_adapter
 from .reference_changes import at_positions, imitate_rounding, replace_routers
@@ -41,7 +44,11 @@ class Checkpoint:
     settings: dict[str, Any]
     paths: tuple[Path, ...]
     packing: Packing | None = None
-    adapter: "PeftAdapter | None" = None
+    adapter: PeftAdapter | None = None
+    # All of config.json, for a text model that transformers runs only inside its multimodal one.
+    written: Mapping[str, Any] = field(default_factory=dict)
+    # A folder with the source's own classes, if they are the reference.
+    code: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -58,11 +65,16 @@ def read_checkpoint(kind: ModelKind, files: SourceFiles, weight_files: Sequence[
     if isinstance(files, AdaptedFiles):
         adapter, files = peft_adapter(files), files.base
     written, paths = read_json(files, "config.json"), tuple(map(files.fetch, weight_files))
-    return Checkpoint(kind, *text_config(written), paths, read_packing(files, written), adapter)
+    return Checkpoint(kind, *text_config(written), paths, read_packing(files, written), adapter, written)
 
 
-def reference_child() -> Child:
-    return Child("transformers", env={"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"})
+def reference_child(code: Path | None = None) -> Child:
+    env = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if code:
+        return Child(
+            "The source's model code", stranger=True, env=env | {"HF_MODULES_CACHE": str(code / "modules")}
+        )
+    return Child("transformers", env=env)
 
 
 def load_answers(folder: Path, count: int, pooling: str) -> list[Answer]:
@@ -95,27 +107,40 @@ def save_answers(
 
 
 def _load(source: Checkpoint, changes: Mapping[str, Any]) -> Any:
+    model, loading = load_own_model(source.code, source.kind) if source.code else _load_stock(source, changes)
+    model.config.update(dict(changes))
+    # transformers fills what it does not find with noise. BERT's pooler plays no part in token states.
+    unused = "pooler." if source.kind == "embedding" else ()
+    needed = (name for name in loading["missing_keys"] if not NOT_TEXT.fullmatch(plain_name(name)))
+    if missing := sorted(name for name in needed if not name.startswith(unused)):
+        raise ChildFailed(f"transformers does not find {missing[0]} in the weights.")
+    return (with_adapter(model, source.adapter) if source.adapter else model).eval()
+
+
+def _load_stock(source: Checkpoint, changes: Mapping[str, Any]) -> tuple[Any, Any]:
     import torch
     import transformers
 
     config = transformers_config(source.config_type, source.settings)
-    config.update(dict(changes) | {"use_cache": False, "return_dict": True, "output_router_logits": False})
     encoder_alone = source.kind == "embedding" and hasattr(config, "num_decoder_layers")
-    classes = "MODEL_FOR_TEXT_ENCODING_MAPPING" if encoder_alone else MODEL_CLASSES[source.kind]
-    model, loading = getattr(transformers, classes)[type(config)].from_pretrained(
+    classes = getattr(
+        transformers, "MODEL_FOR_TEXT_ENCODING_MAPPING" if encoder_alone else MODEL_CLASSES[source.kind]
+    )
+    if is_inside := type(config) not in classes:
+        config = transformers_config(source.written["model_type"], dict(source.written))
+        classes = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    settings = config.get_text_config() if is_inside else config
+    settings.update(dict(changes) | {"use_cache": False, "return_dict": True, "output_router_logits": False})
+    model, loading = classes[type(config)].from_pretrained(
         None,
         config=config,
-        state_dict=load_state(source.paths, source.packing),
+        state_dict=load_state(source.paths, source.packing, as_text_model=not is_inside),
         dtype=torch.float32,
         attn_implementation="eager",  # The others leave out softcaps and sinks.
         experts_implementation="eager",
         output_loading_info=True,
     )
-    # transformers fills what it does not find with noise. BERT's pooler plays no part in token states.
-    unused = "pooler." if source.kind == "embedding" else ()
-    if missing := sorted(name for name in loading["missing_keys"] if not name.startswith(unused)):
-        raise ChildFailed(f"transformers does not find {missing[0]} in the weights.")
-    return (with_adapter(model, source.adapter) if source.adapter else model).eval()
+    return model, loading
 
 
 def _answer(model: Any, kind: ModelKind, given: Input) -> Any:
@@ -123,9 +148,11 @@ def _answer(model: Any, kind: ModelKind, given: Input) -> Any:
 
     ids = torch.tensor([given.ids])
     if kind == "causal":
-        options = {"logits_to_keep": torch.tensor(given.compared_rows)} if len(given.ids) > TOKENS else {}
+        can_pick = len(given.ids) > TOKENS and "logits_to_keep" in inspect.signature(model.forward).parameters
+        options = {"logits_to_keep": torch.tensor(given.compared_rows)} if can_pick else {}
         with at_positions(given.positions) as position_options:
-            return model(ids, **options, **position_options).logits[0, :, given.compared_logits].numpy()
+            logits = model(input_ids=ids, **options, **position_options).logits[0, :, given.compared_logits]
+        return (logits if can_pick else logits[given.compared_rows]).numpy()
     if kind == "seq2seq":
         start = getattr(model.config, "decoder_start_token_id", None)
         shifted = [model.config.pad_token_id if start is None else start, *given.ids[:-1]]

@@ -17,7 +17,9 @@ from ...convert.checkpoint.weights import NOT_TEXT, TRAINING_WRAPPERS, plain_nam
 TEXT_MODEL = re.compile(r"^(module\.)?(model\.(?=language_model\.))?(language_model\.)?")
 
 
-def load_state(paths: Sequence[Path], packing: Packing | None) -> dict[str, Any]:
+def load_state(
+    paths: Sequence[Path], packing: Packing | None, *, as_text_model: bool = True
+) -> dict[str, Any]:
     """Every tensor of the text model in float32, under the source's own name."""
     state = {}
     for path in paths:
@@ -29,7 +31,8 @@ def load_state(paths: Sequence[Path], packing: Packing | None) -> dict[str, Any]
             holds_bytes = tensor.shape[1:] == (1,) and packing and packing.scheme.method == "bitsandbytes"
             if tensor.is_floating_point() and tensor.element_size() > 1 and not holds_bytes:
                 tensor = tensor.float()
-            state[TEXT_MODEL.sub("", TRAINING_WRAPPERS.sub("", name))] = tensor
+            name = TRAINING_WRAPPERS.sub("", name)
+            state[TEXT_MODEL.sub("", name) if as_text_model else name] = tensor
     if packing:
         for name in [
             name for name in state if name.endswith(packing.suffix) and packing.holds(_dtype(state[name]))

@@ -1,0 +1,143 @@
+"""`make coverage`: prove each type, and write the table or hold a sample to it."""
+
+import json
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from contextlib import nullcontext
+from pathlib import Path
+from random import Random
+from types import SimpleNamespace
+
+import click
+import transformers
+
+from ggufpress.convert.mapping.families import map_model, unmapped_because
+from ggufpress.convert.script.conversion import script_model
+from ggufpress.core.errors import GgufpressError
+from ggufpress.core.source import FolderFiles
+from ggufpress.hub.pages import markdown_text
+from ggufpress.runtime import script, script_driver
+from support.parts import ROOT, llama_cpp_tree
+from support.proofs import prove
+
+from .models import shared_types, write_checkpoint
+
+PAGE = ROOT / "docs" / "coverage.md"
+HEADING = "| Model type | Mapped by | Result | Detail |\n| --- | --- | --- | --- |\n"
+SECONDS_A_TYPE = 120
+
+
+def run_script_in_a_fork(command):
+    """In place of a new interpreter, which would import torch again for each type."""
+    with tempfile.TemporaryFile("w+") as log:
+        if not (child := os.fork()):
+            try:
+                sys.stderr = log
+                for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
+                    del sys.modules[name]
+                script_driver.main(*command[3:])
+            except BaseException:
+                if not isinstance(sys.exception(), SystemExit):
+                    traceback.print_exc()
+                log.flush()
+                os._exit(1)
+            os._exit(0)
+        failed = os.waitpid(child, 0)[1]
+        log.seek(0)
+        return log.read().strip().rpartition("\n")[2] if failed else None
+
+
+def outcome(class_name, folder):
+    try:
+        source = write_checkpoint(class_name, folder / "source")
+    except Exception as error:
+        return "", "not tried", f"No tiny model: {type(error).__name__}: {error}"
+    files = FolderFiles(source)
+    mapper = "converter" if unmapped_because(files) else "ggufpress"
+    try:
+        if mapper == "ggufpress":
+            model = map_model(files)
+        else:
+            model = script_model(script.Script(llama_cpp_tree()), files, folder, outline=False)
+        check = prove(source, folder, model)
+    except GgufpressError as error:
+        return mapper, "refused", error.cause
+    except Exception as error:
+        return (
+            mapper,
+            "not tried",
+            f"transformers does not run the tiny model: {type(error).__name__}: {error}",
+        )
+    if check.status == "failed" and not check.figures:
+        return mapper, "does not run", check.summary.partition(": ")[2]
+    result = {"passed": "proved", "failed": "wrong", "not_run": "not tried"}.get(check.status, check.status)
+    if result == "proved":
+        return mapper, result, ""
+    return (
+        mapper,
+        result,
+        " ".join(limit.description for limit in check.limits) or check.summary.partition(" against")[0],
+    )
+
+
+def row(model_type, class_name):
+    """In a process of its own, which some types crash or fill."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+
+        def work():
+            signal.alarm(SECONDS_A_TYPE)
+            in_place = nullcontext(SimpleNamespace(call=lambda function, *arguments: function(*arguments)))
+            script.Child, script._complaint = lambda *_, **__: in_place, run_script_in_a_fork
+            (folder / "result").write_text(json.dumps(outcome(class_name, folder)))
+
+        process = multiprocessing.get_context("fork").Process(target=work)
+        process.start()
+        process.join()
+        if process.exitcode:
+            return f"| `{model_type}` | | not tried | The trial crashed, or ran out of time |"
+        mapper, result, detail = json.loads((folder / "result").read_text())
+    detail = markdown_text(" ".join(re.sub(r"/\S*/", "", detail).split())[:170])
+    return f"| `{model_type}` | {mapper} | {result} | {detail} |"
+
+
+@click.command()
+@click.argument("names", nargs=-1)
+@click.option(
+    "--sample", type=int, help="Try so many types, and fail if one has another result than the table."
+)
+@click.option("--seed", type=int, default=0)
+def main(names, sample, seed):
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    transformers.LlamaForCausalLM  # noqa: B018 - imported once, before the forks
+    types = shared_types(llama_cpp_tree())
+    text, _, table = PAGE.read_text().partition(HEADING)
+    rows = {line.split("`")[1]: line for line in table.splitlines()}
+    chosen = Random(seed).sample(sorted(types), sample) if sample else names or types
+    changed = []
+    for model_type in chosen:
+        click.echo(line := row(model_type, types[model_type]))
+        if line.split("|")[2:4] != rows.get(model_type, "").split("|")[2:4]:
+            changed.append(model_type)
+        rows[model_type] = line
+    if sample and changed:
+        raise SystemExit(f"The table is out of date for {', '.join(changed)}. Run `make coverage`.")
+    if not sample:
+        counts = Counter(line.split("|")[3].strip() for line in rows.values())
+        totals = f"Of {len(rows)} types: " + ", ".join(
+            f"{count} {result}" for result, count in counts.most_common()
+        )
+        text = re.sub(r"Of \d+ types: .*", f"{totals}.", text)
+        PAGE.write_text(text + HEADING + "".join(f"{rows[name]}\n" for name in sorted(rows)))
+
+
+main()
