@@ -137,6 +137,7 @@ BUILD_OPTIONS = (
     click.option("--out", type=FOLDER, help="The build folder.  [default: dist/<name>]"),
     click.option("--name", help="The model's name, in its files and on its card.  [default: the source's]"),
     flag("--vocab-only", "Write one GGUF with no tensors."),
+    flag("--text-only", "Leave out a vision model's projector."),
     flag("--adapter-only", "Write an adapter as a LoRA GGUF, to be loaded on top of its base."),
     click.option("--imatrix", type=FILE, help="An importance matrix in one of llama.cpp's formats."),
     click.option("--fit", metavar="SIZE", help="Make the best file of this size, such as 4.5G or Q4_K_M."),

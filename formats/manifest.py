@@ -77,6 +77,7 @@ class Manifest(Record):
     report: Report | None = None
     ollama: OllamaSettings | None = None
     fitted: Mapping[str, Mapping[str, str]] = {}
+    projector_left_out: str | None = None
 
     def of_quant(self, quant: str) -> tuple[FileEntry, ...]:
         return tuple(entry for entry in self.files if entry.quant == quant)

@@ -14,6 +14,7 @@ TEMPLATE = "tokenizer.chat_template"
 NAME = "general.name"
 
 # What GGUF has no keys for is written under this prefix, for other runtimes. llama.cpp does not read it.
+RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
 OWN_PREFIX = "ggufpress.tokenizer."
 
 

@@ -1,14 +1,22 @@
 """The model card of a release."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from huggingface_hub import ModelCardData
 
 from ..formats import findings
 from ..formats.manifest import Manifest
+from ..formats.source_card import SourceCard
 from .pages import Markdown, render
 from .plot import PLOT, plot_quality
-from .source_card import SourceCard
+
+SEEING_TASKS = (
+    "image-text-to-text",
+    "image-to-text",
+    "any-to-any",
+    "visual-question-answering",
+    "video-text-to-text",
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ def render_card(manifest: Manifest, source: SourceCard, text: str, repo: str | N
         rows=findings.rows(report) if report else [],
         limits=findings.limits(report.checks) if report else [],
     )
+    if source.pipeline_tag in SEEING_TASKS and not manifest.with_role("projector"):
+        source = replace(source, pipeline_tag="text-generation")
     return Card(_front_matter(source), body)
 
 

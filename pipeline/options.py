@@ -42,6 +42,7 @@ class BuildOptions(ValidateOptions, total=False):
     name: str
     vocab_only: bool
     adapter_only: bool
+    text_only: bool
     kernels: Literal["numba", "ggml"]
     imatrix: PathLike
     calibration: PathLike
@@ -112,6 +113,7 @@ class Options:
     base: PathLike | None = None
     vocab_only: bool = False
     adapter_only: bool = False
+    text_only: bool = False
     kernels: Literal["numba", "ggml"] = "numba"
     imatrix: Path | None = None
     calibration: Path | None = None

@@ -13,13 +13,15 @@ from typing import cast
 import psutil
 
 from ..convert.checkpoint.adapter import ADAPTER_CONFIG, AdaptedFiles
+from ..convert.checkpoint.ranking import RANKING_TASK, is_reranker
 from ..convert.checkpoint.select import config_files, weight_files
 from ..convert.mapping.families import map_model, unmapped_because
+from ..convert.mapping.vision import sees, tower_mapping
 from ..convert.script.conversion import script_model
 from ..convert.vocab.size import list_tokens, tokens_in_use
 from ..core import events
 from ..core.digests import digest_of
-from ..core.documents import read_user_text
+from ..core.documents import read_json, read_user_text
 from ..core.errors import SourceError, UsageError
 from ..core.source import FolderFiles, SourceFiles
 from ..core.tokenizer import Tokenizer
@@ -27,8 +29,8 @@ from ..formats.file_names import file_stem
 from ..formats.manifest import Origin
 from ..formats.mapped import MappedModel
 from ..formats.quants import fitted_name
+from ..formats.source_card import SourceCard, read_source_card
 from ..hub.files import open_repository
-from ..hub.source_card import SourceCard, read_source_card
 from ..recipes.catalogue import Found, find_source
 from ..recipes.quant_tables import PUBLISHED_TOKENS
 from ..recipes.reader import parse_recipe
@@ -65,6 +67,8 @@ class Source:
     publishing: bool = False
     base: Base | None = None
     notes: tuple[str, ...] = ()
+    # Whether the default projector was tried in this run, and given up.
+    projector_failed: bool = False
 
     @property
     def name(self) -> str:
@@ -109,6 +113,7 @@ class Source:
             )
         if own.license:
             card = replace(card, license=own.license, license_name=None, license_link=None)
+        card = replace(card, pipeline_tag=own.pipeline_tag or card.pipeline_tag)
         base, relation = self._lineage()
         return replace(card, base_model=(base,) if base else (), relation=own.base_model_relation or relation)
 
@@ -141,15 +146,45 @@ class Source:
 
     @cached_property
     def script(self) -> Script | None:
-        """The runtime's own converter is taken only where one is needed, since files depend on its code."""
+        """For the text model.
+
+        The runtime's own is taken only where one is needed, as files depend on its code.
+        """
         table = self.recipe.llama_cpp
-        if table.tree:
-            return Script(table.tree, table.python)
-        if (self.native_refusal or table.mmproj) and (table.python or is_installed("torch")):
-            return Script(converter_tree(self.runtimes[0]), table.python)
-        if table.mmproj:
-            raise UsageError("This projector is made by llama.cpp's converter.", NO_TORCH)
-        return None
+        is_needed = table.mmproj or (self.native_refusal and (table.python or is_installed("torch")))
+        return self.converter() if table.tree or is_needed else None
+
+    def converter(self) -> Script:
+        table = self.recipe.llama_cpp
+        if not (table.tree or table.python or is_installed("torch")):
+            raise UsageError("That needs llama.cpp's converter.", NO_TORCH)
+        return Script(table.tree or converter_tree(self.runtimes[0]), table.python)
+
+    @property
+    def asks_for_projector(self) -> bool:
+        return bool(self.recipe.projector or self.recipe.llama_cpp.mmproj)
+
+    @property
+    def wants_projector(self) -> bool:
+        if self.recipe.text_only or self.projector_failed:
+            return False
+        return self.asks_for_projector or sees(self.files)
+
+    @property
+    def projector_type(self) -> str:
+        return self.recipe.projector or self.recipe.llama_cpp.mmproj or "F16"
+
+    @property
+    def projector_by_script(self) -> bool:
+        return bool(self.recipe.llama_cpp.mmproj) or not tower_mapping(self.files)
+
+    def without_projector(self, reason: str) -> "Source":
+        note = (
+            f"The files are for text alone, as the projector was left out. {reason} To insist, "
+            'set projector = "F16".'
+        )
+        events.warn(note)
+        return replace(self, projector_failed=True, notes=(*self.notes, note))
 
     @cached_property
     def weights_digest(self) -> str:
@@ -163,7 +198,9 @@ class Source:
 
     @cached_property
     def config_digest(self) -> str:
-        return self._digest_of(config_files(self.files.sizes))
+        digest = self._digest_of(config_files(self.files.sizes))
+        is_qwen3 = read_json(self.files, "config.json").get("model_type") == "qwen3"
+        return digest_of(digest, RANKING_TASK) if is_qwen3 and is_reranker(self.files) else digest
 
     @cached_property
     def tokenizer_digest(self) -> str:
@@ -275,6 +312,7 @@ def _with_options(recipe: Recipe, options: Options) -> Recipe:
     data |= given(
         revision=options.revision,
         name=options.name,
+        text_only=options.text_only,
         base=options.base and os.fspath(options.base),
         split_size=options.split_size,
         memory=options.memory,

@@ -44,6 +44,7 @@ class CardTable(Table):
     text: Annotated[str, Stale("card", "card")] = ""
     license: Annotated[Words | None, Stale("header", "metadata")] = None
     base_model: Annotated[Words | None, Stale("header", "metadata")] = None
+    pipeline_tag: Annotated[Words | None, Stale("card")] = None
     base_model_relation: Annotated[Literal["quantized", "finetune", "merge"] | None, Stale("card")] = None
 
 
@@ -68,6 +69,8 @@ class Recipe(Table):
     name: Annotated[Words | None, Stale("header", "metadata")] = None
     mixes: Annotated[dict[str, MixTable], Stale("tensors", "mix")] = {}
     quants: Annotated[tuple[str, ...], Field(min_length=1), Stale("tensors", "files")] = DEFAULT_QUANTS
+    projector: Annotated[Literal["F32", "F16", "BF16", "Q8_0"] | None, Stale("projector")] = None
+    text_only: Annotated[bool, Stale("card")] = False
     rounding: Annotated[Rounding, Stale("tensors")] = "ggml"
     split_size: Annotated[Size | None, Stale("header", "layout")] = None
     bare_first_shard: Annotated[bool, Stale("header", "layout")] = False

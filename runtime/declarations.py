@@ -65,7 +65,7 @@ class _Struct(ctypes.Structure):
 class Declarations:
     def __init__(self, headers: Iterable[Path]) -> None:
         text = "\n".join(header.read_text(encoding="utf-8") for header in headers)
-        text = COMMENTS.sub(" ", text).replace("\\\n", " ")
+        text = COMMENTS.sub(" ", text).replace("unsigned char", "uint8_t").replace("\\\n", " ")
         self.constants: dict[str, str] = dict(DEFINES.findall(text))
         text = " ".join(QUALIFIERS.sub(" ", DIRECTIVES.sub("", text)).split())
         for body in ENUMS.findall(text):

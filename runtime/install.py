@@ -66,7 +66,7 @@ def find_runtime(place: str) -> Runtime:
     folder = (
         added_folder(place) if TAG.fullmatch(place) and not Path(place).is_dir() else Path(place).expanduser()
     )
-    if not (library := _first_file(folder.resolve() / name / LIBRARY for name in LIBRARY_FOLDERS)):
+    if not (library := first_file(folder.resolve() / name / LIBRARY for name in LIBRARY_FOLDERS)):
         if TAG.fullmatch(place):
             raise UsageError(f"llama.cpp {place} is not here.", f"Run `ggufpress runtime add {place}`.")
         raise UsageError(
@@ -74,8 +74,8 @@ def find_runtime(place: str) -> Runtime:
             "Name an install prefix, an unpacked release, or a build with BUILD_SHARED_LIBS=ON.",
         )
     libraries = library.parent
-    server = _first_file([libraries / SERVER, libraries.parent / "bin" / SERVER])
-    if not (header := _first_file(root / "include" / "llama.h" for root in _roots(libraries, server))):
+    server = first_file([libraries / SERVER, libraries.parent / "bin" / SERVER])
+    if not (header := first_file(root / "include" / "llama.h" for root in _roots(libraries, server))):
         tag = _build_tag(libraries, server) or "TAG"
         raise UsageError(
             f"{place} has no llama.h, and ggufpress reads a library's interface from its headers.",
@@ -84,8 +84,8 @@ def find_runtime(place: str) -> Runtime:
     root = header.parent.parent
     # Homebrew keeps ggml in a formula of its own, and its prefixes are Cellar/NAME/VERSION.
     ggml_roots = [root, root / "ggml", root.parent.parent.parent / "opt" / "ggml"]
-    ggml_header = _first_file(each / "include" / "ggml.h" for each in ggml_roots)
-    ggml_library = _first_file([libraries / GGML_LIBRARY, ggml_roots[-1] / "lib" / GGML_LIBRARY])
+    ggml_header = first_file(each / "include" / "ggml.h" for each in ggml_roots)
+    ggml_library = first_file([libraries / GGML_LIBRARY, ggml_roots[-1] / "lib" / GGML_LIBRARY])
     if not ggml_header or not ggml_library:
         raise UsageError(f"{place} lacks ggml.h or {GGML_LIBRARY}.", "Install ggml into the same prefix.")
     tree = root if (root / "convert_hf_to_gguf.py").is_file() else None
@@ -120,7 +120,7 @@ def _pinned() -> Runtime:
         )
     package = Path(spec.origin).parent
     libraries, headers = package / "lib", package.parent / "include"
-    server = _first_file([PINNED_SERVER])
+    server = first_file([PINNED_SERVER])
     return Runtime(PIN, libraries / LIBRARY, libraries / GGML_LIBRARY, headers, headers, server)
 
 
@@ -145,5 +145,5 @@ def _build_tag(libraries: Path, server: Path | None) -> str | None:
     return f"b{found[1]}" if found else None
 
 
-def _first_file(paths: Iterable[Path]) -> Path | None:
+def first_file(paths: Iterable[Path]) -> Path | None:
     return next((path for path in paths if path.is_file()), None)

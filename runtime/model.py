@@ -226,6 +226,11 @@ def _embeddings(ids: list[int], purpose: Purpose) -> Floats:
         return _floats(api.llama_get_embeddings(context), len(ids), width)
     if pooling == api.LLAMA_POOLING_TYPE_RANK:
         width = api.llama_model_n_cls_out(_session.model)
+        if (
+            step == "decode" and width == 2
+        ):  # A decoder gives the chances of yes and no. Their odds are its score.
+            chances = _floats(api.llama_get_embeddings_seq(context, 0), 1, width)
+            return np.log(chances[:, :1]) - np.log(chances[:, 1:])
     return _floats(api.llama_get_embeddings_seq(context, 0), 1, width)
 
 

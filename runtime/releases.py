@@ -25,7 +25,7 @@ LATEST = "latest"
 BUILD_OF_VERSION = "nightly-tag.txt"
 SYSTEMS = {"linux": "ubuntu", "darwin": "macos"}
 MACHINES = {"x86_64": "x64", "aarch64": "arm64"}
-WANTED_SOURCE = re.compile(r"(include|ggml/include|conversion|gguf-py)/.*|convert_\w+\.py|LICENSE")
+WANTED_SOURCE = re.compile(r"(include|ggml/include|tools/mtmd|conversion|gguf-py)/.*|convert_\w+\.py|LICENSE")
 TIMEOUT_SECONDS = 120
 
 Release = Mapping[str, Any]

@@ -31,6 +31,10 @@ def _add_older_spellings(settings: dict[str, Any], written: dict[str, Any]) -> N
     rope, layer_types = settings.get("rope_parameters") or {}, settings.get("layer_types") or []
     older = {"rotary_pct": rope.get("partial_rotary_factor", 1.0), "rotary_emb_base": rope.get("rope_theta")}
     older |= {key: rope.get(key) for key in ("partial_rotary_factor", "rope_theta")}
+    if head_size := settings.get("head_dim"):
+        older["rotary_dim"] = (
+            int(head_size * rope["partial_rotary_factor"]) if "partial_rotary_factor" in rope else None
+        )
     if "full_attention" in layer_types:
         period = layer_types.index("full_attention") + 1
         older[

@@ -31,6 +31,7 @@ os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder("kernels")))
 def _own_cache(tmp_path_factory):
     os.environ["GGUFPRESS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     if (tree := ROOT / ".cache" / "llama.cpp").is_dir():  # It is what would be downloaded.
+        pinned_converter_folder().parent.mkdir(parents=True)
         pinned_converter_folder().symlink_to(tree)
 
 

@@ -8,7 +8,9 @@ from ..formats.report import Check, Dependency
 from .subject import Subject
 
 # In the order in which they run. The first two need no tensor, and `header` needs no tensor's data.
-Stage = Literal["vocabulary", "chat", "mapping", "header", "weights", "generation", "adapter", "projector"]
+Stage = Literal[
+    "vocabulary", "chat", "vision", "mapping", "header", "weights", "generation", "adapter", "projector"
+]
 
 
 @dataclass(frozen=True, kw_only=True)

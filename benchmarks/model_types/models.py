@@ -22,6 +22,7 @@ SIZES = {
     "num_key_value_heads|n_kv_heads|kv_n_heads|linear_num_key_heads|num_global_key_value_heads": 2,
     "(.*_)?head_dim|d_kv|head_size|kv_channels|state_size|ssm_state_size|mamba_d_state": 16,
     "(q|kv)_lora_rank|hidden_size_per_layer_input": 32,
+    "encoder_attention_heads|encoder_layers": 2,
     "rotary_dim|qk_rope_head_dim": 8,
     "num_experts|num_local_experts|n_routed_experts|moe_num_experts": 8,
     "num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts": 2,

@@ -1,16 +1,21 @@
 """DeepSeek-V3 and R1: latent attention, dense first layers, then grouped experts beside shared ones."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from gguf.constants import ExpertGatingFuncType
 
-from ...formats.header import f32, flag, u32
+from ...formats.header import f32, u32
 from ..checkpoint.lazy import Lazy
 from ..mapping.attention import paired_order
 from ..mapping.ends import begin_decoder, map_decoder_ends
-from ..mapping.feed_forward import Experts, map_expert_sizes, map_experts, map_gated
+from ..mapping.feed_forward import (
+    map_biased_router,
+    map_experts,
+    map_gated,
+    map_sigmoid_routing,
+)
 from ..mapping.mapper import Block, Mapper
 from ..mapping.rope import map_rope, map_yarn_frequencies, read_rope, yarn_amplitude, yarn_factor, yarn_gain
 from .llama import map_norms
@@ -35,56 +40,56 @@ class Latents:
     query_scales: tuple[float, float]
 
 
-def map_weights(m: Mapper) -> None:
+def map_weights(m: Mapper, architecture: str = "deepseek2") -> list[Block]:
     config = m.config
-    heads = begin_decoder(m, "deepseek2")
+    heads = begin_decoder(m, architecture)
     config.require("hidden_act", "silu", "swish")
     config.require("attention_bias", False)
     config.require("num_key_value_heads", heads.count)
     m.key("vocab_size", u32(config.size("vocab_size")))
-    m.key("feed_forward_length", u32(config.size("intermediate_size")))
-    latents, experts = _map_latent_sizes(m), _map_routing(m)
-    dense, shared = config.size("first_k_dense_replace", least=0), config.size("n_shared_experts")
-    m.key("leading_dense_block_count", u32(dense), implied=u32(0))
-    m.key("expert_shared_count", u32(shared))
+    latents = _map_latent_sizes(m)
     map_decoder_ends(m)
-
-    spare = min(config.size("num_nextn_predict_layers", 0, least=0), 8)
-    blocks = m.blocks(spare=spare)
-    for n in range(len(blocks), len(blocks) + spare):
-        m.skip(rf"layers\.{n}\..*", f"layer {n}, which predicts a further token")
+    blocks = blocks_before_prediction_layers(m)
+    map_feed_forward = feed_forward_mapping(m)
     for block in blocks:
         map_norms(block, heads)
         _map_attention(block, latents)
+        map_feed_forward(block)
+    return blocks
+
+
+def blocks_before_prediction_layers(m: Mapper) -> list[Block]:
+    spare = min(m.config.size("num_nextn_predict_layers", 0, least=0), 8)
+    blocks = m.blocks(spare=spare)
+    for n in range(len(blocks), len(blocks) + spare):
+        m.skip(rf"layers\.{n}\..*", f"layer {n}, which predicts a further token")
+    return blocks
+
+
+def feed_forward_mapping(m: Mapper) -> Callable[[Block], None]:
+    """Write the keys, and give the function that maps one layer."""
+    config, experts = m.config, map_sigmoid_routing(m)
+    inner, shared = config.size("intermediate_size"), config.size("n_shared_experts")
+    if config.get("mlp_layer_types"):
+        config.accept("first_k_dense_replace")
+        kinds = config.per_layer("mlp_layer_types", "dense", "sparse")
+        if "dense" in kinds[(dense := kinds.count("dense")) :]:
+            config.refuse("mlp_layer_types", "llama.cpp takes dense layers only at the start")
+    else:
+        dense = config.size("first_k_dense_replace", least=0)
+    m.key("feed_forward_length", u32(inner))
+    m.key("leading_dense_block_count", u32(dense), implied=u32(0))
+    m.key("expert_shared_count", u32(shared))
+
+    def map_layer(block: Block) -> None:
         if block.index < dense:
-            map_gated(block, heads.width, config.size("intermediate_size"))
-        else:
-            block.copy("ffn_gate_inp", "mlp.gate", (experts.count, heads.width))
-            block.put("exp_probs_b.bias", block.take("mlp.gate.e_score_correction_bias", (experts.count,)))
-            map_experts(block, experts)
-            map_gated(block, heads.width, shared * experts.inner, "mlp.shared_experts", "_shexp")
+            map_gated(block, experts.width, inner)
+            return
+        map_biased_router(block, experts)
+        map_experts(block, experts)
+        map_gated(block, experts.width, shared * experts.inner, "mlp.shared_experts", "_shexp")
 
-
-def _map_routing(m: Mapper) -> Experts:
-    config = m.config
-    config.require("scoring_func", "sigmoid")
-    config.require("topk_method", "noaux_tc")
-    config.require("moe_layer_freq", 1)
-    experts = map_expert_sizes(m, "n_routed_experts", "moe_intermediate_size")
-    groups, used = config.size("n_group", 1), config.size("topk_group", 1)
-    if experts.count % groups or experts.count < 2 * groups or used > groups:
-        config.refuse(
-            "n_group", f"it must cut {experts.count} experts into at least {used} groups of two or more"
-        )
-    if used == groups:  # Choosing all groups is no choice, and llama.cpp aborts on it.
-        groups = used = 1
-    m.key("expert_group_count", u32(groups), implied=u32(1))
-    m.key("expert_group_used_count", u32(used), implied=u32(1))
-    m.key("expert_feed_forward_length", u32(experts.inner))
-    m.key("expert_gating_func", u32(int(ExpertGatingFuncType.SIGMOID)))
-    m.key("expert_weights_scale", f32(config.number("routed_scaling_factor")), implied=f32(1.0))
-    m.key("expert_weights_norm", flag(bool(config.get("norm_topk_prob"))), implied=flag(False))
-    return experts
+    return map_layer
 
 
 def _map_latent_sizes(m: Mapper) -> Latents:
@@ -92,7 +97,7 @@ def _map_latent_sizes(m: Mapper) -> Latents:
     config.accept("qk_head_dim")
     query_rank, rank = config.size("q_lora_rank", 0, least=0), config.size("kv_lora_rank")
     still, rotating = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
-    if query_rank and config.size("num_hidden_layers") in LITE_DEPTHS:
+    if m.architecture == "deepseek2" and query_rank and config.size("num_hidden_layers") in LITE_DEPTHS:
         config.refuse("q_lora_rank", "llama.cpp takes a model of this depth to have none")
     # To llama.cpp's cache this is one head of K and V: the latent, and the part that rotates.
     m.key("attention.head_count_kv", u32(1))
@@ -153,7 +158,7 @@ def _map_attention(block: Block, sizes: Latents) -> None:
 
 
 def _paired(block: Block, tensor: Lazy, still: int, rotating: int) -> Lazy:
-    if block.model.config.get("rope_interleave"):
+    if block.model.config.get("rope_interleave", True):
         return tensor
     head = np.concatenate([np.arange(still), still + paired_order(1, rotating)])
     return tensor.outputs(

@@ -1,6 +1,8 @@
 """Gemma 3: Gemma 2 with norms on Q and K, and another RoPE base in the sliding layers."""
 
-from ...formats.header import f32
+from ...core.errors import SourceError
+from ...formats.header import f32, u32
+from ..checkpoint.pooling import dense_matrices
 from ..mapping.attention import FULL, SLIDING, map_attention, map_window
 from ..mapping.ends import map_decoder_ends
 from ..mapping.feed_forward import map_gated
@@ -14,14 +16,19 @@ LAYERS_OF_27B = 62
 
 def map_weights(m: Mapper) -> None:
     config = m.config
-    heads = gemma2.begin(m, "gemma3")
+    both_ways = config.get("use_bidirectional_attention") is True and m.pooling
+    heads = gemma2.begin(m, "gemma-embedding" if both_ways else "gemma3")
     map_rope(m, read_rope(m, heads.size, ("default", "linear"), FULL))
     m.key(
         "rope.freq_base_swa", f32(read_rope(m, heads.size, ("default",), SLIDING).base), implied=f32(10000.0)
     )
     # The pattern is in layer_types, and transformers applies no softcap to Gemma 3's attention.
     config.accept("sliding_window_pattern", "attn_logit_softcapping")
-    map_window(m, config.size("sliding_window"), period=6)
+    window = config.size("sliding_window")
+    # For EmbeddingGemma transformers counts one side and the token itself, and llama.cpp both sides.
+    map_window(m, 2 * (window - 1) if both_ways else window, period=6)
+    if both_ways:
+        _map_dense_modules(m, heads.width)
     cap = f32(config.number("final_logit_softcapping")) if config.get("final_logit_softcapping") else None
     m.key("final_logit_softcapping", cap, implied=f32(0.0))
     map_decoder_ends(m, plus=1)
@@ -35,3 +42,20 @@ def map_weights(m: Mapper) -> None:
         block.put("attn_q_norm.weight", query_norm.times(scale), depends_on_depth=is_27b)
         block.copy("attn_k_norm", "self_attn.k_norm", (heads.size,), plus=1)
         map_gated(block, heads.width, config.size("intermediate_size"))
+
+
+def _map_dense_modules(m: Mapper, width: int) -> None:
+    matrices = dense_matrices(m.files)
+    if matrices and [matrix.shape for matrix in matrices] != [
+        (matrices[0].height, width),
+        (width, matrices[0].height),
+    ]:
+        raise SourceError(
+            "llama.cpp applies two Dense modules that lead back to the model's width, "
+            "and modules.json has others.",
+            "No GGUF file would give this model's embeddings.",
+        )
+    for number, matrix in enumerate(matrices, start=2):
+        m.key(f"dense_{number}_feat_in", u32(matrix.shape[1]))
+        m.key(f"dense_{number}_feat_out", u32(matrix.height))
+        m.put(f"dense_{number}.weight", matrix)

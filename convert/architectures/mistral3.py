@@ -5,3 +5,4 @@ from .mistral import map_weights
 __all__ = ["map_weights"]
 
 CONFIG_TYPE = "mistral"
+OTHER_TEXT_TYPES = ("ministral3",)

@@ -1,14 +1,15 @@
 """Qwen3.5: gated delta nets, with gated full attention in some layers. Norms are stored less one."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from ...formats.header import flag, i32, u32
-from ..checkpoint.config import refuse_setting, whole_number
+from ...formats.header import flag, u32
 from ..mapping.attention import FULL, Heads, map_head_norms
 from ..mapping.ends import begin_decoder, map_decoder_ends
 from ..mapping.feed_forward import map_gated
 from ..mapping.mapper import Block, Mapper
-from ..mapping.rope import map_rope, read_rope
+from ..mapping.rope import SECTION_KEYS, map_rope, map_sections, read_rope
 
 CONFIG_TYPE = "qwen3_5_text"
 LINEAR = "linear_attention"
@@ -23,14 +24,18 @@ def map_weights(m: Mapper) -> None:
     m.key("feed_forward_length", u32(inner))
 
 
-def blocks_with_attention(m: Mapper, architecture: str) -> list[Block]:
-    """Map everything but the feed-forward layers."""
+def blocks_with_attention(
+    m: Mapper, architecture: str, delta_net: Callable[[Block, int], None] | None = None
+) -> list[Block]:
+    """Map everything but the feed-forward layers. Qwen3-Next has a `delta_net` of its own, and plain RoPE."""
     config = m.config
     heads = begin_decoder(m, architecture)
     config.require("hidden_act", "silu", "swish")
     config.require("attention_bias", False)
     config.require("attn_output_gate", True)
-    _map_positions(m, heads)
+    map_rope(m, rope := read_rope(m, heads.size, partial=True, also=SECTION_KEYS))
+    if not delta_net:
+        map_sections(m, rope, USUAL_SECTIONS, interleaved=True)
     _map_delta_net_sizes(m)
     map_decoder_ends(m, plus=1)
     m.skip(r"mtp\..*", "the layers that predict further tokens")
@@ -45,22 +50,10 @@ def blocks_with_attention(m: Mapper, architecture: str) -> list[Block]:
         block.copy("attn_norm", "input_layernorm", (heads.width,), plus=1)
         block.copy("post_attention_norm", "post_attention_layernorm", (heads.width,), plus=1)
         if linear[block.index]:
-            _map_delta_net(block, heads.width)
+            (delta_net or _map_delta_net)(block, heads.width)
         else:
             _map_gated_attention(block, heads)
     return blocks
-
-
-def _map_positions(m: Mapper, heads: Heads) -> None:
-    rope = read_rope(m, heads.size, partial=True, also=("mrope_section", "mrope_interleaved"))
-    map_rope(m, rope)
-    sections = rope.parameters.get("mrope_section", USUAL_SECTIONS)
-    if not isinstance(sections, list) or len(sections) != len(USUAL_SECTIONS):
-        refuse_setting("mrope_section", sections, "it must list three numbers")
-    # Text has the same position in all three sections. But ggml deals the frequencies to them in turn, and
-    # leaves unturned those for which a section is too short, so the sections must be even.
-    total = max(len(sections), sum(whole_number("mrope_section", n, least=0) for n in sections))
-    m.key("rope.dimension_sections", i32([(total + 2) // 3, (total + 1) // 3, total // 3, 0]))
 
 
 def _map_delta_net_sizes(m: Mapper) -> None:

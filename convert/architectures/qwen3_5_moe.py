@@ -2,14 +2,17 @@
 
 from ...formats.header import u32
 from ..mapping.feed_forward import map_expert_sizes, map_experts, map_gated
-from ..mapping.mapper import Mapper
+from ..mapping.mapper import Block, Mapper
 from .qwen3_5 import blocks_with_attention
 
 CONFIG_TYPE = "qwen3_5_moe_text"
 
 
 def map_weights(m: Mapper) -> None:
-    blocks = blocks_with_attention(m, "qwen35moe")
+    map_experts_of(m, blocks_with_attention(m, "qwen35moe"))
+
+
+def map_experts_of(m: Mapper, blocks: list[Block]) -> None:
     m.config.require("mlp_only_layers", [])
     m.config.require("norm_topk_prob", True)
     experts = map_expert_sizes(m, "num_experts", "moe_intermediate_size")

@@ -5,7 +5,7 @@ import re
 from typing import Any, NoReturn
 
 from ...core.errors import SourceError
-from .defaults import resolve_config
+from .defaults import Resolved, resolve_config
 
 LARGEST_CONTEXT = 2**31 - 1
 # Several times the largest vocabulary. Tables are built from sizes before any tensor confirms them.
@@ -28,11 +28,15 @@ MATHS = re.compile(
 class Config:
     """`written` is what the file says. Everything else answers with transformers' defaults filled in."""
 
-    def __init__(self, config_type: str, written: dict[str, Any]) -> None:
+    def __init__(self, config_type: str, written: dict[str, Any], resolved: Resolved | None = None) -> None:
         self.type, self.written = config_type, written
-        self._resolved = resolve_config(config_type, written)
+        self._resolved = resolved or resolve_config(config_type, written)
         self._read: set[str] = set()
         self.sizes: dict[str, int] = {}
+
+    def part(self, key: str) -> "Config":
+        """A nested config, such as the vision tower's."""
+        return Config(self.type, self.written.get(key) or {}, Resolved(self.get(key, {}), {}, {}))
 
     def spelling(self, key: str) -> str:
         return self._resolved.aliases.get(key, key)

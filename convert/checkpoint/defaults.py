@@ -61,7 +61,11 @@ def transformers_config(config_type: str, settings: dict[str, Any]) -> Any:
     from transformers import CONFIG_MAPPING
 
     try:
-        return CONFIG_MAPPING[config_type](**copy.deepcopy(without_loading_keys(settings)))
+        config_class = CONFIG_MAPPING[config_type]
+        # transformers saves an infinity as a small table.
+        return config_class(
+            **config_class._decode_special_floats(copy.deepcopy(without_loading_keys(settings)))
+        )
     except Exception as error:
         reason = " ".join(f"{type(error).__name__}: {error}".split())
         raise SourceError(
@@ -79,4 +83,6 @@ def _resolve_without_torch(config_type: str, settings: dict[str, Any]) -> str:
 def _resolve(config_type: str, settings: dict[str, Any]) -> str:
     config, empty = transformers_config(config_type, settings), transformers_config(config_type, {})
     values, defaults = (without_loading_keys(each.to_dict()) for each in (config, empty))
+    if "num_hidden_layers" not in config.attribute_map and hasattr(config, "num_hidden_layers"):
+        values["num_hidden_layers"] = config.num_hidden_layers  # Some classes derive it from a list.
     return json.dumps([values, defaults, config.attribute_map], default=str)

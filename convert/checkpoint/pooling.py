@@ -1,12 +1,16 @@
 """How sentence-transformers turns a model's token states into one embedding."""
 
+from dataclasses import replace
+
 from ...core.documents import parse_json, read_json, read_text
 from ...core.errors import SourceError
-from ...core.source import SourceFiles
+from ...core.source import SourceFiles, require_file
+from .lazy import Lazy
+from .safetensors_header import read_safetensors_header
 
 MODES = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "last", "mean": "mean", "cls": "cls"}
 # Normalizing is left to llama.cpp's programs, which do it by default.
-KNOWN_MODULES = ("Transformer", "Pooling", "Normalize")
+KNOWN_MODULES = ("Transformer", "Pooling", "Normalize", "Dense", "LogitScore")
 
 
 def read_pooling(files: SourceFiles) -> str | None:
@@ -34,16 +38,44 @@ def read_pooling(files: SourceFiles) -> str | None:
     return MODES[modes[0]]
 
 
-def _pooling_folder(files: SourceFiles) -> str | None:
+def module_folders(files: SourceFiles, kind: str) -> list[str]:
     if "modules.json" not in files.sizes:
-        return "1_Pooling" if "1_Pooling/config.json" in files.sizes else None
+        return []
     modules = parse_json(read_text(files, "modules.json"), "modules.json")
     if not (isinstance(modules, list) and all(isinstance(module, dict) for module in modules)):
         raise SourceError("modules.json is no list of modules.", "Restore the file from its origin.")
-    folders = {str(module.get("type")).rpartition(".")[2]: str(module.get("path")) for module in modules}
-    if unknown := [kind for kind in folders if kind not in KNOWN_MODULES]:
-        raise SourceError(
-            f"modules.json has a {unknown[0]:.80} module, which llama.cpp would not apply to this model.",
-            "To publish the embeddings without it, remove it from modules.json in a copy of the model.",
-        )
-    return folders.get("Pooling")
+    kinds = [str(module.get("type")).rpartition(".")[2] for module in modules]
+    if unknown := [each for each in kinds if each not in KNOWN_MODULES]:
+        raise _unapplied(unknown[0])
+    return [str(module.get("path")) for module, each in zip(modules, kinds, strict=True) if each == kind]
+
+
+def refuse_dense_modules(files: SourceFiles) -> None:
+    if module_folders(files, "Dense"):
+        raise _unapplied("Dense")
+
+
+def dense_matrices(files: SourceFiles) -> list[Lazy]:
+    """llama.cpp applies them after pooling, without a bias or an activation."""
+    matrices = []
+    for folder in module_folders(files, "Dense"):
+        settings, name = read_json(files, f"{folder}/config.json"), f"{folder}/model.safetensors"
+        require_file(files, name)
+        tensors = read_safetensors_header(files, name)
+        if len(tensors) != 1 or not str(settings.get("activation_function")).endswith(".Identity"):
+            raise _unapplied("Dense (with a bias or an activation)")
+        matrices.append(replace(tensors[0].lazy(files), derivation=f"{name} {files.digest(name)[:16]}"))
+    return matrices
+
+
+def _unapplied(kind: str) -> SourceError:
+    return SourceError(
+        f"modules.json has a {kind:.80} module, which llama.cpp would not apply to this model.",
+        "To publish the embeddings without it, remove it from modules.json in a copy of the model.",
+    )
+
+
+def _pooling_folder(files: SourceFiles) -> str | None:
+    if "modules.json" not in files.sizes:
+        return "1_Pooling" if "1_Pooling/config.json" in files.sizes else None
+    return next(iter(module_folders(files, "Pooling")), None)

@@ -16,7 +16,7 @@ from .packing import SIDE_FILES, read_packing
 WEIGHT_NAMES = tuple(container.file_name for container in CONTAINERS)
 SUFFIXES = "|".join(re.escape(container.suffix) for container in CONTAINERS)
 SETTINGS = re.compile(
-    rf"config\.json|modules\.json|(config_)?sentence_\w+\.json|[^/]*Pooling/config\.json|.*({SUFFIXES})\.index\.json"
+    rf"config\.json|modules\.json|(config_)?sentence_\w+\.json|[^/]*(Pooling|Dense|LogitScore)/config\.json|[^/]*Dense/model\.safetensors|.*({SUFFIXES})\.index\.json"
 )
 SHARD = re.compile(rf"(?P<stem>(?:pytorch_)?model[^/]*)-\d{{5}}-of-(?P<count>\d{{5}})(?P<suffix>{SUFFIXES})")
 OTHER_WEIGHTS = (".safetensors", ".gguf", ".onnx", ".h5", ".msgpack", ".pth", ".pt", ".ckpt", ".distcp")

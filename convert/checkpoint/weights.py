@@ -11,7 +11,7 @@ from .packing import Packing, Scheme, known_packings
 from .stored import UNPACKED, StoredTensors
 
 # What task heads, multimodal wrappers, torch.compile and parallel training put around the same tensors.
-PREFIXES = re.compile(r"^((model|language_model|transformer|bert|roberta|module)\.)+")
+PREFIXES = re.compile(r"^((model|language_model|transformer|bert|roberta|backbone|nomic_bert|module)\.)+")
 TRAINING_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 OLD_SUFFIXES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 ADAPTER_TENSOR = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer)\b")
@@ -20,7 +20,7 @@ ACTIVATION_SCALES = (
 )
 OTHER_SENSES = (
     r"(vision_tower|visual|vision_model|vision_embedder|multi_modal_projector|mm_projector|embed_vision"
-    r"|audio_tower|embed_audio)\..*"
+    r"|audio_tower|embed_audio|vision_encoder)\..*"
 )
 NOT_TEXT = re.compile(rf"{OTHER_SENSES}|mtp\..*")
 

@@ -49,14 +49,21 @@ def paired_order(heads: int, size: int) -> Array:
 
 
 def map_attention(
-    block: Block, heads: Heads, *, paired: bool = False, bias: bool = False, output_bias: bool = False
+    block: Block,
+    heads: Heads,
+    *,
+    paired: bool = False,
+    bias: bool = False,
+    output_bias: bool = False,
+    output: str = "o_proj",
+    source: str = "self_attn",
 ) -> None:
     for letter, count in (("q", heads.count), ("k", heads.kv_count), ("v", heads.kv_count)):
-        for part, tensor in block.module(f"self_attn.{letter}_proj", (count * heads.size, heads.width), bias):
+        for part, tensor in block.module(f"{source}.{letter}_proj", (count * heads.size, heads.width), bias):
             if paired and letter != "v":
                 tensor = tensor.outputs(paired_order(count, heads.size), "paired for RoPE")
             block.put(f"attn_{letter}.{part}", tensor)
-    block.copy("attn_output", "self_attn.o_proj", (heads.width, heads.count * heads.size), output_bias)
+    block.copy("attn_output", f"{source}.{output}", (heads.width, heads.count * heads.size), output_bias)
 
 
 def map_head_norms(block: Block, heads: Heads, plus: float = 0) -> None:

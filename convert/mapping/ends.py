@@ -1,12 +1,15 @@
 """The two ends of a model: its token embedding, and its output head or pooling."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gguf.constants import PoolingType
 
 from ...core.errors import SourceError
 from ...formats.header import f32, flag, string, u32
+from ...formats.vocab import RERANK_TEMPLATE
 from ..checkpoint.lazy import Lazy
+from ..checkpoint.ranking import RERANK_PROMPT, is_reranker, verdict_tokens
 from .attention import Heads, map_sizes
 from .mapper import Mapper
 
@@ -21,23 +24,57 @@ def require_head(m: Mapper, heads: Sequence[str]) -> None:
 
 def begin_decoder(m: Mapper, architecture: str, own_head_size: bool = True) -> Heads:
     """A decoder that sentence-transformers pools is an embedding model."""
-    require_head(m, LANGUAGE_HEADS)
-    m.begin(architecture, "embedding" if m.pooling else "causal")
+    ranks = m.may_rank and is_reranker(m.files)
+    require_head(m, (*LANGUAGE_HEADS, *["ForSequenceClassification"] * ranks))
+    m.begin(architecture, "reranker" if ranks else "embedding" if m.pooling else "causal")
     m.config.require("is_causal", True)
-    m.config.require("use_bidirectional_attention", False, "vision")
+    if architecture != "gemma-embedding":
+        m.config.require("use_bidirectional_attention", False, "vision")
     m.skip(r".*\.rotary_emb\.inv_freq|rotary_emb\.inv_freq")  # Older transformers saved this constant.
     if m.pooling:
         map_pooling(m)
     return map_sizes(m, m.config.size("max_position_embeddings"), own_head_size)
 
 
-def map_decoder_ends(m: Mapper, plus: float = 0, head_needed: bool = False) -> None:
+class Ends(NamedTuple):
+    """The source's names, and GGUF's for the last norm."""
+
+    embedding: str = "embed_tokens.weight"
+    norm: str = "norm"
+    target_norm: str = "output_norm"
+    epsilon: str = "rms_norm_eps"
+
+
+def map_decoder_ends(
+    m: Mapper, plus: float = 0, head_needed: bool = False, names: Ends | None = None
+) -> None:
     """`plus` is added to the norm's weights. Where the head is `needed`, llama.cpp cannot tie it."""
-    m.key("attention.layer_norm_rms_epsilon", f32(m.config.number("rms_norm_eps")))
-    embedding = map_embedding(m, "embed_tokens.weight")
-    m.copy("output_norm", "norm", embedding.shape[1:], plus=plus)
-    if head := own_head(m, "embed_tokens.weight") or (embedding if head_needed else None):
+    names = names or Ends()
+    m.key("attention.layer_norm_rms_epsilon", f32(m.config.number(names.epsilon)))
+    embedding = map_embedding(m, names.embedding)
+    m.copy(names.target_norm, names.norm, embedding.shape[1:], plus=plus)
+    if m.kind != "reranker" and (
+        head := own_head(m, names.embedding) or (embedding if head_needed else None)
+    ):
         m.put("output.weight", head)
+
+
+def map_verdict(m: Mapper) -> None:
+    """llama.cpp scores a pair by the softmax of two rows, at the last token of the file's prompt."""
+    width = m.config.size("hidden_size")
+    if m.head == "ForSequenceClassification":
+        if len(m.config.get("id2label", {})) != 1:
+            m.config.refuse("id2label", "a reranker has one label")
+        # Against a row of zeros, the softmax is the score's sigmoid.
+        rows = m.take("score.weight", (1, width)).outputs([0, 0], "twice").times([1, 0])
+    else:
+        head = own_head(m, Ends().embedding) or m.take(Ends().embedding, _table_shape(m))
+        ids = verdict_tokens(m.files) if m.weights else (0, 1)
+        rows = head.outputs(ids, f"rows {ids}")
+    m.put("cls.output.weight", rows, "F32")
+    m.key("classifier.output_labels", string(["yes", "no"]))
+    m.key("pooling_type", u32(int(PoolingType.RANK)))
+    m.metadata[RERANK_TEMPLATE] = string(RERANK_PROMPT)
 
 
 def map_embedding(m: Mapper, name: str) -> Lazy:

@@ -7,7 +7,7 @@ from importlib import import_module
 from itertools import zip_longest
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from ...core.documents import read_json
 from ...core.errors import SourceError, UnknownArchitectureError
@@ -17,7 +17,7 @@ from ...formats.mapped import MappedModel, MappedTensor
 from ..checkpoint.config import Config, UnmappedSettingError
 from ..checkpoint.merged import MergedWeights, open_weights
 from ..checkpoint.packing import Packing, read_packing
-from ..checkpoint.pooling import read_pooling
+from ..checkpoint.pooling import refuse_dense_modules
 from ..checkpoint.select import select_weights
 from ..checkpoint.weights import OTHER_SENSES
 from .mapper import Mapper
@@ -34,14 +34,14 @@ def supported_architectures() -> tuple[str, ...]:
 def map_model(files: SourceFiles) -> MappedModel:
     """From the config and the headers of the weight files. Tensors are read when they are asked for."""
     family, head, config, packing = _judged_config(files)
-    written, pooling = read_json(files, "config.json"), read_pooling(files)
+    written = read_json(files, "config.json")
     selection = select_weights(files)
     weights = open_weights(files, selection.names, packing)
     if isinstance(weights, MergedWeights) and (rows := weights.embedding_rows):
         config = Config(config.type, config.written | {"vocab_size": rows})
-    m = Mapper(config, weights, head, pooling)
+    m = Mapper(config, weights, head, files)
     family.map_weights(m)
-    m.skip(OTHER_SENSES, "the vision and audio parts, as only the text model is converted")
+    m.skip(OTHER_SENSES, "the vision and audio parts, which are no part of the text model")
     if packing and weights.decoded:
         weights.skip_zero_biases()
         m.notes.append(_packing_note(packing, m.tensors))
@@ -73,7 +73,9 @@ def _judged_config(files: SourceFiles) -> tuple[ModuleType, str, Config, Packing
     packing = read_packing(files, written)
     family, head = _family_and_head(written)
     config = Config(*text_config(written))
-    family.map_weights(Mapper(config, None, head, read_pooling(files)))
+    family.map_weights(rehearsal := Mapper(config, None, head, files))
+    if rehearsal.architecture != "gemma-embedding":
+        refuse_dense_modules(files)
     config.refuse_unread()
     return family, head, config, packing
 
@@ -117,7 +119,9 @@ def _family_and_head(written: dict[str, Any]) -> tuple[ModuleType, str]:
     family, text_type = _family(model_type), text_config(written)[0]
     if family is None:
         raise _unknown(f"{model_type} ({name})" if name and model_type else name or str(model_type))
-    if text_type != _config_type(model_type):
+    if text_type in getattr(family, "OTHER_TEXT_TYPES", ()):
+        family = cast(ModuleType, _family(text_type))
+    elif text_type != _config_type(model_type):
         raise _unknown(f"{text_type} inside {model_type}")
     if not name:
         return family, "Model"

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from ...formats.header import u32
+from gguf.constants import ExpertGatingFuncType
+
+from ...formats.header import f32, flag, u32
 from ...formats.mapped import IgnoredSetting
 from ..checkpoint.lazy import Lazy, stacked
 from .mapper import Block, Mapper
@@ -53,22 +55,60 @@ def map_experts(
     experts: Experts,
     source: str = "mlp.experts",
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    inputs_first: bool | None = False,
 ) -> None:
-    """From a module for each expert, as published, or from the fused tensors that transformers can save."""
+    """From a module for each expert, as published, or from the fused tensors that transformers can save.
+
+    Those may have their `inputs_first`. With None the shape tells, as it does in transformers.
+    """
     count, width, inner = experts.count, experts.width, experts.inner
 
     def stack(name: str, shape: tuple[int, int]) -> Lazy:
         return stacked(count, lambda n: block.take(f"{source}.{n}.{name}.weight", shape))
 
+    def fused_tensor(name: str, shape: tuple[int, int]) -> Lazy:
+        name, turned = f"{source}.{name}", (count, *shape[::-1])
+        if inputs_first or (inputs_first is None and block.stored_shape(name) != (count, *shape)):
+            return block.take(name, turned).transposed()
+        return block.take(name, (count, *shape))
+
     if any(block.has(f"{source}.0.{name}.weight") for name in names):
         gate, up, down = map(stack, names, ((inner, width), (inner, width), (width, inner)))
     else:
-        fused = block.take(f"{source}.gate_up_proj", (count, 2 * inner, width))
+        fused = fused_tensor("gate_up_proj", (2 * inner, width))
         gate, up = (
             fused.outputs(range(inner), "first half"),
             fused.outputs(range(inner, 2 * inner), "second half"),
         )
-        down = block.take(f"{source}.down_proj", (count, width, inner))
+        down = fused_tensor("down_proj", (width, inner))
     block.put("ffn_gate_exps.weight", gate)
     block.put("ffn_up_exps.weight", up)
     block.put("ffn_down_exps.weight", down)
+
+
+def map_sigmoid_routing(m: Mapper) -> Experts:
+    """DeepSeek's way: a bias steers the choice among groups of experts, but not their weights."""
+    config = m.config
+    config.require("scoring_func", "sigmoid")
+    config.require("topk_method", "noaux_tc")
+    config.require("moe_layer_freq", 1)
+    experts = map_expert_sizes(m, "n_routed_experts", "moe_intermediate_size")
+    groups, used = config.size("n_group", 1), config.size("topk_group", 1)
+    if experts.count % groups or experts.count < 2 * groups or used > groups:
+        config.refuse(
+            "n_group", f"it must cut {experts.count} experts into at least {used} groups of two or more"
+        )
+    if used == groups:  # Choosing all groups is no choice, and llama.cpp aborts on it.
+        groups = used = 1
+    m.key("expert_group_count", u32(groups), implied=u32(1))
+    m.key("expert_group_used_count", u32(used), implied=u32(1))
+    m.key("expert_feed_forward_length", u32(experts.inner))
+    m.key("expert_gating_func", u32(int(ExpertGatingFuncType.SIGMOID)))
+    m.key("expert_weights_scale", f32(config.number("routed_scaling_factor")), implied=f32(1.0))
+    m.key("expert_weights_norm", flag(bool(config.get("norm_topk_prob"))), implied=flag(False))
+    return experts
+
+
+def map_biased_router(block: Block, experts: Experts, source: str = "mlp.gate") -> None:
+    block.copy("ffn_gate_inp", source, (experts.count, experts.width))
+    block.put("exp_probs_b.bias", block.take(f"{source}.e_score_correction_bias", (experts.count,)))

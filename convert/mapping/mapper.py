@@ -6,11 +6,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...core.errors import SourceError
+from ...core.source import SourceFiles
 from ...formats.header import Value, string
 from ...formats.mapped import IgnoredSetting, MappedModel, MappedTensor, ModelKind
 from ..checkpoint.config import LARGEST_SIZE, Config
 from ..checkpoint.lazy import Lazy
 from ..checkpoint.merged import MergedWeights
+from ..checkpoint.pooling import read_pooling
 from ..checkpoint.weights import Weights
 
 Shape = tuple[int, ...]
@@ -27,6 +29,10 @@ class Block:
 
     def has(self, name: str) -> bool:
         return self.model.weights is not None and self.model.weights.has(self.source + name)
+
+    def stored_shape(self, name: str) -> Shape | None:
+        stored = self.model.weights.stored.get(self.source + name) if self.model.weights else None
+        return stored.shape if stored else None
 
     def take(self, name: str, shape: Shape) -> Lazy:
         """A source tensor, which must be there with the shape that the config implies."""
@@ -77,10 +83,13 @@ class Mapper(Block):
     `head` is the end of the source's class name, such as ForCausalLM. `pooling` is sentence-transformers'.
     """
 
-    def __init__(self, config: Config, weights: Weights | None, head: str, pooling: str | None) -> None:
+    def __init__(self, config: Config, weights: Weights | None, head: str, files: SourceFiles) -> None:
         super().__init__(self, "", "")
-        self.config, self.weights, self.head, self.pooling = config, weights, head, pooling
+        self.config, self.weights, self.head, self.files = config, weights, head, files
+        self.pooling = read_pooling(files)
         self.architecture = ""
+        # Whether llama.cpp can run this decoder as a reranker.
+        self.may_rank = False
         self.kind: ModelKind = "causal"
         self.metadata: dict[str, Value] = {}
         self.implied: dict[str, Value] = {}
@@ -124,7 +133,7 @@ class Mapper(Block):
                 )
         return [Block(self, f"{source}.{n}.", f"{target}.{n}.", n) for n in range(count)]
 
-    def finish(self, weight_files: tuple[str, ...], packing: str | None) -> MappedModel:
+    def require_all_used(self) -> None:
         if self.weights and (left := [tensor.name for tensor in self.weights.unused.values()]):
             more = f" and {len(left) - NAMES_SHOWN} more" if len(left) > NAMES_SHOWN else ""
             raise SourceError(
@@ -132,6 +141,9 @@ class Mapper(Block):
                 f"for which this config of {self.config.type} has no place.",
                 f"If that is left over from training, save the model again without it. {SAME_SAVE}",
             )
+
+    def finish(self, weight_files: tuple[str, ...], packing: str | None) -> MappedModel:
+        self.require_all_used()
         return MappedModel(
             self.kind,
             self.metadata,

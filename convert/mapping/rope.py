@@ -5,13 +5,13 @@ tensor that divides each frequency, which can express any scaling that does not 
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ...formats.header import f32, string, u32
+from ...formats.header import f32, i32, string, u32
 from ...formats.mapped import IgnoredSetting
 from ..checkpoint.config import LARGEST_CONTEXT, positive_number, refuse_setting, whole_number
 from ..checkpoint.lazy import Array, computed
@@ -21,6 +21,7 @@ ORIGINAL = "original_max_position_embeddings"
 RUNTIME_YARN = {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": True}
 # A divisor that stops a frequency from turning at all.
 STILL = 1e30
+SECTION_KEYS = ("mrope_section", "mrope_interleaved")
 
 COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", ORIGINAL, "finetuned"}
 OWN_KEYS = {
@@ -107,6 +108,20 @@ def map_rope(m: Mapper, rope: Rope, takes_divisors: bool = False) -> None:
         _put_divisors(
             m, rope, np.where(np.arange(rope.size // 2) < turning, rope.number("factor", 1.0), STILL)
         )
+
+
+def map_sections(m: Mapper, rope: Rope, usual: Sequence[int], *, interleaved: bool) -> None:
+    """For models that give time, height and width each a part of the frequencies."""
+    sections = rope.parameters.get("mrope_section", list(usual))
+    if not isinstance(sections, list) or len(sections) != len(usual):
+        refuse_setting("mrope_section", sections, "it must list three numbers")
+    sections = [whole_number("mrope_section", count, least=0) for count in sections]
+    if interleaved:
+        # Text has the same position in all three. But ggml deals the frequencies to them in turn, and leaves
+        # unturned those for which a section is too short, so the sections must be even.
+        total = max(len(sections), sum(sections))
+        sections = [(total + 2) // 3, (total + 1) // 3, total // 3]
+    m.key("rope.dimension_sections", i32([*sections, 0]))
 
 
 def yarn_factor(m: Mapper, rope: Rope) -> float:

@@ -22,6 +22,7 @@ from ...runtime.ggml import dequantize
 from ...runtime.script import Script
 from ..checkpoint.adapter import LAYER
 from ..checkpoint.containers import read_stored
+from ..checkpoint.pooling import refuse_dense_modules
 from ..checkpoint.select import weight_files
 from ..checkpoint.weights import NOT_TEXT, plain_name
 from ..mapping.families import text_config
@@ -40,6 +41,7 @@ def script_inputs(script: Script, files: SourceFiles) -> str:
 
 def script_model(script: Script, files: SourceFiles, scratch: Path, *, outline: bool) -> MappedModel:
     """An `outline` needs no download, and its tensors cannot be read."""
+    refuse_dense_modules(files)
     stored, path = lossless_type(files), scratch / SCRIPT_OUTPUT
     header = _run(script, files, path, "--outtype", stored.lower(), outline=outline)
     architecture = header.get("general.architecture")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.documents import parse_json, read_text
+from ...core.files import write_atomically
 from ...core.source import SourceFiles
 from ..checkpoint.containers import container_of, read_stored
 from ..checkpoint.safetensors_header import LENGTH_BYTES
@@ -31,12 +32,25 @@ def settings_files(names: Iterable[str]) -> tuple[str, ...]:
     )
 
 
+def write_settings(files: SourceFiles, folder: Path) -> None:
+    """Without the keys that name code."""
+    for name in (
+        *settings_files(files.sizes),
+        *(name for name in files.sizes if name == "chat_template.jinja"),
+    ):
+        data = files.read(name)
+        if name.endswith(".json"):
+            data = json.dumps(_without_code(parse_json(read_text(files, name), name))).encode()
+        write_atomically(folder / name, data)
+
+
 def stage(files: SourceFiles, folder: Path, *, hollow: bool) -> None:
     """`hollow` safetensors files have their real header, and a hole in place of the data."""
     weights = weight_files(files)
     index = container_of(weights[0]).index_name
     indexes = [index] if len(weights) > 1 and index in files.sizes else []
-    for name in (*settings_files(files.sizes), *indexes, *weights):
+    write_settings(files, folder)
+    for name in (*indexes, *weights):
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         if name.endswith(".json"):

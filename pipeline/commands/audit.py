@@ -13,8 +13,8 @@ from ...core.errors import GgufpressError, SourceError, UsageError, system_error
 from ...core.files import scratch_folder
 from ...formats.outcomes import Advice, Audit, AuditedFile
 from ...formats.report import EFFECTS
+from ...formats.source_card import read_source_card
 from ...hub.files import open_repository
-from ...hub.source_card import read_source_card
 from ...recipes.catalogue import find_source
 from ...runtime.choice import using
 from ..existing.diagnosis import Auditors, rank

@@ -11,8 +11,9 @@ from ...validate.mapping.lengths import source_lengths
 from ...validate.mapping.plan import ProofPlan, plan_proof
 from ..options import PathLike, PublishOptions, parse_options
 from ..release.artifact import wanted_artifacts
-from ..source import resolve
+from ..source import Source, resolve
 from ..stages.plan import open_plan
+from ..stages.projector import ProjectorLeftOut
 from ..stages.reserve import plan_disk
 
 # What converting takes, whatever the model's size.
@@ -24,6 +25,13 @@ def check(source: PathLike, **options: Unpack[PublishOptions]) -> Forecast:
     """A source that cannot be converted raises. If its vocabulary fails, the report says so."""
     parsed = parse_options(options, PublishOptions)
     resolved = resolve(source, parsed, publishing=bool(parsed.max_disk))
+    try:
+        return _forecast(resolved)
+    except ProjectorLeftOut as reason:
+        return _forecast(resolved.without_projector(str(reason)))
+
+
+def _forecast(resolved: Source) -> Forecast:
     with (
         resolved.in_runtime(),
         scratch_folder() as scratch,

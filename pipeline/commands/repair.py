@@ -19,12 +19,12 @@ from ...formats.manifest import read_manifest
 from ...formats.outcomes import Repair, RepairedFile
 from ...formats.output import Output
 from ...formats.report import Check, Report, not_run
+from ...formats.source_card import README
 from ...hub.destination import Destination
 from ...hub.files import open_repository
 from ...hub.folder_destination import open_folder
 from ...hub.hub_destination import HubDestination
 from ...hub.repair_note import with_repair_note
-from ...hub.source_card import README
 from ...runtime.choice import using
 from ...validate.gate import make_report, require_pass, run_checks, with_unreached
 from ..existing.diagnosis import Auditor, Auditors, failures

@@ -13,10 +13,10 @@ from ...formats.file_names import all_shards, group_shards
 from ...formats.header import Header
 from ...formats.header_reader import parse_header, read_header
 from ...formats.output import Output, labelled_quant
+from ...formats.source_card import read_source_card
 from ...hub.files import HubFiles
 from ...hub.folder_destination import SEARCH_DEPTH
 from ...hub.listing import gguf_repositories
-from ...hub.source_card import read_source_card
 from ...recipes.catalogue import HUB_PREFIX, parse_model_id
 
 SOURCE_KEYS = (

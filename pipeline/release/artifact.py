@@ -63,7 +63,7 @@ def wanted_artifacts(source: Source) -> tuple[Artifact, ...]:
     if source.options.adapter_only:
         return (LORA,)
     quants = tuple(_quant(source.recipe, name) for name in source.recipe.quant_names())
-    return (*quants, PROJECTOR) if source.recipe.llama_cpp.mmproj else quants
+    return (*quants, PROJECTOR) if source.wants_projector else quants
 
 
 def find_artifact(source: Source, label: str) -> Artifact | None:

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
+from ...convert.mapping.vision import image_settings
 from ...convert.script.conversion import script_inputs
 from ...core.digests import digest_of, file_digest
 from ...core.documents import read_user_text
@@ -22,7 +23,9 @@ STAGES = {"header": 2, "tensors": 1, "imatrix": 1, "gate": gate_revision(), "car
 def file_inputs(source: Source, artifact: Artifact) -> Hashes:
     recipe = source.recipe
     if artifact == PROJECTOR:
-        mix = digest_of(recipe.llama_cpp.mmproj, source.stem)
+        mix = digest_of(source.projector_type, source.stem)
+        if not recipe.llama_cpp.mmproj:
+            mix = digest_of(mix, source.config_digest, image_settings(source.files))
         return _weight_inputs(source) | {"mix": mix} | recipe_inputs(recipe, "projector")
     if artifact == LORA:
         return _weight_inputs(source) | _header_inputs(source)
@@ -52,6 +55,13 @@ def verdict_inputs(source: Source, artifact: Artifact) -> Hashes:
         "gate_stage": str(STAGES["gate"]),
         **recipe_inputs(recipe, "verdict"),
     }
+
+
+def projector_attempt(source: Source) -> str:
+    """While this holds, a default projector that was left out is not tried again."""
+    return digest_of(
+        file_inputs(source, PROJECTOR), STAGES["gate"], [runtime.name for runtime in source.runtimes]
+    )
 
 
 def card_input(source: Source, repo: str | None) -> str:

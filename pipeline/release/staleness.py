@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from ...core.errors import UsageError
 from ...formats.manifest import Hashes
 from ...formats.ollama import OLLAMA_FILES
-from ...hub.source_card import README
+from ...formats.source_card import README
 from ...validate.gate import is_installed
 from ..source import Source
 from .artifact import PROJECTOR, Artifact, find_artifact, wanted_artifacts
-from .inputs import card_input, file_inputs, verdict_inputs
+from .inputs import card_input, file_inputs, projector_attempt, verdict_inputs
 from .stored import Release
 
 HEADERS = "headers are rewritten"
@@ -63,6 +63,11 @@ def assess(
     """What `release` needs in order to hold just the `wanted` artifacts."""
     if not release:
         return Staleness(dict.fromkeys(wanted, "not made yet"))
+    left_out, attempt = release.manifest.projector_left_out, None
+    if PROJECTOR in wanted or source.projector_failed:
+        attempt = projector_attempt(source)
+    if left_out and left_out == attempt:
+        wanted = [artifact for artifact in wanted if artifact != PROJECTOR]
     redo = {}
     for artifact in wanted:
         reason = stale_file(release, source, artifact) or (gated and stale_verdict(release, source, artifact))
@@ -72,7 +77,11 @@ def assess(
         redo[wanted[0]] = "the projector is loaded beside it"
     labels = [artifact.label for artifact in wanted]
     remove = tuple(label for label in release.manifest.quants if label not in labels)
-    return Staleness(redo, remove, None if redo or remove else _stale_documents(release, source, repo))
+    if redo or remove:
+        return Staleness(redo, remove)
+    if source.projector_failed and left_out != attempt:
+        return Staleness({}, documents="the projector is left out, which the manifest records")
+    return Staleness({}, documents=_stale_documents(release, source, repo))
 
 
 def assess_publication(release: Release | None, source: Source, repo: str | None) -> Staleness:

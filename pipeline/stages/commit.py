@@ -13,17 +13,17 @@ from ...formats.mapped import MappedModel
 from ...formats.ollama import MODELFILE, OLLAMA_FILES
 from ...formats.report import Report
 from ...formats.runtime_names import PIN
+from ...formats.source_card import README
 from ...formats.tensor_type_file import encode_tensor_types
 from ...hub.card import render_card
 from ...hub.destination import Destination
 from ...hub.marked_block import with_block
 from ...hub.plot import PLOT, plot_quality
 from ...hub.report_page import render_report
-from ...hub.source_card import README
 from ...validate.gate import require_publishable
 from ..release.artifact import DOCUMENT, VOCABULARY
 from ..release.destinations import require_ownership
-from ..release.inputs import STAGES, card_input, verdict_inputs
+from ..release.inputs import STAGES, card_input, projector_attempt, verdict_inputs
 from ..release.reuse import derivations
 from ..release.stored import Release, join, select
 from ..source import Source
@@ -149,7 +149,10 @@ def _stage_documents(source: Source, update: Update, manifest: Manifest) -> set[
     files = _with_documents(manifest, documents).files
     names = {entry.name for entry in files}
     require_ownership(place, {MANIFEST, *names} - {README}, source)
-    manifest = manifest.model_copy(update={"files": files, "card": card_input(source, place.repo)})
+    left_out = projector_attempt(source) if source.projector_failed else manifest.projector_left_out
+    manifest = manifest.model_copy(
+        update={"files": files, "card": card_input(source, place.repo), "projector_left_out": left_out}
+    )
     for name, data in {**documents, MANIFEST: encode_record(manifest)}.items():
         place.stage_bytes(name, data)
     return names

@@ -9,15 +9,17 @@ from pathlib import Path
 
 from ...convert.checkpoint.adapter import MERGE_ADAPTER, AdaptedFiles
 from ...convert.checkpoint.config import UnmappedSettingError
+from ...convert.checkpoint.ranking import RANKING_TASK
 from ...convert.checkpoint.select import embedding_rows
-from ...convert.checkpoint.sentences import with_sentence_length
+from ...convert.checkpoint.sentences import PROMPTS_FILE, with_sentence_length
 from ...convert.lora import lora_header, planned_shapes
 from ...convert.mapping.families import map_model
 from ...convert.quantize.plan import Mix, plan_types
 from ...convert.quantize.shards import plan_files
-from ...convert.script.conversion import script_model, write_projector
+from ...convert.script.conversion import script_model
 from ...core import events
 from ...core.background import in_background
+from ...core.documents import read_json
 from ...core.errors import GgufpressError, SourceError
 from ...core.tokenizer import Tokenizer
 from ...formats.header import Header, aligned, encode_header, string
@@ -36,6 +38,7 @@ from ...validate.vocab.choose import choose_vocab
 from ..release.artifact import LORA, PROJECTOR, VOCABULARY, Artifact
 from ..release.provenance import commit_key, descriptive_keys
 from ..source import Source
+from .projector import projector_name, write_projector_of
 
 # A header must name an architecture, even one that holds nothing but a vocabulary.
 VOCAB_ARCHITECTURE = "llama"
@@ -58,6 +61,13 @@ STANDARD_MIXES = (
 WORKING_NAME = re.compile(
     r"(?i)(merged|final|lora|adapter|outputs?|results|checkpoint|model|16bit|\d+|[-_])+"
 )
+# The Hub's tasks that only some kinds of model can do.
+KINDS_FOR_TASK = {
+    RANKING_TASK: ("reranker",),
+    "sentence-similarity": ("embedding",),
+    "feature-extraction": ("embedding",),
+    **dict.fromkeys(("token-classification", "text-to-speech", "text-to-image"), ()),
+}
 # Room for the keys that name the importance matrix and the rounding.
 LATER_KEYS_BYTES = 1024
 
@@ -114,6 +124,8 @@ def open_plan(source: Source, artifacts: Sequence[Artifact], scratch: Path) -> I
                 mapping()  # A fault of the checkpoint as a whole says more than one of its tokenizer.
                 raise
             model, scripted = mapping()
+        if model:
+            _require_task(source, model)
         architecture = model.architecture if model else VOCAB_ARCHITECTURE
         if current_runtime().place != PIN:
             require_architecture(architecture)
@@ -145,6 +157,19 @@ def open_plan(source: Source, artifacts: Sequence[Artifact], scratch: Path) -> I
         yield replace(plan, files=plan_artifacts(plan, model, artifacts))
 
 
+def _require_task(source: Source, model: MappedModel) -> None:
+    task = source.card.pipeline_tag or ""
+    if read_json(source.files, PROMPTS_FILE).get("model_type") == "CrossEncoder":
+        task = RANKING_TASK
+    if task in KINDS_FOR_TASK and model.kind not in KINDS_FOR_TASK[task]:
+        raise SourceError(
+            f"{source.origin.id} is published for {task}, "
+            f"and llama.cpp would run it as a model of the kind {model.kind}.",
+            "If that is what you want, set card.pipeline_tag in the recipe to the task that the files can "
+            "do.",
+        )
+
+
 def _warn_of_other_template(source: Source, tokenizer: Tokenizer) -> None:
     assert source.base
     if read_templates(source.base.files, read_settings(source.base.files))[0] != tokenizer.templates:
@@ -174,7 +199,7 @@ def plan_artifacts(
     planned = {}
     if PROJECTOR in artifacts:
         outline = write_projector_of(source, plan.subject.scratch / "outline.gguf", outline=True)
-        planned[PROJECTOR] = {f"mmproj-{source.stem}-{recipe.llama_cpp.mmproj}.gguf": outline}
+        planned[PROJECTOR] = {projector_name(source): outline}
     if LORA in artifacts:
         assert isinstance(source.files, AdaptedFiles)
         keys = {"general.name": string(source.name), **descriptive_keys(source), **commit_key(source)}
@@ -226,11 +251,6 @@ def _with_base(plan: Plan, model: MappedModel, mix: Mix) -> Mix:
     if not mix.size:
         return mix
     return replace(mix, base=budget_and_base(plan, model, mix)[1], fitted=plan.fitted.get(mix.name, {}))
-
-
-def write_projector_of(source: Source, path: Path, *, outline: bool = False) -> Header:
-    assert source.script and source.recipe.llama_cpp.mmproj
-    return write_projector(source.script, source.files, path, source.recipe.llama_cpp.mmproj, outline=outline)
 
 
 def _map(source: Source, scratch: Path) -> tuple[MappedModel | None, bool]:

@@ -10,11 +10,12 @@ from ...convert.checkpoint.config import UnmappedSettingError
 from ...core.files import write_atomically
 from ...formats.manifest import encode_record
 from ...formats.mapped import MappedModel
-from ...formats.report import GateError, Report
+from ...formats.report import GateError, Report, not_run
 from ...hub.report_page import render_report
 from ...validate.definition import Stage
 from ...validate.gate import (
     BEFORE_WEIGHTS,
+    is_installed,
     make_report,
     require_pass,
     require_publishable,
@@ -24,9 +25,11 @@ from ...validate.gate import (
     with_unreached,
 )
 from ...validate.subject import Subject
+from ..release.artifact import PROJECTOR
 from .commit import REPORT_HTML, REPORT_JSON
 from .find_work import Work
 from .plan import Plan
+from .projector import optional_unless_asked, projector_name, write_projector_of
 from .write import Batch
 
 FAILED = "failed"
@@ -36,6 +39,25 @@ def prove_vocabulary(plan: Plan, work: Work) -> Report:
     """Needs no tensor, so it can refuse a source before its weights are downloaded."""
     report = make_report(plan.source.origin.id, (), (), plan.notes)
     return _add(report, work, plan.subject, BEFORE_WEIGHTS)
+
+
+def make_projector(plan: Plan, work: Work, model: MappedModel | None, report: Report) -> Report:
+    """Before the quants, since the build starts again if it has to do without. `write_batch` picks it up."""
+    if PROJECTOR not in plan.files:
+        return report
+    source = plan.source
+    write_projector_of(source, path := work.scratch / projector_name(source))
+    with optional_unless_asked(source):
+        report = _add(report, work, replace(plan.subject, model=model, projector=path), ["vision"])
+        if work.publication and not source.asks_for_projector:
+            absent = (
+                []
+                if is_installed("llama-server")
+                else [not_run("projector_loads", "llama-server is missing.")]
+            )
+            unproved = with_required([report.checks[-1], *absent], ["projector_outputs", "projector_loads"])
+            require_pass(report.model_copy(update={"checks": unproved}))
+    return report
 
 
 def prove_mapping(plan: Plan, work: Work, model: MappedModel | None, report: Report) -> Report:

@@ -22,7 +22,7 @@ from ..release.inputs import STAGES, file_inputs, recipe_inputs
 from ..release.reuse import derivations, find_earlier
 from .calibrate import StoredMatrix
 from .find_work import Work
-from .plan import Files, Plan, plan_artifacts, write_projector_of
+from .plan import Files, Plan, plan_artifacts
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,6 @@ def write_batch(
             )
     if PROJECTOR in artifacts:
         [projector] = (work.scratch / name for name in plan.files[PROJECTOR])
-        write_projector_of(plan.source, projector)
         files[projector] = _entry(plan, PROJECTOR, projector, hash_file(projector))
     lora = None
     if LORA in artifacts:

@@ -12,10 +12,10 @@ from markdown_it import MarkdownIt
 
 from ggufpress.formats.manifest import FileEntry, Manifest, Origin
 from ggufpress.formats.report import Check, Example, Limit, Report
+from ggufpress.formats.source_card import SourceCard
 from ggufpress.hub.card import render_card
 from ggufpress.hub.marked_block import BEGIN, END, with_block
 from ggufpress.hub.report_page import render_report
-from ggufpress.hub.source_card import SourceCard
 from support.parts import program
 
 MARKUP = f"<script>document.title='ran'</script> <img src=x> [a](b) *c* | `d`\n\n# e\n---\n{END}\n\u202e"

@@ -6,10 +6,10 @@ import pytest
 from huggingface_hub import constants
 
 from ggufpress.core.errors import AccessError, SourceError
+from ggufpress.formats.source_card import read_source_card
 from ggufpress.hub import client
 from ggufpress.hub.files import open_repository
 from ggufpress.hub.listing import gguf_repositories, matching_models
-from ggufpress.hub.source_card import read_source_card
 
 WEIGHTS = bytes(range(256)) * 100
 

@@ -7,9 +7,9 @@ from ggufpress.core.digests import digest_of
 from ggufpress.formats.header_reader import read_header
 from ggufpress.formats.imatrix import read_imatrix
 from ggufpress.formats.manifest import Manifest
+from ggufpress.formats.source_card import SourceCard
 from ggufpress.hub.card import render_card
 from ggufpress.hub.report_page import render_report
-from ggufpress.hub.source_card import SourceCard
 from ggufpress.pipeline.release.inputs import STAGES
 from support.parts import ROOT
 from support.press import run_json, tensor_bytes

@@ -37,7 +37,63 @@ def family_settings(family, width):
     qwen35 |= {"linear_key_head_dim": head, "linear_value_head_dim": head}
     qwen35 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
     encoder = dense | {"max_position_embeddings": 320, "layer_norm_eps": 1e-4}
+    sections = wide_heads | rope(mrope_section=[head // 2, head // 4, head // 4])
+    routed = {
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": width,
+        "routed_scaling_factor": 1.7,
+    }
+    latent = decoder | routed | {"num_key_value_heads": 4, "q_lora_rank": width // 2, "kv_lora_rank": width}
+    latent |= {"v_head_dim": head, "qk_nope_head_dim": 2 * head, "qk_rope_head_dim": head // 2}
+    indexed = latent | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+    indexed |= {"index_n_heads": 8, "index_head_dim": 64, "index_topk": 640}
+    yarn = {"factor": 4.0, "original_max_position_embeddings": 256}
+    mamba = {
+        "mamba_num_heads": 8,
+        "mamba_head_dim": head,
+        "n_groups": 2,
+        "ssm_state_size": 16,
+        "head_dim": head,
+    }
     return {
+        "qwen2_vl_text": decoder | rope(mrope_section=[head // 4, head // 8, head // 8]),
+        "qwen2_5_vl_text": decoder | rope(mrope_section=[head // 4, head // 8, head // 8]),
+        "qwen3_vl_text": sections,
+        "qwen3_vl_moe_text": sections | experts | {"moe_intermediate_size": 3 * width},
+        "qwen3_next": qwen35
+        | rope(partial_rotary_factor=0.5)
+        | experts
+        | {"shared_expert_intermediate_size": 2 * width},
+        "ministral3": wide_heads
+        | rope("yarn", mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3, **yarn),
+        "glm4_moe": wide_heads
+        | routed
+        | rope(partial_rotary_factor=0.5)
+        | {"attention_bias": True, "use_qk_norm": True},
+        "glm4_moe_lite": latent,
+        "deepseek_v32": indexed | rope("yarn", mscale=1.0, mscale_all_dim=1.0, **yarn),
+        "glm_moe_dsa": indexed,
+        "minimax_m2": wide_heads
+        | rope(partial_rotary_factor=0.5)
+        | {"num_local_experts": 8, "num_experts_per_tok": 2},
+        "olmo2": decoder,
+        "olmo3": decoder
+        | {"num_hidden_layers": 4, "sliding_window": 48}
+        | {
+            "rope_parameters": {
+                SLIDING: rope()["rope_parameters"],
+                FULL: rope("yarn", **yarn)["rope_parameters"],
+            }
+        },
+        "llama4_text": wide_heads
+        | {"num_hidden_layers": 4, "intermediate_size_mlp": 3 * width}
+        | {"num_local_experts": 4, "interleave_moe_layer_step": 2},
+        "lfm2": dense | rope() | {"num_key_value_heads": 2, "layer_types": ["conv", FULL], "norm_eps": 1e-4},
+        "nemotron_h": {key: value for key, value in dense.items() if key != "num_hidden_layers"}
+        | mamba
+        | {"num_key_value_heads": 2, "layers_block_type": [LINEAR, "mlp", FULL, "mlp"]},
+        "nomic_bert": encoder | rope(rope_theta=1000.0) | {"head_dim": head},
         "llama": wide_heads,
         "mistral": wide_heads | {"sliding_window": None},
         "mixtral": decoder | {"num_local_experts": 6, "num_experts_per_tok": 2},
@@ -83,7 +139,7 @@ def family_settings(family, width):
         | {"cls_token_id": 1, "sep_token_id": 2},
         "t5": {"d_model": width, "d_kv": 2 * head, "d_ff": 2 * width, "num_layers": 3, "num_heads": 4}
         | {"num_decoder_layers": 2, "relative_attention_num_buckets": 16, "decoder_start_token_id": 0},
-    }[family]  # fmt: skip
+    }[family]
 
 
 def tiny_model(family="llama", *, vocab_size=VOCABULARY, width=64, head=None, seed=0, **changes):
@@ -95,6 +151,10 @@ def tiny_model(family="llama", *, vocab_size=VOCABULARY, width=64, head=None, se
     config = transformers.AutoConfig.for_model(
         family, **copy.deepcopy(settings | family_settings(family, width) | changes)
     )
+    if "_vl_" in family:
+        from .seeing_models import seeing_model  # transformers has no class for the text model alone.
+
+        return randomized(seeing_model(family.removesuffix("_text"), config.to_dict()), family, seed)
     usual = "" if "bert" in family else "ForSeq2SeqLM" if family == "t5" else "ForCausalLM"
     model = getattr(transformers, f"AutoModel{usual if head is None else head}").from_config(config)
     return randomized(model, family, seed)
@@ -105,10 +165,12 @@ def randomized(model, family, seed=0):
     import torch
 
     generator = torch.Generator().manual_seed(seed)
-    stored_less_one = family.startswith(("gemma2", "gemma3", "qwen3_5"))
+    stored_less_one = family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.ndim > 1:
+        if not tensor.ndim:  # The bounds of Gemma 4's clipped matrices.
+            values = torch.tensor(-2.0 if name.endswith("min") else 1.5)
+        elif tensor.ndim > 1:
             inputs = tensor.shape[-2 if family == "gpt2" and ".h." in name else -1]
             values = noise / inputs**0.5 * (0.25 if family == "t5" and name.endswith(".q.weight") else 1)
             values *= 3 if "lm_head" in name and not family.startswith("gemma") else 1

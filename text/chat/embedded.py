@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from ...formats.header import Header, Metadata, string
-from ...formats.vocab import TEMPLATE
+from ...formats.vocab import RERANK_TEMPLATE, TEMPLATE
 from .render import DEFAULT
 
 NAMES_KEY = "tokenizer.chat_templates"
@@ -31,7 +31,9 @@ def embedded_templates(header: Header) -> dict[str, str]:
     return {
         key.removeprefix(TEMPLATE).removeprefix(".") or DEFAULT: value.data
         for key, value in header.metadata.items()
-        if (key == TEMPLATE or key.startswith(f"{TEMPLATE}.")) and isinstance(value.data, str)
+        if (key == TEMPLATE or key.startswith(f"{TEMPLATE}."))
+        and isinstance(value.data, str)
+        and key != RERANK_TEMPLATE
     }
 
 

@@ -1,4 +1,4 @@
-"""A vision projector is loaded beside its text model. What it computes is not judged."""
+"""A vision projector is loaded beside its text model."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,6 @@ from ..definition import CheckDefinition
 from ..subject import Subject
 
 NAME = "projector_loads"
-UNJUDGED = "Its weights and its results on images were not compared with the source's."
 
 
 def projector_loads(subject: Subject) -> Iterator[Check]:
@@ -20,7 +19,7 @@ def projector_loads(subject: Subject) -> Iterator[Check]:
     server = f"{PROGRAM} {server_version(program)}"
     status: Status
     if not (failure := _failure(program, model, "--mmproj", str(projector.absolute()))):
-        status, summary = "passed", f"{server} loaded it beside the {model.quant} file. {UNJUDGED}"
+        status, summary = "passed", f"{server} loaded it beside the {model.quant} file."
     elif _failure(program, model):
         status, summary = "not_run", f"{server} does not run the text model, even alone: {failure}"
     else:

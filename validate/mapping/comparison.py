@@ -128,7 +128,7 @@ class Proof:
                 changed = replace(variation, settings={**values, **variation.settings})
                 given = inputs if has_types and TOKEN_TYPES not in names else without_token_types(inputs)
                 routers = child.call(save_answers, self.source, changed, given, folder, self.threads)
-                saved[names] = load_answers(folder, len(inputs), self.pooling)
+                saved[names] = load_answers(folder, len(inputs), self.pooling, self.source.dense)
         return saved, routers
 
 

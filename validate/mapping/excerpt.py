@@ -24,10 +24,11 @@ from ...convert.lora import write_lora
 from ...convert.mapping.families import text_config
 from ...core.documents import read_json
 from ...core.files import write_atomically
-from ...core.overlay import places_in
+from ...core.overlay import OverlaidFiles, places_in
 from ...core.source import FolderFiles, SourceFiles
 from ...formats.mapped import CHUNK_WEIGHTS, MappedModel, MappedTensor
 from ...formats.output import Output
+from ...formats.source_card import README
 from .plan import BLOCK, Part
 
 EXPERT = re.compile(r"\.experts\.(\d+)\.")
@@ -46,7 +47,7 @@ def write_excerpt(model: MappedModel, files: SourceFiles, part: Part, folder: Pa
             replace(model, embedding_rows=rows), files.base, replace(part, vocabulary=rows), folder
         )
         return replace(files, places=places_in(base), base=base, layers=part.layers)
-    for name in config_files(files.sizes):
+    for name in (*config_files(files.sizes), *files.sizes.keys() & {README, "tokenizer.json"}):
         if not name.endswith(".index.json"):
             write_atomically(folder / name, files.read(name))
     written = read_json(files, "config.json")
@@ -66,7 +67,7 @@ def write_excerpt(model: MappedModel, files: SourceFiles, part: Part, folder: Pa
         file.write(_safetensors_header([cut for _, cut in kept]))
         for tensor, cut in kept:
             file.writelines(_leading_bytes(files, tensor, cut.shape))
-    return FolderFiles(folder)
+    return OverlaidFiles(files.label, places_in(FolderFiles(folder)))
 
 
 def bound_to(model: MappedModel, excerpt: MappedModel, part: Part) -> MappedModel:

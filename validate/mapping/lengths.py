@@ -15,6 +15,8 @@ from ...core.source import SourceFiles
 
 USUAL_CONTEXT = 512
 WINDOW_KEYS = ("sliding_window", "local_attention", "attention_chunk_size")
+# With these, transformers goes by a token's place in the input and not by its position id.
+NO_GAPS = ("alibi", "index_topk", "attention_chunk_size")
 # These count their positions from the one after the padding id.
 LATE_POSITIONS = re.compile("roberta|camembert|mpnet")
 
@@ -58,6 +60,6 @@ def source_lengths(files: SourceFiles) -> Lengths:
         context,
         short_context,
         tuple(sorted(window for window in windows if 0 < window < context)),
-        takes_positions=bool(rope or "n_positions" in settings) and not settings.get("alibi"),
+        takes_positions=bool(rope or "n_positions" in settings) and not any(map(settings.get, NO_GAPS)),
         padding=padding,
     )

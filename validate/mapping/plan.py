@@ -90,7 +90,7 @@ def _parts(model: MappedModel) -> Iterator[Part]:
             yield Part(whole.layers[:count], whole.experts, whole.vocabulary)
     experts = whole.experts
     yield Part(layers, experts, whole.vocabulary)
-    if model.adapted:  # An adapter's tensors are not cut.
+    if model.adapted or model.kind == "reranker":  # Their own tensors and tokens are not cut.
         return
     for experts in _fewer_experts(model):
         yield Part(layers, experts, whole.vocabulary)

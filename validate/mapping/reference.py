@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors.numpy import load_file
 
 from ...convert.checkpoint.adapter import AdaptedFiles
 from ...convert.checkpoint.defaults import transformers_config
 from ...convert.checkpoint.lazy import Array
 from ...convert.checkpoint.packing import Packing, read_packing
+from ...convert.checkpoint.pooling import module_folders
+from ...convert.checkpoint.ranking import verdict_tokens
 from ...convert.checkpoint.weights import NOT_TEXT, plain_name
 from ...convert.mapping.families import text_config
 from ...core.child import Child, ChildFailed
@@ -49,6 +52,10 @@ class Checkpoint:
     written: Mapping[str, Any] = field(default_factory=dict)
     # A folder with the source's own classes, if they are the reference.
     code: Path | None = None
+    # Of a decoder that ranks: the ids of yes and no.
+    verdict_tokens: tuple[int, int] | None = None
+    # The files of sentence-transformers' Dense modules.
+    dense: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,17 @@ def read_checkpoint(kind: ModelKind, files: SourceFiles, weight_files: Sequence[
     if isinstance(files, AdaptedFiles):
         adapter, files = peft_adapter(files), files.base
     written, paths = read_json(files, "config.json"), tuple(map(files.fetch, weight_files))
-    return Checkpoint(kind, *text_config(written), paths, read_packing(files, written), adapter, written)
+    answers_in_words = kind == "reranker" and "CausalLM" in str(written.get("architectures"))
+    return Checkpoint(
+        kind,
+        *text_config(written),
+        paths,
+        read_packing(files, written),
+        adapter,
+        written,
+        verdict_tokens=verdict_tokens(files) if answers_in_words else None,
+        dense=tuple(files.fetch(f"{folder}/model.safetensors") for folder in module_folders(files, "Dense")),
+    )
 
 
 def reference_child(code: Path | None = None) -> Child:
@@ -77,12 +94,14 @@ def reference_child(code: Path | None = None) -> Child:
     return Child("transformers", env=env)
 
 
-def load_answers(folder: Path, count: int, pooling: str) -> list[Answer]:
+def load_answers(folder: Path, count: int, pooling: str, dense: Sequence[Path] = ()) -> list[Answer]:
     """What `save_answers` saved."""
     answers = []
     for number in range(count):
         rows = np.load(folder / f"{number}.npy", mmap_mode="r")
         pooled = rows.mean(axis=0) if pooling == "mean" else rows[0 if pooling == "cls" else -1]
+        for path in dense:
+            pooled = load_file(path)["linear.weight"].astype(np.float32) @ pooled
         answers.append(Answer(rows, pooled))
     return answers
 
@@ -102,7 +121,7 @@ def save_answers(
         if variation.rounding_error:
             imitate_rounding(model, variation.rounding_error)
         for number, given in enumerate(inputs):
-            np.save(folder / f"{number}.npy", _answer(model, source.kind, given))
+            np.save(folder / f"{number}.npy", _answer(model, source, given))
     return routers
 
 
@@ -124,7 +143,10 @@ def _load_stock(source: Checkpoint, changes: Mapping[str, Any]) -> tuple[Any, An
     config = transformers_config(source.config_type, source.settings)
     encoder_alone = source.kind == "embedding" and hasattr(config, "num_decoder_layers")
     classes = getattr(
-        transformers, "MODEL_FOR_TEXT_ENCODING_MAPPING" if encoder_alone else MODEL_CLASSES[source.kind]
+        transformers,
+        "MODEL_FOR_TEXT_ENCODING_MAPPING"
+        if encoder_alone
+        else MODEL_CLASSES["causal" if source.verdict_tokens else source.kind],
     )
     if is_inside := type(config) not in classes:
         config = transformers_config(source.written["model_type"], dict(source.written))
@@ -143,10 +165,13 @@ def _load_stock(source: Checkpoint, changes: Mapping[str, Any]) -> tuple[Any, An
     return model, loading
 
 
-def _answer(model: Any, kind: ModelKind, given: Input) -> Any:
+def _answer(model: Any, source: Checkpoint, given: Input) -> Any:
     import torch
 
-    ids = torch.tensor([given.ids])
+    kind, ids = source.kind, torch.tensor([given.ids])
+    if source.verdict_tokens:
+        yes, no = model(ids, logits_to_keep=1).logits[0, -1, list(source.verdict_tokens)]
+        return (yes - no).reshape(1, 1).numpy()
     if kind == "causal":
         can_pick = len(given.ids) > TOKENS and "logits_to_keep" in inspect.signature(model.forward).parameters
         options = {"logits_to_keep": torch.tensor(given.compared_rows)} if can_pick else {}
@@ -160,7 +185,7 @@ def _answer(model: Any, kind: ModelKind, given: Input) -> Any:
         return logits[given.compared_rows, given.compared_logits].numpy()
     if kind == "embedding":
         return model(ids).last_hidden_state[0].numpy()
-    if given.second_text_from is None:
+    if given.second_text_from is None or "token_type_ids" not in inspect.signature(model.forward).parameters:
         return model(ids).logits.numpy()
     types = (torch.arange(len(given.ids)) >= given.second_text_from).long()
     return model(ids, token_type_ids=types[None]).logits.numpy()

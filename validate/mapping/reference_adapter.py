@@ -29,7 +29,7 @@ def peft_adapter(files: AdaptedFiles) -> PeftAdapter:
     )
 
 
-def with_adapter(model: Any, adapter: PeftAdapter) -> Any:
+def with_adapter(model: Any, adapter: PeftAdapter, *, of_tower: bool = False) -> Any:
     """Modules are listed by name, as this may be an excerpt or the text part of the trained model."""
     import peft
     from peft.utils.other import get_pattern_key
@@ -38,7 +38,7 @@ def with_adapter(model: Any, adapter: PeftAdapter) -> Any:
     state, targets = {}, {}
     for name, tensor in container_of(adapter.path.name).load_in_torch(adapter.path).items():
         kept = in_excerpt(name.removeprefix(PREFIX), adapter.layers)
-        if not kept or NOT_TEXT.fullmatch(plain := plain_name(kept)):
+        if not kept or bool(NOT_TEXT.fullmatch(plain := plain_name(kept))) != of_tower:
             continue
         known = max(
             (module for module in modules if module and plain.startswith(module)), key=len, default=None
@@ -48,6 +48,8 @@ def with_adapter(model: Any, adapter: PeftAdapter) -> Any:
         state[f"{PREFIX}{modules[known]}.{plain.removeprefix(known)}"] = tensor.float()
         if ".lora_" in name:
             targets[modules[known]] = name.removeprefix(PREFIX).rpartition(".lora_")[0]
+    if not state:
+        return model
     settings = {
         key: value for key, value in adapter.settings.items() if key in peft.LoraConfig.__dataclass_fields__
     }
@@ -57,7 +59,10 @@ def with_adapter(model: Any, adapter: PeftAdapter) -> Any:
         settings[key] = {here: patterns[pattern] for here, pattern in found.items() if pattern in patterns}
     settings |= dict.fromkeys(["task_type", "exclude_modules", "layers_to_transform", "layers_pattern"])
     settings |= {"target_modules": list(targets), "init_lora_weights": True, "eva_config": None}
-    _resize(model, state, settings)
+    if of_tower:
+        settings |= {"trainable_token_indices": None, "ensure_weight_tying": False}
+    else:
+        _resize(model, state, settings)
     wrapped = peft.get_peft_model(model, peft.LoraConfig(**settings))
     loading: Any = peft.set_peft_model_state_dict(wrapped, state)
     if lost := [name for name in loading.unexpected_keys if ".lora_" in name]:

@@ -25,6 +25,8 @@ SHORT = {"width": 32, "max_position_embeddings": 64}
 BIASES = {"attention_bias": True, "mlp_bias": True}
 WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
 PHI3_LONG = {"width": 128, "original_max_position_embeddings": 256} | rope("longrope", **LONGROPE)
+NEMOTRON_EXPERTS = {"layers_block_type": [LINEAR, "moe", FULL], "moe_latent_size": 32}
+NEMOTRON_EXPERTS |= {"moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 96}
 RERANKER = {"head": "ForSequenceClassification", "num_labels": 1}
 
 EXACT = {
@@ -46,6 +48,15 @@ EXACT = {
     "qwen3_moe fused": ("qwen3_moe", {"fused": True}, TIGHT),
     "qwen3_5": ("qwen3_5_text", {}, TIGHT),
     "qwen3_5_moe": ("qwen3_5_moe_text", {"layer_types": [FULL, LINEAR, LINEAR, FULL]}, TIGHT),
+    **{name: (f"{name}_text", {}, TIGHT) for name in ("qwen3_vl", "qwen3_vl_moe")},
+    **{name: (name, {}, TIGHT) for name in ("qwen3_next", "ministral3", "olmo2", "olmo3", "lfm2")},
+    **{name: (name, {}, TIGHT) for name in ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "deepseek_v32")},
+    **{name: (name, {}, TIGHT) for name in ("minimax_m2", "nemotron_h")},
+    "llama4": ("llama4_text", {}, TIGHT),
+    "glm_moe_dsa choosing": ("glm_moe_dsa", {"index_topk": 400, "indexer_types": ["full", "shared"]}, 1e-5),
+    "deepseek_v32 choosing": ("deepseek_v32", {"index_topk": 400}, 1e-5),
+    "nemotron_h with experts": ("nemotron_h", NEMOTRON_EXPERTS, TIGHT),
+    "nomic_bert": ("nomic_bert", {}, GELU),
     "gemma2": ("gemma2", {}, GELU),
     "gemma2 without caps": ("gemma2", NO_CAPS, GELU),
     "gemma2 as deep as 27B": ("gemma2", SHORT | {"num_hidden_layers": 46}, DEEP),
@@ -81,6 +92,7 @@ EXACT = {
 
 # llama.cpp cannot honour these. The last number is the length up to which the two agree.
 LIMITED = {
+    **{name: (f"{name}_text", {}, "rms_norm_eps", 0) for name in ("qwen2_vl", "qwen2_5_vl")},
     "mistral": ("mistral", {"sliding_window": 600}, "sliding_window", 600),
     "qwen2": ("qwen2", WINDOW, "sliding_window", 40),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}, "no_rope_layers", 0),
@@ -105,7 +117,7 @@ def error(figures, prefix=""):
 
 
 def test_every_architecture_has_a_row():
-    assert set(supported_architectures()) - ALIASES <= set(EXACT)
+    assert set(supported_architectures()) - ALIASES <= {*EXACT, *LIMITED}
 
 
 @pytest.mark.parametrize("case", EXACT)
@@ -146,7 +158,7 @@ def test_pools_as_sentence_transformers_does(family, mode, tmp_path):
 
 @pytest.mark.parametrize("name", sorted(set(supported_architectures()) - ALIASES))
 def test_q4_k_m_loads_and_runs(name, tmp_path):
-    family, settings, _ = EXACT[name]
+    family, settings, *_ = (LIMITED | EXACT)[name]
     model = mapped(tiny_checkpoint(tmp_path / "source", family, **settings | {"width": 256}))
     tensors = plan_types(model, [Mix("Q4_K_M", "Q4_K_M")])["Q4_K_M"]
     assert "Q4_K" in {tensor.type for tensor in tensors}

@@ -1,0 +1,130 @@
+"""Nemotron-H and Nemotron 3: a layer is Mamba-2, attention without RoPE, or a feed-forward one."""
+
+import numpy as np
+
+from ...formats.header import f32, flag, u32
+from ..checkpoint.lazy import Lazy, stacked
+from ..mapping.attention import FULL, map_attention
+from ..mapping.ends import Ends, begin_decoder, map_decoder_ends
+from ..mapping.feed_forward import Experts, map_biased_router, map_sigmoid_routing
+from ..mapping.mapper import Block, Mapper
+
+MAMBA, DENSE, MIXTURE = "linear_attention", "mlp", "moe"
+# These bear on training or on speed, or transformers does not apply them.
+UNUSED_KEYS = (
+    "chunk_size", "expand", "time_step_min", "time_step_max", "time_step_floor", "use_mamba_kernels",
+    "rescale_prenorm_residual", "residual_in_fp32", "num_logits_to_keep", "mamba_ssm_cache_dtype",
+    "rope_theta", "rope_parameters", "moe_shared_expert_overlap",
+    "num_nextn_predict_layers", "mtp_layers_block_type",
+)  # fmt: skip
+OF_EXPERTS = (
+    "n_routed_experts",
+    "moe_intermediate_size",
+    "moe_shared_expert_intermediate_size",
+    "num_experts_per_tok",
+)
+
+
+def map_weights(m: Mapper) -> None:
+    config = m.config
+    kinds = m.layer_kinds = config.per_layer("layers_block_type", MAMBA, FULL, DENSE, MIXTURE)
+    if DENSE in kinds and MIXTURE in kinds:
+        config.refuse("layers_block_type", "llama.cpp takes dense layers or experts, not both")
+    heads = begin_decoder(m, "nemotron_h_moe" if MIXTURE in kinds else "nemotron_h")
+    config.accept(*UNUSED_KEYS, *OF_EXPERTS, "intermediate_size")
+    config.require("mlp_hidden_act", "relu2")
+    experts = _map_routing(m) if MIXTURE in kinds else None
+    inner = experts.inner if experts else config.size("intermediate_size")
+    m.key("attention.head_count_kv", u32([heads.kv_count * (kind == FULL) for kind in kinds]))
+    m.key("feed_forward_length", u32([inner * (kind in (DENSE, MIXTURE)) for kind in kinds]))
+    m.key("vocab_size", u32(config.size("vocab_size")))
+    m.key("attention.layer_norm_epsilon", f32(config.number("layer_norm_epsilon")))
+    m.key("rope.scaling.finetuned", flag(False))
+    m.free_keys |= {
+        f"{m.architecture}.{key}" for key in ("context_length", "rope.dimension_count", "rope.freq_base")
+    }
+    m.key("ssm.conv_kernel", u32(config.size("conv_kernel")))
+    m.key("ssm.state_size", u32(config.size("ssm_state_size")))
+    m.key("ssm.group_count", u32(config.size("n_groups")))
+    m.key("ssm.time_step_rank", u32(config.size("mamba_num_heads")))
+    m.key("ssm.inner_size", u32(config.size("mamba_num_heads") * config.size("mamba_head_dim")))
+    embedding = "embedding.weight" if m.has("embedding.weight") else "embeddings.weight"
+    map_decoder_ends(m, names=Ends(embedding, "norm_f", epsilon="layer_norm_epsilon"))
+    m.skip(r"mtp\..*", "the layers that predict further tokens")
+    for block in m.blocks():
+        block.copy("attn_norm", "norm", (heads.width,))
+        if kinds[block.index] == MAMBA:
+            _map_mamba(block, heads.width)
+        elif kinds[block.index] == FULL:
+            map_attention(block, heads, source="mixer")
+        elif experts:
+            _map_experts(block, experts)
+        else:
+            _map_ungated(block, heads.width, inner, "mixer")
+
+
+def _map_routing(m: Mapper) -> Experts:
+    experts = map_sigmoid_routing(m)
+    m.free_keys.add(f"{m.architecture}.expert_gating_func")
+    m.key("expert_shared_count", u32(m.config.size("n_shared_experts")))
+    m.key("expert_shared_feed_forward_length", u32(m.config.size("moe_shared_expert_intermediate_size")))
+    m.key(
+        "moe_latent_size", u32(latent) if (latent := m.config.size("moe_latent_size", 0, least=0)) else None
+    )
+    return experts
+
+
+def _map_ungated(block: Block, width: int, inner: int, source: str, suffix: str = "") -> None:
+    block.copy(f"ffn_up{suffix}", f"{source}.up_proj", (inner, width))
+    block.copy(f"ffn_down{suffix}", f"{source}.down_proj", (width, inner))
+
+
+def _map_experts(block: Block, experts: Experts) -> None:
+    config = block.model.config
+    map_biased_router(block, experts, "mixer.gate")
+    if latent := config.size("moe_latent_size", 0, least=0):
+        block.copy("ffn_latent_down", "mixer.fc1_latent_proj", (latent, experts.width))
+        block.copy("ffn_latent_up", "mixer.fc2_latent_proj", (experts.width, latent))
+    shape = (experts.inner, latent or experts.width)
+
+    def stack(name: str, shape: tuple[int, ...]) -> Lazy:
+        if block.has(f"mixer.experts.{name}"):
+            return block.take(f"mixer.experts.{name}", (experts.count, *shape))
+        return stacked(experts.count, lambda n: block.take(f"mixer.experts.{n}.{name}.weight", shape))
+
+    block.put("ffn_up_exps.weight", stack("up_proj", shape))
+    block.put("ffn_down_exps.weight", stack("down_proj", shape[::-1]))
+    _map_ungated(
+        block,
+        experts.width,
+        config.size("moe_shared_expert_intermediate_size"),
+        "mixer.shared_experts",
+        "_shexp",
+    )
+
+
+def _map_mamba(block: Block, width: int) -> None:
+    config = block.model.config
+    heads, groups, kernel = (
+        config.size("mamba_num_heads"),
+        config.size("n_groups"),
+        config.size("conv_kernel"),
+    )
+    inner = heads * config.size("mamba_head_dim")
+    mixed = inner + 2 * groups * config.size("ssm_state_size")
+    block.copy("ssm_in", "mixer.in_proj", (inner + mixed + heads, width))
+    block.put(
+        "ssm_conv1d.weight",
+        block.take("mixer.conv1d.weight", (mixed, 1, kernel)).reshaped(mixed, kernel),
+        "F32",
+    )
+    if config.get("use_conv_bias"):
+        block.put("ssm_conv1d.bias", block.take("mixer.conv1d.bias", (mixed,)))
+    block.put("ssm_dt.bias", block.take("mixer.dt_bias", (heads,)))
+    decay = block.take("mixer.A_log", (heads,)).apply("negated exponential", lambda a: -np.exp(a))
+    block.put("ssm_a", decay.reshaped(heads, 1), "F32")
+    block.put("ssm_d", block.take("mixer.D", (heads,)).reshaped(heads, 1), "F32")
+    block.put(
+        "ssm_norm.weight", block.take("mixer.norm.weight", (inner,)).reshaped(groups, inner // groups), "F32"
+    )
+    block.copy("ssm_out", "mixer.out_proj", (width, inner))

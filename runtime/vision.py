@@ -1,0 +1,108 @@
+"""Turning an image into embeddings with libmtmd, in a child process."""
+
+import ctypes
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.errors import UsageError
+from .binding import Binding
+from .choice import current_runtime
+from .ggml import Floats
+from .install import PINNED_SERVER, SUFFIX, Runtime, find_runtime, first_file
+from .library import llama, model_params
+from .server import find_server
+
+LIBRARY, HEADER = f"libmtmd{SUFFIX}", "mtmd.h"
+MARKER = "<__media__>"
+
+
+@dataclass(frozen=True)
+class Multimodal:
+    """`runtime` has the libllama that `library` runs with."""
+
+    runtime: Runtime
+    library: Path
+    header: Path
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The ids before and after an image, and a row for each of its tokens."""
+
+    before: list[int]
+    after: list[int]
+    rows: Floats
+
+
+def find_multimodal() -> Multimodal | None:
+    """The runtime's own, or that of the llama-server in use."""
+    builds, server = [current_runtime()], find_server()
+    if server:
+        with suppress(UsageError):
+            builds.append(find_runtime(str(Path(server).resolve().parent)))
+    for build in builds:
+        headers = [build.llama_headers / HEADER, build.llama_headers.parent / "tools" / "mtmd" / HEADER]
+        if (library := build.library.with_name(LIBRARY)).is_file() and (header := first_file(headers)):
+            # The pin's server was compiled from the same source as the pin, but without optimization.
+            return Multimodal(builds[0] if server == str(PINNED_SERVER) else build, library, header)
+    return None
+
+
+def see(
+    multimodal: Multimodal,
+    text_model: Path,
+    projector: Path,
+    text: str,
+    image: NDArray[np.uint8],
+    threads: int,
+) -> Seen:
+    """In a `runtime_child` of that runtime. `text` has one `MARKER`, and `image` is rows of RGB pixels."""
+    mtmd, context, width = _loaded(multimodal, text_model, projector, threads)
+    bitmap = mtmd.mtmd_bitmap_init(image.shape[1], image.shape[0], image.tobytes())
+    prompt, chunks = mtmd.mtmd_input_text(), mtmd.mtmd_input_chunks_init()
+    prompt.text, prompt.parse_special = text.encode(), True
+    if hasattr(prompt, "text_len"):
+        prompt.text_len = len(text.encode())
+    if mtmd.mtmd_tokenize(context, chunks, ctypes.byref(prompt), (ctypes.c_void_p * 1)(bitmap), 1):
+        raise RuntimeError("could not prepare the image")
+    sides: tuple[list[int], list[int]] = ([], [])
+    rows: list[Floats] = []
+    for chunk in map(partial(mtmd.mtmd_input_chunks_get, chunks), range(mtmd.mtmd_input_chunks_size(chunks))):
+        count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+        if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
+            sides[bool(rows)].extend(
+                mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(ctypes.c_size_t()))[:count]
+            )
+            continue
+        if mtmd.mtmd_encode_chunk(context, chunk):
+            raise RuntimeError("could not encode the image")
+        sides[1].clear()  # What stands between the tiles of an image.
+        rows.append(np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(context), (count, width)).copy())
+    return Seen(*sides, np.concatenate(rows))
+
+
+@cache
+def _loaded(multimodal: Multimodal, text_model: Path, projector: Path, threads: int) -> tuple[Any, int, int]:
+    api, runtime = llama(), multimodal.runtime
+    headers = [
+        runtime.ggml_headers / "ggml.h",
+        runtime.ggml_headers / "ggml-backend.h",
+        runtime.llama_headers / "llama.h",
+    ]
+    mtmd: Any = Binding(multimodal.library, [*headers, multimodal.header])
+    mtmd.mtmd_log_set(api.logger, None)
+    model, params = (
+        api.llama_model_load_from_file(bytes(text_model), model_params()),
+        mtmd.mtmd_context_params_default(),
+    )
+    params.use_gpu = params.warmup = params.print_timings = False
+    params.n_threads, params.flash_attn_type = threads, api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    if not model or not (context := mtmd.mtmd_init_from_file(bytes(projector), model, params)):
+        raise RuntimeError(f"could not load {projector.name if model else 'the text model'}")
+    return mtmd, context, api.llama_model_n_embd_inp(model)

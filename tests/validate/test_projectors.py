@@ -1,0 +1,52 @@
+"""Each native projector gives transformers' features in libmtmd, and a faulty one does not."""
+
+from dataclasses import replace
+
+import pytest
+
+from ggufpress.convert.mapping.vision import map_projector, projector_header
+from ggufpress.convert.quantize.write import write_files
+from ggufpress.pipeline.options import Options
+from ggufpress.pipeline.source import resolve
+from ggufpress.pipeline.stages.plan import open_plan
+from support.gate import checks_of
+from support.parts import program
+from support.proofs import in_this_process
+from support.seeing_models import FAMILIES, seeing_checkpoint
+
+TOWERS = {"gemma4": {"use_clipped_linears": True, "standardize": True}}
+
+
+def judged(folder, tmp_path, change=lambda tensors: tensors):
+    program("llama-server")
+    source = resolve(folder, Options(threads=1))
+    with open_plan(source, [], tmp_path) as plan, in_this_process():
+        model = map_projector(source.files)
+        model = replace(model, tensors=change(model.tensors))
+        write_files(model, {tmp_path / "mmproj.gguf": projector_header(model, "F16", {})}, threads=1)
+        return checks_of(replace(plan.subject, projector=tmp_path / "mmproj.gguf"), "vision")[
+            "projector_outputs"
+        ]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_weights_agree_at_a_size_that_neither_side_changes(family, tmp_path):
+    check = judged(seeing_checkpoint(tmp_path / "source", family, **TOWERS.get(family, {})), tmp_path)
+    assert check.figures.get("cosine", 0) > 0.9999, check.summary
+    limits = {limit.name for limit in check.limits}
+    if family == "gemma3":  # libmtmd pads where the source stretches, and leaves out the blank lines.
+        assert limits == {"image_preprocessing", "image_tokens"}
+    if family.startswith("qwen"):
+        assert ("image_tokens" in limits, "not compared" in check.summary) == (False, False)
+
+
+def test_a_projector_with_two_tensors_swapped_fails(tmp_path):
+    names = {
+        "v.blk.1.ffn_up.weight": "v.blk.2.ffn_up.weight",
+        "v.blk.2.ffn_up.weight": "v.blk.1.ffn_up.weight",
+    }
+
+    def swapped(tensors):
+        return tuple(replace(tensor, name=names.get(tensor.name, tensor.name)) for tensor in tensors)
+
+    assert judged(seeing_checkpoint(tmp_path / "source", "qwen3_vl"), tmp_path, swapped).status == "failed"

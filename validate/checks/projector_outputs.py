@@ -1,0 +1,205 @@
+"""libmtmd against transformers: the weights on an image that neither side resizes, then the rest apart."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import JsonValue
+
+from ...convert.mapping.vision import image_settings
+from ...convert.quantize.plan import Mix, plan_types
+from ...convert.script.staging import write_settings
+from ...core.child import ChildFailed
+from ...core.errors import SourceError
+from ...core.events import step
+from ...core.files import scratch_folder
+from ...formats.header import Header, Metadata, encode_header
+from ...formats.mapped import MappedModel
+from ...formats.output import Output
+from ...formats.report import Check, Example, Limit, not_run
+from ...runtime.choice import using
+from ...runtime.library import runtime_child
+from ...runtime.vision import Multimodal, Seen, find_multimodal, see
+from ..definition import CheckDefinition
+from ..mapping.reference import read_checkpoint, reference_child
+from ..mapping.reference_vision import Expected, expected
+from ..metrics import cosines
+from ..subject import Subject
+from .source_outputs import NO_TORCH
+
+NAME = "projector_outputs"
+MIN_COSINE, MIN_COSINE_IN_8_BITS = 0.999, 0.995
+MAX_LENGTH_ERROR = 0.02
+# Width and height. Towers that take any size leave the first alone, and Gemma 4 the second.
+WHOLE_PATCHES = ((448, 448), (960, 672))
+OTHER_SHAPES = ((400, 300), (250, 610))
+ROW_END = "v.token_embd.img_break"
+NO_LIBRARY = "No libmtmd was found. It comes with llama-server, which `make publish-RECIPE` builds."
+
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`cosine` is the mean over the image's tokens, or None if their numbers differ."""
+
+    size: Size
+    source: Expected
+    runtime: Seen
+    cosine: float | None
+
+    @property
+    def text(self) -> str:
+        counts = f"{len(self.runtime.rows)} tokens in place of {len(self.source.rows)}"
+        return (
+            f"{counts if self.cosine is None else f'a cosine of {self.cosine:.6g}'} at "
+            f"{self.size[0]}x{self.size[1]}"
+        )
+
+    def is_close(self, bound: float) -> bool:
+        lengths = np.linalg.norm(self.runtime.rows) / np.linalg.norm(self.source.rows)
+        return self.cosine is not None and self.cosine > bound and bool(abs(lengths - 1) < MAX_LENGTH_ERROR)
+
+
+def projector_outputs(subject: Subject) -> list[Check]:
+    assert subject.projector
+    names, multimodal = (subject.projector.name,), find_multimodal()
+    if not multimodal:
+        return [not_run(NAME, NO_LIBRARY, names).model_copy(update={"needs": "llama-server"})]
+    projector = Output("mmproj", (subject.projector,))
+    in_8_bits = any(tensor.info.type in ("Q8_0", "BF16") for tensor in projector.tensors.values())
+    bound = MIN_COSINE_IN_8_BITS if in_8_bits else MIN_COSINE
+    try:
+        with (
+            step("Proving the projector against transformers"),
+            _trials(subject, multimodal, projector) as attempt,
+        ):
+            natives = []
+            for size in _native_sizes(subject):
+                natives.append(attempt(size))
+                if natives[-1].is_close(bound):
+                    return [_verdict(natives[-1], list(map(attempt, OTHER_SHAPES)), bound, names)]
+        best = max(natives, key=lambda trial: trial.cosine or -1)
+        summary = (
+            f"The projector gives {best.text} against transformers. A right one is over {bound}, "
+            "with rows as long."
+        )
+    except SourceError as error:
+        return [not_run(NAME, error.cause, names)]
+    except ChildFailed as failure:
+        summary = f"libmtmd does not run the projector: {failure.cause}"
+    return [Check(name=NAME, status="failed", summary=summary, files=names, effect="weights")]
+
+
+def _native_sizes(subject: Subject) -> list[Size]:
+    settings = image_settings(subject.files)
+    size = settings.get("crop_size") or settings.get("size")
+    if isinstance(size, dict) and size.get("width") and size.get("height"):
+        return [(size["width"], size["height"]), *WHOLE_PATCHES]
+    return list(WHOLE_PATCHES[::-1] if "max_soft_tokens" in settings else WHOLE_PATCHES)
+
+
+def _verdict(native: Trial, others: Sequence[Trial], bound: float, names: tuple[str, ...]) -> Check:
+    summary, limits = (
+        f"The projector gives {native.text} against transformers, where neither side resizes.",
+        [],
+    )
+    if differing := [trial.text for trial in others if not trial.is_close(bound)]:
+        description = (
+            "llama.cpp scales or pads images otherwise than the source does, "
+            f"which gives {' and '.join(differing)}."
+        )
+        limits.append(Limit(name="image_preprocessing", description=description))
+    ours = (native.runtime.before, native.runtime.after)
+    if native.source.sides is None:
+        summary += (
+            " The ids around an image were not compared, "
+            "for lack of a template or a processor that runs here."
+        )
+    elif native.source.sides != ours:
+        source_ids, runtime_ids = (
+            (*before[-3:], *after[:3]) for before, after in (native.source.sides, ours)
+        )
+        example = Example(text="an image in a chat", source_ids=source_ids, runtime_ids=runtime_ids)
+        description = "llama.cpp puts other tokens around an image than the source does."
+        limits.append(Limit(name="image_tokens", description=description, example=example))
+    figures: dict[str, JsonValue] = {
+        "cosine": native.cosine,
+        "other_shapes": [trial.cosine for trial in others],
+    }
+    return Check(
+        name=NAME,
+        status="limited" if limits else "passed",
+        summary=summary,
+        files=names,
+        figures=figures,
+        limits=tuple(limits),
+    )
+
+
+@contextmanager
+def _trials(subject: Subject, multimodal: Multimodal, projector: Output) -> Iterator[Callable[[Size], Trial]]:
+    files, model = subject.files, subject.model
+    assert model
+    source = read_checkpoint(model.kind, files, model.weight_files)
+    with (
+        scratch_folder(subject.scratch) as folder,
+        reference_child() as reference,
+        using(multimodal.runtime),
+        runtime_child() as runtime,
+    ):
+        write_settings(files, folder / "settings")
+        _write_hollow(model, subject.metadata, folder / "text.gguf")
+
+        def attempt(size: Size) -> Trial:
+            image = picture(*size)
+            try:
+                wanted = reference.call(expected, source, folder / "settings", image)
+            except ChildFailed as failure:
+                raise SourceError(
+                    f"transformers cannot run the source's vision tower. {failure.cause}"
+                ) from None
+            seen = runtime.call(
+                see, multimodal, folder / "text.gguf", projector.paths[0], wanted.text, image, subject.threads
+            )
+            if row_end := projector.tensors.get(ROW_END):  # The source's text model adds these itself.
+                is_patch = (seen.rows != np.frombuffer(row_end.read(0, 1), np.float32)).any(axis=1)
+                seen = replace(seen, rows=seen.rows[is_patch])
+            alike = seen.rows.shape == wanted.rows.shape
+            cosine = round(float(np.nan_to_num(cosines(wanted.rows, seen.rows)).mean()), 7) if alike else None
+            return Trial(size, wanted, seen, cosine)
+
+        yield attempt
+
+
+def _write_hollow(model: MappedModel, metadata: Metadata, path: Path) -> None:
+    """libmtmd needs the text model's vocabulary and width. Its tensors are a hole that takes no disk."""
+    header = Header(metadata, plan_types(model, [Mix("Q8_0", "Q8_0")])["Q8_0"])
+    path.write_bytes(start := encode_header(header))
+    os.truncate(path, len(start) + header.data_size)
+
+
+def picture(width: int, height: int) -> NDArray[np.uint8]:
+    """Waves of several lengths in each colour, so that no two patches are alike."""
+    random, (rows, columns) = np.random.default_rng(0), np.mgrid[:height, :width]
+    speeds, starts = random.normal(0, 0.03, (2, 3, 4)), random.uniform(0, 6, (3, 4))
+    waves = np.sin(rows[..., None, None] * speeds[0] + columns[..., None, None] * speeds[1] + starts)
+    pixels: NDArray[np.uint8] = (127.5 + 127 * waves.mean(axis=-1)).astype(np.uint8)
+    return pixels
+
+
+CHECK = CheckDefinition(
+    name=NAME,
+    stage="vision",
+    order=1,
+    revision=1,
+    in_each_runtime=False,
+    run=projector_outputs,
+    applies=lambda subject: subject.projector and subject.model,
+    needs="torch",
+    if_missing=NO_TORCH,
+)

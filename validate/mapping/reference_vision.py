@@ -1,0 +1,124 @@
+"""What transformers makes of an image, in a child process: the tower's features, and the ids around them."""
+
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...convert.checkpoint.containers import container_of
+from ...convert.checkpoint.defaults import transformers_config
+from ...convert.checkpoint.weights import NOT_TEXT, plain_name
+from ...core.child import ChildFailed
+from ...core.documents import read_json
+from ...core.source import FolderFiles
+from ...runtime.ggml import Floats
+from ...runtime.vision import MARKER
+from .reference import Checkpoint
+from .reference_adapter import with_adapter
+
+BEFORE, AFTER = "Look:", "What is it?"
+
+
+@dataclass(frozen=True)
+class Expected:
+    """`text` is a chat for libmtmd.
+
+    `sides` are the source's ids around its image, if a processor gave them.
+    """
+
+    rows: Floats
+    text: str
+    sides: tuple[list[int], list[int]] | None
+
+
+def expected(source: Checkpoint, folder: Path, image: NDArray[np.uint8]) -> Expected:
+    """`folder` has the settings of the processor and the tokenizer."""
+    import torch
+    from PIL import Image
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    picture, processor = Image.fromarray(image), AutoImageProcessor.from_pretrained(folder)
+    if folder not in _towers:
+        _towers[folder] = _load_tower(source)
+    inputs, features = processor(images=picture, return_tensors="pt"), _towers[folder].get_image_features
+    accepted = inspect.signature(features).parameters
+    with torch.no_grad():
+        output = features(**{name: value for name, value in inputs.items() if name in accepted})
+    parts = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+    columns = [torch.cat([rows.reshape(-1, rows.shape[-1]) for rows in part]) for part in parts]
+    return Expected(torch.cat(columns, dim=1).numpy(), *_chat(source, folder, processor, picture))
+
+
+_towers: dict[Path, Any] = {}
+
+
+def _load_tower(source: Checkpoint) -> Any:
+    import torch
+    import transformers
+
+    config = transformers_config(source.written["model_type"], dict(source.written))
+    whole = transformers.MODEL_MAPPING[type(config)]
+
+    def without_text(self: Any, config: Any) -> None:
+        whole.__init__(self, config)
+        self.language_model = self.audio_tower = self.embed_audio = None
+
+    tower: Any = type(whole.__name__, (whole,), {"__init__": without_text, "__module__": whole.__module__})
+    state = {}
+    for path in source.paths:
+        tensors = container_of(path.name).load_in_torch(path)
+        state |= {
+            name: tensor.float() for name, tensor in tensors.items() if NOT_TEXT.fullmatch(plain_name(name))
+        }
+    model, loading = tower.from_pretrained(
+        None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
+    )
+    if loading["missing_keys"]:
+        raise ChildFailed(f"transformers does not find {min(loading['missing_keys'])} in the weights.")
+    return (with_adapter(model, source.adapter, of_tower=True) if source.adapter else model).eval()
+
+
+def _chat(
+    source: Checkpoint, folder: Path, images: Any, picture: Any
+) -> tuple[str, tuple[list[int], list[int]] | None]:
+    import transformers
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    template = tokenizer.chat_template or read_json(FolderFiles(folder), "chat_template.json").get(
+        "chat_template"
+    )
+
+    def rendered(*parts: dict[str, str]) -> str:
+        chat = [{"role": "user", "content": list(parts)}]
+        return str(
+            tokenizer.apply_chat_template(
+                chat, chat_template=template, tokenize=False, add_generation_prompt=True
+            )
+        )
+
+    try:
+        config = transformers_config(source.written["model_type"], dict(source.written))
+        # Its parts for video and audio need further packages, and an image needs neither.
+        with patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
+            processor_class = PROCESSOR_MAPPING[type(config)]
+            parts = dict.fromkeys(processor_class.get_attributes()) | {
+                "image_processor": images,
+                "tokenizer": tokenizer,
+            }
+            own = read_json(FolderFiles(folder), "processor_config.json")
+            settings = {key: own[key] for key in inspect.signature(processor_class).parameters if key in own}
+            processor = processor_class(**settings | parts)
+        text = rendered({"type": "text", "text": BEFORE}, {"type": "image"}, {"type": "text", "text": AFTER})
+        ids = list(processor(text=[text], images=[picture], add_special_tokens=False)["input_ids"][0])
+        places = [place for place, token in enumerate(ids) if token == config.image_token_id]
+        return rendered({"type": "text", "text": BEFORE + MARKER + AFTER}), (
+            ids[: places[0]],
+            ids[places[-1] + 1 :],
+        )
+    except Exception:  # There is no template, or the processor needs torchvision. The report says so.
+        return MARKER, None
