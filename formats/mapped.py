@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from .header import Header, Metadata
+from .header import Header, Metadata, u32
 from .report import Limit
 
 CHUNK_WEIGHTS = 1 << 20
 # The name of the one ignored setting that lies in the input, and not in the config.
 TOKEN_TYPES = "token_types"
 
+PREDICTION_LAYERS = "nextn_predict_layers"
 ModelKind = Literal["causal", "embedding", "reranker", "seq2seq"]
 RowReader = Callable[[int, int], NDArray[Any]]
 
@@ -122,6 +123,20 @@ class MappedModel:
     def limits(self) -> tuple[Limit, ...]:
         """The settings that llama.cpp will not honour, before anything is measured."""
         return tuple(Limit(name=setting.name, description=setting.description) for setting in self.ignored)
+
+    def without_prediction_layers(self) -> "MappedModel":
+        """They come last, and take no part in the model's own output."""
+        if not (extra := self.setting(PREDICTION_LAYERS)):
+            return self
+        total, metadata = self.setting("block_count"), dict(self.metadata)
+        for key, value in self.metadata.items():
+            if isinstance(value.data, tuple) and len(value.data) == total and not key.endswith("sections"):
+                metadata[key] = replace(value, data=value.data[:-extra])
+        del metadata[f"{self.architecture}.{PREDICTION_LAYERS}"]
+        metadata[f"{self.architecture}.block_count"] = u32(total - extra)
+        dropped = tuple(f"blk.{number}." for number in range(total - extra, total))
+        tensors = tuple(tensor for tensor in self.tensors if not tensor.name.startswith(dropped))
+        return replace(self, metadata=metadata, tensors=tensors)
 
     def setting(self, key: str, default: Any = None) -> Any:
         """A hyperparameter, by its key without the architecture's name."""

@@ -90,7 +90,8 @@ class Declarations:
     def _type(self, name: str) -> Any:
         if name.startswith("enum "):
             return ctypes.c_int
-        name = name.removeprefix("struct ")
+        if name.startswith("struct "):  # One class, however it is named.
+            return self.type(name.removeprefix("struct "))
         if name in SCALARS:
             return SCALARS[name]
         if name in self._structs:

@@ -17,7 +17,7 @@ def sections(*counts, share=1.0):
 
 
 OWN_SETTINGS = {
-    **dict.fromkeys(["olmoe", "phi", "stablelm"], NO_GROUPING),
+    **dict.fromkeys(["olmoe", "stablelm"], NO_GROUPING),
     **dict.fromkeys(["hunyuan_v1_dense", "nemotron"], HEADS),
     **dict.fromkeys(["exaone4", "exaone4_5_text"], NO_WINDOW),
     **dict.fromkeys(["mamba", "falcon_mamba"], FIRST_MAMBA),
@@ -31,17 +31,17 @@ OWN_SETTINGS = {
     **dict.fromkeys(["deepseek_v32", "glm_moe_dsa"], INDEXED),
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "bitnet": {"tie_word_embeddings": True},
-    "camembert": {"pad_token_id": 1},
     "deepseek_v2": EXPERTS | {"n_group": 1, "topk_group": 1},
     "dots1": EXPERTS
     | {"n_routed_experts": 8, "n_shared_experts": 1, "num_key_value_heads": 4, "scoring_func": "sigmoid"},
     "ernie4_5_moe": {"moe_num_shared_experts": 0},
     "eurobert": {"classifier_pooling": "mean"},
     "exaone_moe": NO_WINDOW | {"scoring_func": "sigmoid"},
-    "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2},
+    "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2, "ffn_hidden_size": 256},
     "falcon_h1": MAMBA | {"head_dim": 16, "mamba_d_ssm": 128},
-    "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"] * 2},
-    "hunyuan_v1_moe": HEADS | {"num_experts": 8, "moe_topk": 2},
+    "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"] * 2, "shared_intermediate_size": 96},
+    "hunyuan_v1_moe": HEADS
+    | {"num_experts": 8, "moe_topk": 2, "moe_intermediate_size": [96] * 4, "num_shared_expert": [1] * 4},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", FULL] * 2, "full_attn_idxs": [1, 3]},
     "lfm2_moe": {"layer_types": ["conv", FULL] * 2},
@@ -50,6 +50,7 @@ OWN_SETTINGS = {
     "mellum": {"layer_types": [SLIDING, FULL] * 2},
     "mistral": {"sliding_window": None},
     "nemotron_h": {"mamba_num_heads": 8, "layers_block_type": ["linear_attention", "mlp", FULL, "mlp"]},
+    "phi": NO_GROUPING | {"intermediate_size": 256},
     "qwen2_moe": {"norm_topk_prob": False},
     "qwen3_moe": {"norm_topk_prob": True},
 }

@@ -19,7 +19,7 @@ def list_recipes(recipes: str | None = None) -> Result:
     rows = [(r["name"], r["source"], " ".join(r["quants"]), r["error"] or r["proved"] or "") for r in found]
     exit_code = UsageError.exit_code if any(recipe["error"] for recipe in found) else 0
     return Result(
-        {"recipes": found}, lambda: show_table(["Recipe", "Source", "Quants", "Proved on"], rows), exit_code
+        {"recipes": found}, lambda: show_table(["Recipe", "Source", "Quants", "Note"], rows), exit_code
     )
 
 

@@ -17,6 +17,7 @@ from ..mapping.feed_forward import (
     map_sigmoid_routing,
 )
 from ..mapping.mapper import Block, Mapper
+from ..mapping.prediction import blocks_with_prediction_layers
 from ..mapping.rope import map_rope, map_yarn_frequencies, read_rope, yarn_amplitude, yarn_factor, yarn_gain
 from .llama import map_norms
 
@@ -49,20 +50,12 @@ def map_weights(m: Mapper, architecture: str = "deepseek2") -> list[Block]:
     m.key("vocab_size", u32(config.size("vocab_size")))
     latents = _map_latent_sizes(m)
     map_decoder_ends(m)
-    blocks = blocks_before_prediction_layers(m)
+    blocks = blocks_with_prediction_layers(m)
     map_feed_forward = feed_forward_mapping(m)
     for block in blocks:
         map_norms(block, heads)
         _map_attention(block, latents)
         map_feed_forward(block)
-    return blocks
-
-
-def blocks_before_prediction_layers(m: Mapper) -> list[Block]:
-    spare = min(m.config.size("num_nextn_predict_layers", 0, least=0), 8)
-    blocks = m.blocks(spare=spare)
-    for n in range(len(blocks), len(blocks) + spare):
-        m.skip(rf"layers\.{n}\..*", f"layer {n}, which predicts a further token")
     return blocks
 
 

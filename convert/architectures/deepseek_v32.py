@@ -21,10 +21,10 @@ def map_weights(m: Mapper, architecture: str = "deepseek32") -> None:
     m.layer_kinds = (
         config.per_layer("indexer_types", "full", "shared")
         if config.get("indexer_types")
-        else ["full"] * len(blocks)
+        else ["full"] * config.size("num_hidden_layers")
     )
     for block in blocks:
-        if m.layer_kinds[block.index] == "full":
+        if m.layer_kinds[block.index : block.index + 1] != ["shared"]:
             block.copy(
                 "indexer.attn_q_b", "self_attn.indexer.wq_b", (heads * size, config.size("q_lora_rank"))
             )

@@ -24,9 +24,7 @@ def map_weights(m: Mapper) -> None:
     )
     # The pattern is in layer_types, and transformers applies no softcap to Gemma 3's attention.
     config.accept("sliding_window_pattern", "attn_logit_softcapping")
-    window = config.size("sliding_window")
-    # For EmbeddingGemma transformers counts one side and the token itself, and llama.cpp both sides.
-    map_window(m, 2 * (window - 1) if both_ways else window, period=6)
+    map_window(m, config.size("sliding_window"), period=6)
     if both_ways:
         _map_dense_modules(m, heads.width)
     cap = f32(config.number("final_logit_softcapping")) if config.get("final_logit_softcapping") else None

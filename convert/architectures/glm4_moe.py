@@ -3,6 +3,7 @@
 from ..mapping.attention import map_attention, map_head_norms
 from ..mapping.ends import begin_decoder, map_decoder_ends
 from ..mapping.mapper import Mapper
+from ..mapping.prediction import blocks_with_prediction_layers
 from ..mapping.rope import map_rope, read_rope
 from . import deepseek_v3
 
@@ -14,7 +15,7 @@ def map_weights(m: Mapper) -> None:
     map_rope(m, read_rope(m, heads.size, partial=True))
     map_decoder_ends(m)
     map_feed_forward = deepseek_v3.feed_forward_mapping(m)
-    for block in deepseek_v3.blocks_before_prediction_layers(m):
+    for block in blocks_with_prediction_layers(m):
         block.copy("attn_norm", "input_layernorm", (heads.width,))
         block.copy("post_attention_norm", "post_attention_layernorm", (heads.width,))
         map_attention(block, heads, bias=config.get("attention_bias"))

@@ -9,6 +9,7 @@ from ..mapping.attention import FULL, Heads, map_head_norms
 from ..mapping.ends import begin_decoder, map_decoder_ends
 from ..mapping.feed_forward import map_gated
 from ..mapping.mapper import Block, Mapper
+from ..mapping.prediction import qwen_prediction_layers
 from ..mapping.rope import SECTION_KEYS, map_rope, map_sections, read_rope
 
 CONFIG_TYPE = "qwen3_5_text"
@@ -38,14 +39,14 @@ def blocks_with_attention(
         map_sections(m, rope, USUAL_SECTIONS, interleaved=True)
     _map_delta_net_sizes(m)
     map_decoder_ends(m, plus=1)
-    m.skip(r"mtp\..*", "the layers that predict further tokens")
+    blocks = [*m.blocks(), *(predicting := qwen_prediction_layers(m))]
 
     m.layer_kinds = config.per_layer("layer_types", LINEAR, FULL)
     linear = [kind == LINEAR for kind in m.layer_kinds]
     usual = [(n + 1) % USUAL_INTERVAL != 0 for n in range(len(linear))]
     m.key("full_attention_interval", u32(USUAL_INTERVAL) if linear == usual else None)
+    linear += [False] * len(predicting)
     m.key("attention.recurrent_layers", flag(linear), implied=flag(usual))
-    blocks = m.blocks()
     for block in blocks:
         block.copy("attn_norm", "input_layernorm", (heads.width,), plus=1)
         block.copy("post_attention_norm", "post_attention_layernorm", (heads.width,), plus=1)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ...core.documents import read_json
 from ...core.source import SourceFiles
-from ...formats.header import Header, Metadata, string, u32
+from ...formats.header import Metadata, string, u32
 from ...formats.mapped import MappedModel
 
 PROMPTS_FILE, LENGTH_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
@@ -55,9 +55,3 @@ def with_sentence_length(model: MappedModel, files: SourceFiles) -> MappedModel:
     )
     metadata = {**model.metadata, f"{model.architecture}.context_length": u32(length)}
     return replace(model, metadata=metadata, tensors=tensors, notes=(*model.notes, *notes))
-
-
-def with_length_of(header: Header, model: MappedModel, files: SourceFiles) -> MappedModel:
-    """Other converters keep the model's whole context, which is right for every text that fits both."""
-    is_cut = header.get(f"{model.architecture}.context_length") == sentence_length(files)
-    return with_sentence_length(model, files) if is_cut else model

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from ...convert.checkpoint.sentences import with_length_of
 from ...core.documents import read_user_text
 from ...core.errors import system_errors_explained
 from ...core.files import scratch_folder
@@ -13,6 +12,7 @@ from ...formats.report import Report
 from ...runtime.architectures import require_architecture
 from ...validate.gate import make_report, run_checks, with_absent, with_required, with_unreached, with_waivers
 from ..existing.files import local_output
+from ..existing.variants import as_in_file
 from ..options import PathLike, ValidateOptions, parse_options
 from ..source import resolve
 
@@ -29,7 +29,7 @@ def validate(file: PathLike, source: PathLike, **options: Unpack[ValidateOptions
             model, reason = resolved.try_mapping()
             if model:
                 resolved.fetch_weights(model)
-                model = with_length_of(output.headers[0], model, resolved.files)
+                model = as_in_file(output.headers[0], model, resolved.files)
             subject = replace(subject, model=model).with_outputs([output])
         # A file of another architecture than the source's is a bad one, whoever knows that name.
         architecture = output.headers[0].get("general.architecture")

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from ...convert.checkpoint.sentences import with_length_of
 from ...convert.vocab.encoding import TRIGGERS
 from ...core.digests import digest_of
 from ...core.errors import SourceError, UsageError
@@ -30,6 +29,7 @@ from ..release.artifact import VOCABULARY
 from ..release.inputs import verdict_inputs
 from ..source import Source, resolve
 from .files import ExistingFile
+from .variants import as_in_file
 
 EFFECT_WORDS: dict[Effect, str] = {
     "weights": "The model computes something else",
@@ -93,7 +93,7 @@ class Auditor:
         model, reason = None, "The file has no tensors."
         if any(header.tensors for header in headers):
             model, reason = self._mapping
-            model = model and with_length_of(headers[0], model, self.source.files)
+            model = model and as_in_file(headers[0], model, self.source.files)
         subject = replace(self.subject, metadata=headers[0].metadata, model=model, headers={names: headers})
         key = _vocabulary_digest(subject.metadata)
         if key not in self._judged:
@@ -105,7 +105,7 @@ class Auditor:
         """Raises `SourceError` if the tensors were made for another vocabulary."""
         names = {check.name for check in findings}
         if "hyperparameters" in names and (model := self._mapping[0]):
-            model = with_length_of(header, model, self.source.files)
+            model = as_in_file(header, model, self.source.files)
             header = replace(header, metadata=repaired_hyperparameters(model, header))
         if "generation_defaults" in names:
             header = replace(

@@ -52,6 +52,7 @@ def verdict_inputs(source: Source, artifact: Artifact) -> Hashes:
         "probes": digest_of(probes.seed, probes.deep, probes.corpus),
         "runtime": ", ".join(runtime.name for runtime in source.runtimes),
         **({"gpu_layers": str(source.options.gpu_layers)} if source.options.gpu_layers else {}),
+        **({"model_code": "trusted"} if source.options.trust_remote_code and source.native_refusal else {}),
         "gate_stage": str(STAGES["gate"]),
         **recipe_inputs(recipe, "verdict"),
     }

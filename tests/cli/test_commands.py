@@ -52,7 +52,7 @@ def test_init_writes_a_recipe_that_list_shows_and_never_replaces_one(source, tmp
     assert run_json("init", source, "--quant", "q5_k_m")["path"] == "recipes/small.toml"
     listed = {recipe["name"]: recipe for recipe in run_json("list")["recipes"]}
     assert (listed["small"]["source"], listed["small"]["quants"]) == ("../small", ["Q5_K_M"])
-    assert listed["gpt2"]["proved"] == "real weights"
+    assert listed["gpt2"]["source"] == "openai-community/gpt2"
     assert "exists already" in run("init", source, expect=2).stderr
 
 

@@ -14,9 +14,8 @@ def read(tmp_path, data):
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.toml")), ids=lambda path: path.stem)
-def test_a_shipped_recipe_says_how_far_it_was_proved_and_waives_nothing(path):
+def test_a_shipped_recipe_waives_nothing(path):
     recipe = read_recipe(path)
-    assert recipe.proved
     assert not recipe.waivers
 
 

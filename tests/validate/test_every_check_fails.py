@@ -110,6 +110,14 @@ FAULTS = {
     "ollama": lambda subject, _: replace(subject, planned=False, modelfile="TEMPLATE {{ .Prompt }}"),
     "projector_loads": no_projector,
 }
+# These need another kind of model, and fail in the tests of that kind.
+ELSEWHERE = (
+    "lora_outputs",
+    "sentence_embeddings",
+    "rerank_server",
+    "projector_outputs",
+    "prediction_outputs",
+)
 # These need a vocabulary with tags and markers.
 CHAT_FAULTS = {
     "reasoning_tags": lambda file: file.retyped("</muse>", TokenType.CONTROL),
@@ -127,8 +135,7 @@ def statuses(name, subject):
 
 
 def test_every_check_has_a_fault():
-    """The last two fail in the tests of fine-tunes and of embedders."""
-    assert {*FAULTS, *CHAT_FAULTS, "lora_outputs", "sentence_embeddings"} == set(CHECKS)
+    assert {*FAULTS, *CHAT_FAULTS, *ELSEWHERE} == set(CHECKS)
 
 
 @pytest.mark.parametrize("name", FAULTS)

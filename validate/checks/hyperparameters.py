@@ -11,7 +11,7 @@ from itertools import dropwhile
 from typing import Any
 
 from ...formats.header import Header, Metadata
-from ...formats.mapped import MappedModel
+from ...formats.mapped import PREDICTION_LAYERS, MappedModel
 from ...formats.report import Check
 from ...runtime.keys import keys_read
 from ..definition import CheckDefinition
@@ -27,7 +27,6 @@ LABELS = "classifier.output_labels"
 # transformers' name for a label without one. llama.cpp's script leaves it out.
 UNNAMED_LABEL = ("LABEL_0",)
 WINDOW_PATTERN = "attention.sliding_window_pattern"
-PREDICTION_LAYERS = "nextn_predict_layers"
 # What llama.cpp assumes in every architecture.
 DEFAULTS = {"attention.causal": True, "pooling_type": 0, "expert_count": 0, "expert_used_count": 0}
 # Keys that are read only for the sake of others, or not at all in a file with a vocabulary.
@@ -189,7 +188,7 @@ def _wrong_tensors(model: MappedModel, headers: Sequence[Header]) -> Iterator[st
             yield f"the tensor {tensor.name} is missing"
         elif _as_ggml(shape) != _as_ggml(tensor.shape):
             yield f"the tensor {tensor.name} has the shape {shape}, not {tensor.shape}"
-    first = model.setting("block_count")
+    first = model.without_prediction_layers().setting("block_count")
     extra = min(_count(_own_keys(model, headers[0].metadata), PREDICTION_LAYERS), MAX_LAYERS)
     predicting = {f"blk.{first + n}." for n in range(extra)}
     for name in found:

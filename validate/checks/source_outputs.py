@@ -48,6 +48,7 @@ def source_outputs(subject: Subject) -> list[Check]:
 
 
 def prove_mapping(subject: Subject, model: MappedModel, lora: Path | None = None) -> Check:
+    model = model.without_prediction_layers()
     files, vocab, lengths = subject.files, vocabulary_keys(subject.metadata), source_lengths(subject.files)
     try:
         code = own_model_code(files, subject.trust)

@@ -48,6 +48,7 @@ class ProofPlan:
 
 def plan_proof(model: MappedModel, lengths: Lengths, memory: int) -> ProofPlan:
     """Passing a sliding window counts for more than running every layer."""
+    model = model.without_prediction_layers()
     whole, least = _whole(model), 0
     for tokens in _token_counts(model, lengths):
         for part in (whole, *_parts(model)):

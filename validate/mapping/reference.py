@@ -99,9 +99,9 @@ def load_answers(folder: Path, count: int, pooling: str, dense: Sequence[Path] =
     answers = []
     for number in range(count):
         rows = np.load(folder / f"{number}.npy", mmap_mode="r")
+        for path in dense:  # They are linear, and llama.cpp applies them to single tokens too.
+            rows = rows @ load_file(path)["linear.weight"].astype(np.float32).T
         pooled = rows.mean(axis=0) if pooling == "mean" else rows[0 if pooling == "cls" else -1]
-        for path in dense:
-            pooled = load_file(path)["linear.weight"].astype(np.float32) @ pooled
         answers.append(Answer(rows, pooled))
     return answers
 

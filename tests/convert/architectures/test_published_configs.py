@@ -45,7 +45,112 @@ KIMI = {
     },
 }
 LONGROPE = {"type": "su", "long_factor": [2.0] * 48, "short_factor": [1.0] * 48}
+MROPE = {"mrope_interleaved": True, "mrope_section": [24, 20, 20], "rope_type": "default"}
+LATENT = {
+    "first_k_dense_replace": 1,
+    "head_dim": 64,
+    "num_nextn_predict_layers": 1,
+    "topk_method": "noaux_tc",
+}
 CONFIGS = {
+    "qwen3_moe": {
+        "use_qk_norm": True,
+        "qkv_bias": False,
+        "shared_expert_intermediate_size": 0,
+        "norm_topk_prob": True,
+    },
+    "qwen3_vl": {
+        "text_config": {"model_type": "qwen3_vl_text", "rope_scaling": MROPE, "rope_theta": 5000000}
+    },
+    "qwen3_vl_moe": {
+        "text_config": {
+            "model_type": "qwen3_vl_moe_text",
+            "norm_topk_prob": True,
+            "num_experts": 128,
+            "rope_scaling": MROPE,
+        },
+        "vision_config": {"model_type": "qwen3_vl_moe", "deepstack_visual_indexes": [8, 16, 24]},
+    },
+    "qwen2_5_vl": {
+        "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+        "sliding_window": 32768,
+        "use_sliding_window": False,
+    },
+    "qwen3_next": {
+        "full_attention_interval": 4,
+        "partial_rotary_factor": 0.25,
+        "rope_scaling": None,
+        "use_sliding_window": False,
+    },
+    "mistral3": {"text_config": {"model_type": "ministral3"}},
+    "glm4_moe": {"attention_bias": True, "head_dim": 128, "partial_rotary_factor": 0.5, "use_qk_norm": True},
+    "glm4_moe_lite": LATENT | {"partial_rotary_factor": 1.0},
+    "glm_moe_dsa": LATENT
+    | {"rope_interleave": True, "indexer_rope_interleave": True, "scoring_func": "sigmoid"},
+    "deepseek_v32": {
+        "rope_scaling": KIMI["rope_scaling"],
+        "moe_layer_freq": 1,
+        "ep_size": 1,
+        "num_nextn_predict_layers": 1,
+    },
+    "minimax_m2": {
+        "rotary_dim": 64,
+        "use_qk_norm": True,
+        "qk_norm_type": "per_layer",
+        "use_routing_bias": True,
+        "use_mtp": True,
+    },
+    "nemotron_h": {
+        "hybrid_override_pattern": "MEMEM*EME",
+        "num_hidden_layers": 9,
+        "norm_eps": 1e-5,
+        "partial_rotary_factor": 1.0,
+        "rope_theta": 10000,
+        "routed_scaling_factor": 2.5,
+        "rescale_prenorm_residual": True,
+        "sliding_window": None,
+    },
+    "lfm2": {
+        "block_ff_dim": 6656,
+        "block_mlp_init_scale": 1.0,
+        "block_use_swiglu": True,
+        "full_attn_idxs": [2, 5],
+        "use_pos_enc": True,
+    },
+    "olmo2": {"rope_scaling": None, "rope_theta": 500000},
+    "olmo3": {
+        "rope_theta": 500000,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 8.0,
+            "attention_factor": 1.2079,
+            "original_max_position_embeddings": 8192,
+        },
+    },
+    "llama4": {
+        "text_config": {
+            "model_type": "llama4_text",
+            "max_position_embeddings": 10485760,
+            "use_qk_norm": True,
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": 16.0,
+                "high_freq_factor": 1.0,
+                "low_freq_factor": 1.0,
+                "original_max_position_embeddings": 8192,
+            },
+        }
+    },
+    "nomic_bert": {
+        "activation_function": "swiglu",
+        "n_embd": 768,
+        "rotary_emb_base": 1000,
+        "rotary_emb_fraction": 1.0,
+        "rotary_emb_scale_base": None,
+        "rotary_scaling_factor": None,
+        "scale_attn_weights": True,
+        "qkv_proj_bias": False,
+    },
     "gpt_oss": {"experts_per_token": 4, "initial_context_length": 4096, "swiglu_limit": 7.0},
     "kimi_k2": KIMI,
     "qwen2": {

@@ -1,0 +1,45 @@
+"""Layers that predict a further token. They follow the model's own, and llama.cpp drafts with them."""
+
+from ...formats.header import u32
+from ...formats.mapped import PREDICTION_LAYERS
+from .mapper import Block, Mapper
+
+MOST_LAYERS = 8
+
+
+def blocks_with_prediction_layers(m: Mapper) -> list[Block]:
+    """DeepSeek and GLM number them on. transformers saves a model without them, and keeps their setting."""
+    declared = min(m.config.size("num_nextn_predict_layers", 0, least=0), MOST_LAYERS)
+    blocks = m.blocks(spare=declared)
+    for number in range(len(blocks), len(blocks) + declared):
+        block = Block(m, f"layers.{number}.", f"blk.{number}.", number)
+        if not block.has("eh_proj.weight"):
+            m.skip(rf"layers\.{number}\..*", f"layer {number}, which is not a whole prediction layer")
+            continue
+        _map_joint(block, block, ("eh_proj", "enorm", "hnorm", "shared_head.norm"), plus=0)
+        # Copies of the model's own, which transformers does not read either.
+        m.skip(rf"layers\.{number}\.(embed_tokens|shared_head\.head)\..*")
+        blocks.append(block)
+    return blocks
+
+
+def qwen_prediction_layers(m: Mapper) -> list[Block]:
+    if not m.has("mtp.fc.weight") or m.has("mtp.layers.1.input_layernorm.weight"):
+        m.skip(r"mtp\..*", "the layers that predict further tokens")
+        return []
+    number = m.config.size("num_hidden_layers")
+    block = Block(m, "mtp.layers.0.", f"blk.{number}.", number)
+    names = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    _map_joint(block, Block(m, "mtp.", block.target), names, plus=1)
+    return [block]
+
+
+def _map_joint(block: Block, holder: Block, names: tuple[str, str, str, str], plus: float) -> None:
+    """What joins the next token's embedding with the model's last state, and the norm after the layer."""
+    m, (projection, *norms) = block.model, names
+    width = m.config.size("hidden_size")
+    holder.copy("nextn.eh_proj", projection, (width, 2 * width))
+    for target, source in zip(("enorm", "hnorm", "shared_head_norm"), norms, strict=True):
+        holder.copy(f"nextn.{target}", source, (width,), plus=plus)
+    m.key("block_count", u32(block.index + 1))
+    m.key(PREDICTION_LAYERS, u32(block.index + 1 - m.config.size("num_hidden_layers")))
