@@ -11,10 +11,10 @@ MODEL, PRE, TOKENS, TYPES, SCORES, MERGES, CHARSMAP = (
     for name in ("model", "pre", "tokens", "token_type", "scores", "merges", "precompiled_charsmap")
 )
 TEMPLATE = "tokenizer.chat_template"
+RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
 NAME = "general.name"
 
 # What GGUF has no keys for is written under this prefix, for other runtimes. llama.cpp does not read it.
-RERANK_TEMPLATE = "tokenizer.chat_template.rerank"
 OWN_PREFIX = "ggufpress.tokenizer."
 
 

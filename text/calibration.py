@@ -29,10 +29,13 @@ def _row_text(line: Line, path: Path, tokenizer: Tokenizer, renderer: Renderer) 
             return f"{row['text']}\n\n"
         if not isinstance(row, dict) or "messages" not in row:
             raise RowError("the row has neither messages nor a text")
-        chat = read_request(row, len(tokenizer.definition.tokens)).prompt
+        request = read_request(row, len(tokenizer.definition.tokens))
+        chat = request.prompt
         if not isinstance(chat, Chat) or not tokenizer.templates:
             raise RowError("the row is a chat, and the model has no chat template")
-        [rendered] = renderer.render([replace(chat, add_generation_prompt=False)])
+        answer = [request.completion] if isinstance(request.completion, dict) else []
+        whole = replace(chat, messages=[*chat.messages, *answer], add_generation_prompt=False)
+        [rendered] = renderer.render([whole])
         if isinstance(rendered, Rejection):
             raise RowError(f"the template rejects the chat: {rendered.reason}")
     except RowError as error:

@@ -21,6 +21,7 @@ GOLDEN = {
     ("imatrix", 1): "6041cde5fba3a01e",
     ("gate", 1): "8d5ae9ef8b9af86d",
     ("gate", 12): "d74109c5b15fc181",
+    ("gate", 17): "d74109c5b15fc181",
     ("card", 1): "291d2435c4e76446",
     ("card", 2): "2fafb9359450cb14",
 }

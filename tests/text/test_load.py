@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import sentencepiece
+import transformers
 from tokenizers import Tokenizer, models, processors
 
 from ggufpress.convert.vocab.pre_tokenizers import BY_NAME
@@ -96,7 +97,8 @@ def test_sentencepiece_model_with_added_tokens(spm, tmp_path):
     edit_json(tmp_path / "added_tokens.json", **{"<tool>": 1500})
     tokenizer, processor = load(tmp_path), sentencepiece.SentencePieceProcessor(model_proto=spm)
     assert tokenizer.encode(TEXTS) == processor.encode(list(TEXTS))
-    expected = [1, *processor.encode("a"), 1500, *processor.encode("b"), 2]
+    framing = transformers.LlamaTokenizer.from_pretrained(tmp_path).encode("")
+    expected = [*framing, *processor.encode("a"), 1500, *processor.encode("b"), 2]
     assert tokenizer.encode(["a<tool>b</s>"], add_special=True) == [expected]
 
 

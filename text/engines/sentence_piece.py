@@ -32,7 +32,9 @@ class SentencePieceEngine:
         return self._added.encode(texts, parse_special, self._processor.encode)
 
     def encode_bare(self, texts: Sequence[str]) -> list[Ids]:
-        return list(self._bare.encode(list(texts)))
+        # A model that trims white space would drop a leading space. Its own prefix stands for that one.
+        trims = self._proto.normalizer_spec.remove_extra_whitespaces
+        return [(self._processor if trims and text[:1] == " " else self._bare).encode(text) for text in texts]
 
     def decode(self, batch: Sequence[Sequence[int]]) -> list[str]:
         definition = self.definition

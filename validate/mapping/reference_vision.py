@@ -68,7 +68,7 @@ def _load_tower(source: Checkpoint) -> Any:
         self.language_model = self.audio_tower = self.embed_audio = None
 
     tower: Any = type(whole.__name__, (whole,), {"__init__": without_text, "__module__": whole.__module__})
-    state = {}
+    state: dict[str, Any] = {}
     for path in source.paths:
         tensors = container_of(path.name).load_in_torch(path)
         state |= {
