@@ -95,6 +95,11 @@ SOURCE_OPTIONS = (
         metavar="MODEL",
         help="The model that a fine-tune was trained from.  [default: the adapter's]",
     ),
+    click.option(
+        "--chat-template",
+        type=FILE,
+        help='A Jinja file to use in place of the source\'s template. In a recipe: chat.template = "FILE".',
+    ),
     flag("--trust-remote-code", "Run the source's own tokenizer and model code. This is no sandbox."),
     RECIPES,
 )

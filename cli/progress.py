@@ -12,10 +12,13 @@ from ..core.events import Event, listening
 from ..core.visible import visible
 
 QUIET_SECONDS = 15
+# The notes and warnings that this command has printed. A report does not repeat them.
+said: set[str] = set()
 
 
 @contextmanager
 def progress_shown() -> Iterator[None]:
+    said.clear()
     if not sys.stderr.isatty():
         with listening(_Lines()):
             yield
@@ -36,9 +39,9 @@ def progress_shown() -> Iterator[None]:
             bars.advance(tasks[event.text][-1], event.amount)
         elif event.kind == "end":
             bars.remove_task(tasks[event.text].pop())
-        else:
+        elif sentence := _sentence(event):
             style = "yellow" if event.kind == "warning" else None
-            bars.console.print(_sentence(event), style=style, markup=False, highlight=False, emoji=False)
+            bars.console.print(sentence, style=style, markup=False, highlight=False, emoji=False)
 
     with bars, listening(listen):
         yield
@@ -69,4 +72,7 @@ class _Lines:
 
 
 def _sentence(event: Event) -> str:
+    if event.kind == "warning" and event.text in said:
+        return ""
+    said.add(event.text)
     return ("Warning: " if event.kind == "warning" else "") + visible(event.text, keep="\n")

@@ -6,6 +6,7 @@ from functools import partial
 from ..core.sizes import human_size
 from ..formats import findings
 from ..formats.report import Check, Example, Report
+from .progress import said
 from .tables import say, show_table
 
 
@@ -22,7 +23,8 @@ def show_report(report: Report, *, stderr: bool = False) -> None:
             _show_example(check, example, stderr)
     write()
     for note in report.notes:
-        write(f"Note: {note}")
+        if note not in said:
+            write(f"Note: {note}")
     if limits := findings.limits(report.checks):
         write(f"Limits of llama.cpp that apply: {', '.join(limit.name for limit in limits)}.")
     if any(check.repairable for check in report.failures):
@@ -58,6 +60,8 @@ def _show_example(check: Check, example: Example, stderr: bool) -> None:
             ("llama.cpp", f"{list(example.runtime_ids)} {list(example.runtime_pieces) or ''}"),
         ]
     if example.cause:
-        rows.append(("likely cause", example.cause))
+        rows.append(
+            ("likely cause" if example.source_ids or example.runtime_ids else "what happened", example.cause)
+        )
     say(f"{check.name}:", "bold", stderr=stderr)
     show_table(["", ""], [(f"  {label}", text) for label, text in rows], stderr=stderr)

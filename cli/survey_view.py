@@ -13,12 +13,11 @@ def survey_result(survey: Survey) -> Result:
 
 
 def _show_survey(survey: Survey) -> None:
-    rows: list[tuple[str, ...]] = []
     for task in (*survey.failed, *survey.stale, *survey.published, *survey.current):
+        place = f"{task.source} to {task.destination}" if task.source and task.destination else task.source
+        show_table(["", "", ""], [(task.status, task.recipe, place)])
+        errors = f"Error: {task.error}".splitlines() if task.error else []
         sizes = [f"{name}: {human_size(size)}" for name, size in task.files.items()]
-        details = [*(task.error or "").splitlines(), *task.reasons, *sizes, *filter(None, [task.url])]
-        rows.append((task.status, task.recipe, task.source, task.destination, *(details[:1] or [""])))
-        rows += [("", "", "", "", detail) for detail in details[1:]]
-    if rows:
-        show_table(["Status", "Recipe", "Source", "Destination", ""], rows)
+        for detail in (*errors, *task.reasons, *sizes, *filter(None, [task.url])):
+            say(f"  {detail}")
     say(", ".join(f"{len(tasks)} {status}" for status, tasks in survey) + ".")

@@ -34,6 +34,8 @@ class Quality:
     measures: Mapping[str, float]
     tokens: int = 0
     by_text: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    question: str = ""
+    answer: str = ""
 
 
 def rows(report: Report) -> list[Check]:
@@ -144,7 +146,8 @@ def qualities(report: Report) -> list[Quality]:
         by_text = {text: _measures(each) for text, each in figures.get("by_text", {}).items()}
         if isinstance(quant, str) and isinstance(size, int):
             baseline, tokens = str(figures.get("baseline", "")), figures.get("tokens", 0)
-            found.append(Quality(quant, size, baseline, _measures(figures), tokens, by_text))
+            sample = (str(figures.get(key, "")) for key in ("question", "answer"))
+            found.append(Quality(quant, size, baseline, _measures(figures), tokens, by_text, *sample))
     return sorted(found, key=lambda quality: -quality.size)
 
 

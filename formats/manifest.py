@@ -33,7 +33,7 @@ class FileEntry(Record):
     """`inputs` are hashes of what the file is made from, by name. Shards of one quant share them.
 
     Two files with the same `basis` agree in every tensor that has the same type and derivation.
-    `types` is a hash of the type of each of its quant's tensors.
+    `types` is a hash of the type of each of its quant's tensors, and `weights` counts this file's by type.
     """
 
     name: str
@@ -45,6 +45,7 @@ class FileEntry(Record):
     basis: str | None = None
     rounding: Rounding = "ggml"
     types: str | None = None
+    weights: Mapping[str, int] = {}
     verdict: Verdict | None = None
 
     @field_validator("name")
@@ -60,6 +61,19 @@ class Origin(Record):
 
     id: str
     commit: str | None = None
+
+
+class Guide(Record):
+    """What the card tells a downloader. The cache of a `context` of so many tokens takes `cache_bytes`.
+
+    `overrides` are sentences on what the publisher replaced. `calibration` says where that text is from.
+    """
+
+    context: int = 0
+    cache_bytes: int = 0
+    prompt_format: str | None = None
+    overrides: tuple[str, ...] = ()
+    calibration: str = ""
 
 
 class Manifest(Record):
@@ -78,6 +92,7 @@ class Manifest(Record):
     ollama: OllamaSettings | None = None
     fitted: Mapping[str, Mapping[str, str]] = {}
     projector_left_out: str | None = None
+    guide: Guide | None = None
 
     def of_quant(self, quant: str) -> tuple[FileEntry, ...]:
         return tuple(entry for entry in self.files if entry.quant == quant)

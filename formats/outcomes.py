@@ -107,3 +107,17 @@ class Repair(Record):
     @property
     def passed(self) -> bool:
         return all(file.status != "unrepairable" for file in self.files)
+
+
+class Part(Record):
+    """Something that is `found`, or that a `remedy` installs. The `checks` need it."""
+
+    name: str
+    found: str | None = None
+    remedy: str | None = None
+    checks: tuple[str, ...] = ()
+
+
+class Diagnosis(Record):
+    parts: tuple[Part, ...]
+    can_run: tuple[str, ...]

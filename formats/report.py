@@ -68,6 +68,17 @@ class Check(Record):
     runtime: str | None = None
 
 
+class ChatChange(Record):
+    """A test conversation as the source's template writes it, and as its replacement does.
+
+    None stands for a template that rejects it, or is absent.
+    """
+
+    conversation: str
+    source: str | None
+    replaced: str | None
+
+
 class Report(Record):
     """`files` were judged. `notes` are the choices made and the things disclosed, as sentences."""
 
@@ -77,6 +88,7 @@ class Report(Record):
     files: tuple[str, ...] = ()
     checks: tuple[Check, ...]
     notes: tuple[str, ...] = ()
+    changed_chats: tuple[ChatChange, ...] = ()
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -12,6 +12,18 @@ from ..core.errors import SourceError
 from ..core.source import SourceFiles
 
 README = "README.md"
+SEEING_TASKS = (
+    "image-text-to-text",
+    "image-to-text",
+    "any-to-any",
+    "visual-question-answering",
+    "video-text-to-text",
+)
+# These say how the source is stored, which is not true of its GGUF files.
+FORMAT_TAG = re.compile(
+    r"(?i)safetensors|onnx|openvino|pytorch|tf|jax|flax|rust|coreml|mlx|(sentence-)?transformers(\.js)?|peft|lora"
+    r"|gptq|awq|bitsandbytes|compressed-tensors|fp8|\d+-bit|base_model:.*"
+)
 FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(\r?\n|$)", re.DOTALL)
 
 
@@ -24,6 +36,8 @@ class SourceCard:
     pipeline_tag: str | None = None
     base_model: tuple[str, ...] = ()
     relation: str = "quantized"
+    tags: tuple[str, ...] = ()
+    quantized_by: str | None = None
 
 
 def read_source_card(files: SourceFiles) -> SourceCard:
@@ -43,6 +57,7 @@ def read_source_card(files: SourceFiles) -> SourceCard:
         language=texts("language"),
         pipeline_tag=text("pipeline_tag"),
         base_model=texts("base_model"),
+        tags=tuple(tag for tag in texts("tags") if not FORMAT_TAG.fullmatch(tag)),
     )
 
 

@@ -1,22 +1,23 @@
 """The model card of a release."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from huggingface_hub import ModelCardData
 
 from ..formats import findings
-from ..formats.manifest import Manifest
-from ..formats.source_card import SourceCard
-from .pages import Markdown, render
+from ..formats.manifest import Guide, Manifest
+from ..formats.report import Report
+from ..formats.source_card import SEEING_TASKS, SourceCard
+from .card_files import distance_column, quant_rows
+from .card_layout import Layout, with_placeholders
+from .pages import Markdown, render_blocks
 from .plot import PLOT, plot_quality
 
-SEEING_TASKS = (
-    "image-text-to-text",
-    "image-to-text",
-    "any-to-any",
-    "visual-question-answering",
-    "video-text-to-text",
-)
+TOKEN_ID = re.compile(r"(?<=[>\]']) \(\d+\)")
+ADVICE = re.compile(r"recipe|--[a-z]|\b[a-z_]+\.[a-z_]+ = |\b[Ss]et [a-z_]+(\.[a-z_]+| = )")
 
 
 @dataclass(frozen=True)
@@ -25,43 +26,74 @@ class Card:
     body: str
 
 
-def render_card(manifest: Manifest, source: SourceCard, text: str, repo: str | None) -> Card:
+def render_card(
+    manifest: Manifest,
+    source: SourceCard,
+    text: str,
+    repo: str | None,
+    *,
+    layout: Layout | None = None,
+    licences: Sequence[str] = (),
+) -> Card:
     """`text` is the publisher's own Markdown. `repo` is where the card will stand, if on the Hub."""
-    report = manifest.report
-    quants = {q: manifest.of_quant(q) for q in manifest.quants}
-    quants = dict(sorted(quants.items(), key=lambda item: -sum(entry.size for entry in item[1])))
-    qualities = findings.qualities(report) if report else []
-    body = render(
+    quants = quant_rows(manifest)
+    values = {
+        "name": manifest.name,
+        "source": manifest.source.id,
+        "commit": manifest.source.commit or "",
+        "repo": repo or "",
+        "license": source.license_name or source.license or "",
+        "suggested": manifest.suggested_quant or "",
+    }
+    sections = render_blocks(
         "card.md.jinja",
+        **values | {"source": source},
+        **_from_report(manifest),
         manifest=manifest,
-        source=source,
-        text=Markdown(text.strip()),
-        repo=repo,
+        guide=manifest.guide or Guide(),
+        text=Markdown(with_placeholders(text.strip(), values)),
+        licences=licences,
         quants=quants,
-        weighted=[quant for quant, entries in quants.items() if "calibration" in entries[0].inputs],
-        compensated=[quant for quant, entries in quants.items() if entries[0].rounding == "compensated"],
-        beaten=findings.beaten_quants(qualities),
-        suggested=manifest.suggested_quant,
-        ollama=next((check for check in report.checks if check.name == "ollama"), None) if report else None,
-        runtimes=findings.judging_runtimes(report) if report else [],
+        measure=distance_column(manifest)[0],
+        weighted=[q.name for q in quants if "calibration" in manifest.of_quant(q.name)[0].inputs],
+        compensated=[q.name for q in quants if manifest.of_quant(q.name)[0].rounding == "compensated"],
         documents=[entry.name for entry in manifest.with_role("document")],
-        columns=findings.quality_columns(qualities),
-        baselines=sorted({quality.baseline for quality in qualities} - {""}),
-        depths=sorted({quality.tokens for quality in qualities} - {0}),
-        texts=list(findings.columns_by_text(qualities)),
-        warnings=findings.everyday_limits(report) if report else [],
-        caveat=findings.caveat(report) if report else "",
-        outputs_compared=report and findings.outputs_compared(report),
-        plot=PLOT if report and plot_quality(report) else None,
-        rows=findings.rows(report) if report else [],
-        limits=findings.limits(report.checks) if report else [],
+        for_downloaders=for_downloaders,
     )
+    body = layout.render(values, sections, quants) if layout else "\n\n".join(filter(None, sections.values()))
     if source.pipeline_tag in SEEING_TASKS and not manifest.with_role("projector"):
         source = replace(source, pipeline_tag="text-generation")
-    return Card(_front_matter(source), body)
+    return Card(front_matter(source), body + "\n")
 
 
-def _front_matter(source: SourceCard) -> str:
+def _from_report(manifest: Manifest) -> dict[str, Any]:
+    report = manifest.report or Report(source="", runtime="", checks=())
+    qualities, rows = findings.qualities(report), findings.rows(report)
+    overrides = manifest.guide.overrides if manifest.guide else ()
+    return {
+        "ollama": next((check for check in report.checks if check.name == "ollama"), None),
+        "runtimes": findings.judging_runtimes(report),
+        "baselines": sorted({quality.baseline for quality in qualities} - {""}),
+        "depths": sorted({quality.tokens for quality in qualities} - {0}),
+        "texts": list(findings.columns_by_text(qualities)),
+        "warnings": findings.everyday_limits(report),
+        "caveat": findings.caveat(report),
+        "outputs_compared": findings.outputs_compared(report),
+        "plot": PLOT if plot_quality(report) else None,
+        "rows": rows,
+        "waived": {check.name: check.waiver for check in rows if check.waiver},
+        "limits": findings.limits(report.checks),
+        "notes": [said for note in report.notes if note not in overrides and (said := for_downloaders(note))],
+    }
+
+
+def for_downloaders(text: str) -> str:
+    """Without token ids, and without sentences that advise whoever builds the files. The report has both."""
+    sentences = re.split(r"(?<=\.) (?=[A-Z])", TOKEN_ID.sub("", text))
+    return " ".join(sentence for sentence in sentences if not ADVICE.search(sentence))
+
+
+def front_matter(source: SourceCard) -> str:
     data = ModelCardData(
         base_model=source.base_model[0] if source.base_model else None,
         base_model_relation=source.relation if source.base_model else None,
@@ -70,6 +102,7 @@ def _front_matter(source: SourceCard) -> str:
         license_link=source.license_link,
         language=list(source.language) or None,
         pipeline_tag=source.pipeline_tag,
-        tags=["gguf", "ggufpress"],
+        tags=["gguf", "ggufpress", *source.tags],
+        quantized_by=source.quantized_by,
     )
     return f"---\n{data.to_yaml()}\n---\n\n"

@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from http import HTTPStatus
 from typing import TypeVar
 
 import httpx2
 from huggingface_hub import HfApi, errors, get_session, set_client_factory
-from huggingface_hub.utils import disable_progress_bars, parse_ratelimit_headers
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars, parse_ratelimit_headers
 from huggingface_hub.utils._http import default_client_factory
 
 from ..core import events
@@ -127,3 +128,21 @@ def _explain(repo: str, error: Exception) -> GgufpressError:
         f"The Hub is unreachable, so {repo} could not be read or written ({type(error).__name__}).",
         "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, then run the command again.",
     )
+
+
+def front_matter_faults(repo: str, front_matter: str) -> list[str]:
+    """What the Hub would say of a card. A mirror without that service finds no fault."""
+
+    def request() -> list[str]:
+        response = hub_session().post(
+            f"{hub_api().endpoint}/api/validate-yaml",
+            json={"content": front_matter, "repoType": "model"},
+            headers=build_hf_headers(),
+        )
+        if response.status_code == HTTPStatus.BAD_REQUEST:
+            return [str(error.get("message")) for error in response.json().get("errors", [])]
+        if response.status_code in PASSING_STATUSES:
+            response.raise_for_status()
+        return []
+
+    return ask(repo, request)

@@ -31,6 +31,19 @@ def shell_word(text: str) -> Markdown:
     return Markdown(shlex.quote(visible(text)))
 
 
+def code_block(text: str) -> Markdown:
+    """With a fence that the text cannot close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    lines = visible(text, keep="\n").removesuffix("\n")
+    return Markdown(f"{fence}text\n{lines}\n{fence}")
+
+
+def render_blocks(template: str, **values: Any) -> dict[str, str]:
+    """Each block of a Markdown template by its name, in their order."""
+    loaded = _environment(True).get_template(template)
+    return {name: "".join(block(loaded.new_context(values))).strip() for name, block in loaded.blocks.items()}
+
+
 def render(template: str, **values: Any) -> str:
     return _environment(template.endswith(".md.jinja")).get_template(template).render(values)
 
@@ -52,5 +65,6 @@ def _environment(is_markdown: bool) -> Environment:
         "visible": visible,
         "shell": shell_word,
         "markdown": Markdown,
+        "code_block": code_block,
     }
     return environment

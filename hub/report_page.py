@@ -32,6 +32,7 @@ def render_report(report: Report) -> str:
         rows=sorted(findings.rows(report), key=lambda check: findings.WORST_FIRST.index(check.status)),
         limits=findings.limits(report.checks),
         qualities=findings.qualities(report),
+        columns=findings.quality_columns(findings.qualities(report)),
         by_text=findings.columns_by_text(findings.qualities(report)),
         warnings=findings.everyday_limits(report),
         caveat=findings.caveat(report),

@@ -15,6 +15,7 @@ PathLike = str | os.PathLike[str]
 
 class SourceOptions(TypedDict, total=False):
     base: PathLike
+    chat_template: PathLike
     revision: str
     trust_remote_code: bool
     recipes: PathLike
@@ -60,6 +61,8 @@ class PublishOptions(BuildOptions, total=False):
     max_disk: int | str
     private: bool
     allow_public: bool
+    remove: Sequence[str]
+    replace_source: bool
     pr: bool
 
 
@@ -111,6 +114,7 @@ class Options:
     out: Path | None = None
     name: str | None = None
     base: PathLike | None = None
+    chat_template: Path | None = None
     vocab_only: bool = False
     adapter_only: bool = False
     text_only: bool = False
@@ -128,6 +132,8 @@ class Options:
     max_disk: int | None = None
     private: bool = False
     allow_public: bool = False
+    remove: Sequence[str] = ()
+    replace_source: bool = False
     pr: bool = False
     only: str | None = None
     dry_run: bool = False
@@ -151,8 +157,9 @@ def parse_options(keywords: Mapping[str, Any], accepted: type) -> Options:
     for option in fields(Options):
         if option.name in given and option.type == Path | None:
             given[option.name] = Path(given[option.name])
-    if isinstance(given.get("require"), str):
-        given["require"] = (given["require"],)
+    for name in ("require", "remove"):
+        if isinstance(given.get(name), str):
+            given[name] = (given[name],)
     if places := given.get("runtime"):
         given["runtime"] = tuple(
             map(os.fspath, [places] if isinstance(places, str | os.PathLike) else places)

@@ -50,6 +50,7 @@ from ..validate.subject import Subject
 from ..validate.vocab.probes import ProbeOptions
 from .fine_tune import Base, as_trained, new_tokens
 from .options import Options, PathLike
+from .overrides import changed_chats, overrides_in_words, read_own_template
 
 MEMORY_SHARE = 0.75
 
@@ -113,7 +114,18 @@ class Source:
             )
         if own.license:
             card = replace(card, license=own.license, license_name=None, license_link=None)
-        card = replace(card, pipeline_tag=own.pipeline_tag or card.pipeline_tag)
+        card = replace(
+            card,
+            license=card.license and card.license.lower(),  # The Hub knows its licences in lower case alone.
+            license_name=own.license_name or card.license_name,
+            license_link=own.license_link or card.license_link,
+            pipeline_tag=own.pipeline_tag or card.pipeline_tag,
+            language=own.language or card.language,
+            tags=tuple(dict.fromkeys([*card.tags, *own.tags])),
+            quantized_by=own.quantized_by
+            or str(self.recipe.metadata.get("general.quantized_by", ""))
+            or None,
+        )
         base, relation = self._lineage()
         return replace(card, base_model=(base,) if base else (), relation=own.base_model_relation or relation)
 
@@ -210,8 +222,12 @@ class Source:
     def trust(self) -> Trust:
         return Trust(self.options.trust_remote_code, self.recipe.trusted_code)
 
+    @cached_property
+    def own_template(self) -> str | None:
+        return read_own_template(path) if (path := self.recipe.chat.template) else None
+
     def open_tokenizer(self) -> AbstractContextManager[Tokenizer]:
-        return open_tokenizer(self.files, self.recipe.tokenizer, self.trust)
+        return open_tokenizer(self.files, self.recipe.tokenizer, self.trust, self.own_template)
 
     @contextmanager
     def open_subject(self, scratch: Path) -> Iterator[Subject]:
@@ -220,6 +236,7 @@ class Source:
             roles = find_roles(self.files, tokenizer, self.recipe.chat, self.recipe.infill)
             probes = replace(self.probes, chats=rendered_chats(tokenizer, roles))
             recipe, token_notes = self._with_new_tokens(tokenizer, roles)
+            changes = changed_chats(self.files, tokenizer, roles) if self.own_template else ()
             yield Subject(
                 self.files,
                 tokenizer,
@@ -230,7 +247,13 @@ class Source:
                 self.memory,
                 self.quality_tokens,
                 other_runtimes=self.runtimes[1:],
-                runtime_notes=(*self.notes, *token_notes, *self._gpu_notes()),
+                runtime_notes=(
+                    *self.notes,
+                    *token_notes,
+                    *overrides_in_words(recipe, changes),
+                    *self._gpu_notes(),
+                ),
+                changed_chats=changes,
                 base=self.base.files if self.base else None,
                 map_excerpt=lambda files, folder: script_model(
                     cast(Script, self.script), files, folder, outline=True
@@ -323,6 +346,7 @@ def _with_options(recipe: Recipe, options: Options) -> Recipe:
     )
     tables = {
         "waivers": dict(options.waivers),
+        "chat": given(template=options.chat_template),
         "quality": given(tokens=options.quality_tokens),
         "llama_cpp": given(tree=options.llama_cpp, python=options.llama_cpp_python),
         "destination": given(private=options.private, allow_public=options.allow_public),

@@ -4,17 +4,19 @@ from typing import Annotated, Literal
 
 from pydantic import StringConstraints
 
-from .table import Table
+from .table import RecipePath, Table
 
 Spelling = Annotated[str, StringConstraints(min_length=1)]
 
 
 class ChatTable(Table):
-    """`reasoning_tags` open and close a thinking block. The other two add to the tokens that were found."""
+    """`reasoning_tags` open and close a thinking block. `tool_tags` and `stop_tokens` add to those found."""
 
+    template: RecipePath | None = None
     reasoning_tags: tuple[Spelling, Spelling] | None = None
     tool_tags: tuple[Spelling, ...] = ()
     stop_tokens: tuple[Spelling, ...] = ()
+    not_stop_tokens: tuple[Spelling, ...] = ()
 
 
 class InfillTable(Table):

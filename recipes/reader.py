@@ -13,7 +13,7 @@ from ..core.errors import UsageError, did_you_mean
 from .schema import Recipe
 from .table import Table
 
-ADVICE = "docs/recipes.md lists what a recipe may say."
+ADVICE = "docs/reference/recipes.md lists what a recipe may say."
 
 
 def read_recipe(path: Path) -> Recipe:

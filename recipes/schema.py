@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from contextlib import suppress
+from typing import Annotated, Literal, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -15,6 +16,7 @@ from pydantic import (
 
 from ..core.errors import UsageError
 from ..formats.quants import ALIASES, DEFAULT_QUANTS, FILE_TYPES, Rounding, quant_names
+from ..formats.sampling import LARGEST_SETTING, SAMPLING_PREFIX, SETTINGS, SHARES, WHOLE_SETTINGS
 from .chat_tables import ChatTable, InfillTable
 from .quant_tables import ImatrixTable, MixTable, QualityTable
 from .table import NOTHING_STALE, RecipePath, RuntimePlace, Size, Stale, Table, folder_or_id
@@ -34,6 +36,33 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _with_dotted_keys(table: object, prefix: str = "") -> object:
+    """TOML reads a key that was typed without quotes as tables within tables."""
+    if not isinstance(table, dict):
+        return {prefix.removesuffix("."): table} if prefix else table
+    return {
+        key: value
+        for name, inner in table.items()
+        for key, value in cast(dict[str, object], _with_dotted_keys(inner, f"{prefix}{name}.")).items()
+    }
+
+
+def _sampling_number(key: str, value: object) -> float:
+    setting = key.removeprefix(SAMPLING_PREFIX)
+    if setting not in SETTINGS:
+        raise ValueError(f"llama.cpp has no setting {key}; it has {', '.join(SETTINGS)}")
+    is_whole, most = setting in WHOLE_SETTINGS, 1 if setting in SHARES else LARGEST_SETTING
+    with suppress(ValueError):
+        number = float(str(value))
+        if -is_whole <= number <= most and (number.is_integer() or not is_whole):
+            return number
+    wanted = "a whole number" if is_whole else "a number from 0 to 1" if most == 1 else "a number from 0 up"
+    raise ValueError(f"{key} is {value!r}, and must be {wanted}")
+
+
+WordList = Annotated[tuple[Words, ...], BeforeValidator(_as_list)]
+
+
 class DestinationTable(Table):
     to: Annotated[Words | None, Stale("card", "card")] = None
     private: Annotated[bool, NOTHING_STALE] = False
@@ -43,8 +72,14 @@ class DestinationTable(Table):
 class CardTable(Table):
     text: Annotated[str, Stale("card", "card")] = ""
     license: Annotated[Words | None, Stale("header", "metadata")] = None
+    license_name: Annotated[Words | None, Stale("header")] = None
+    license_link: Annotated[Words | None, Stale("header")] = None
+    layout: Annotated[RecipePath | None, Stale("card")] = None
+    tags: Annotated[WordList, Stale("header")] = ()
+    language: Annotated[WordList, Stale("header")] = ()
+    quantized_by: Annotated[Words | None, Stale("header")] = None
     base_model: Annotated[Words | None, Stale("header", "metadata")] = None
-    pipeline_tag: Annotated[Words | None, Stale("card")] = None
+    pipeline_tag: Annotated[Words | None, Stale("header")] = None
     base_model_relation: Annotated[Literal["quantized", "finetune", "merge"] | None, Stale("card")] = None
 
 
@@ -80,7 +115,7 @@ class Recipe(Table):
     proved: Annotated[Literal["real weights", "tiny model", "not run"] | None, NOTHING_STALE] = None
     destination: DestinationTable = DestinationTable()
     card: CardTable = CardTable()
-    metadata: Annotated[dict[str, str], Stale("header", "metadata")] = {}
+    metadata: Annotated[dict[str, str | float], Stale("header", "metadata")] = {}
     tokenizer: Annotated[TokenizerTable, Stale("header", "tokenizer")] = TokenizerTable()
     chat: Annotated[ChatTable, Stale("header", "tokenizer")] = ChatTable()
     infill: Annotated[InfillTable, Stale("header", "tokenizer")] = InfillTable()
@@ -103,12 +138,18 @@ class Recipe(Table):
                 raise ValueError(f"{name} must be a new name of letters, digits, _ . and -, such as Q4_K_L")
         return {name.upper(): mix for name, mix in mixes.items()}
 
-    @field_validator("metadata")
+    @field_validator("metadata", mode="before")
     @classmethod
-    def _only_describe(cls, metadata: dict[str, str]) -> dict[str, str]:
-        for key in metadata:
-            if not DESCRIPTIVE_KEYS.fullmatch(key):
+    def _describe_or_sample(cls, table: object) -> object:
+        if not isinstance(metadata := _with_dotted_keys(table), dict):
+            return table
+        for key, value in metadata.items():
+            if key.startswith(SAMPLING_PREFIX):
+                metadata[key] = _sampling_number(key, value)
+            elif not DESCRIPTIVE_KEYS.fullmatch(key):
                 raise ValueError(f'{key} cannot be set; use a key such as "general.author" or "custom.note"')
+            elif not isinstance(value, str):
+                raise ValueError(f"{key} must be a string, in quotes")
         return metadata
 
     @model_validator(mode="after")

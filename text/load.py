@@ -12,15 +12,20 @@ from .engines.fast import FastEngine
 from .naming import choose_framing, name_tokens
 from .reference import Reference
 from .settings import read_settings
-from .templates import read_templates
+from .templates import DEFAULT, read_templates
 from .trust import Trust
 
 
 @contextmanager
-def open_tokenizer(files: SourceFiles, table: TokenizerTable, trust: Trust) -> Iterator[Tokenizer]:
-    """Where the source contradicts itself, this warns of the choice made and keeps it in `notes`."""
+def open_tokenizer(
+    files: SourceFiles, table: TokenizerTable, trust: Trust, template: str | None = None
+) -> Iterator[Tokenizer]:
+    """Where the source contradicts itself, this warns of the choice made and keeps it in `notes`.
+
+    `template` replaces all of the source's, and its class's way of writing chats.
+    """
     settings = read_settings(files)
-    templates, stale_templates = read_templates(files, settings)
+    templates, stale_templates = ({DEFAULT: template}, []) if template else read_templates(files, settings)
     with ExitStack() as stack:
         choice = choose_reference(files, settings, table, trust, stack)
         engine = choice.engine
@@ -35,6 +40,7 @@ def open_tokenizer(files: SourceFiles, table: TokenizerTable, trust: Trust) -> I
         for warning in warnings:
             warn(warning)
         notes = (*choice.notes, *warnings)
+        own_class = None if template else choice.own_class
         yield Reference(
-            engine, choice.name, notes, special_tokens, special_ids, framing, templates, choice.own_class
+            engine, choice.name, notes, special_tokens, special_ids, framing, templates, own_class
         )

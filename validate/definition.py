@@ -27,6 +27,8 @@ class CheckDefinition:
     # An optional program, and what the report says in its absence.
     needs: Dependency | None = None
     if_missing: str = ""
+    # Those that the check looks for by itself.
+    also_needs: tuple[Dependency, ...] = ()
     # Whether the result can differ between builds of llama.cpp, so that each one is asked.
     in_each_runtime: bool = True
     # `publish` refuses a release for which this did not run.

@@ -12,7 +12,7 @@ from ..core.tokenizer import Tokenizer
 from ..formats.header import Header, Metadata
 from ..formats.mapped import MappedModel
 from ..formats.output import Output
-from ..formats.report import Check
+from ..formats.report import ChatChange, Check
 from ..recipes.quant_tables import QUALITY_TOKENS
 from ..recipes.schema import Recipe
 from ..runtime.install import Runtime
@@ -47,6 +47,8 @@ class Subject:
     # These judge after the runtime in use.
     other_runtimes: Sequence[Runtime] = ()
     runtime_notes: tuple[str, ...] = ()
+    # Where the recipe's template writes otherwise than the source's own.
+    changed_chats: tuple[ChatChange, ...] = ()
     # The model that the source was trained from, if that is known.
     base: SourceFiles | None = None
     # Gives the layout of a part of a `scripted` model, with a folder to work in.

@@ -12,8 +12,8 @@ from ..options import BUILD_OPTIONS, taking
 @taking(*BUILD_OPTIONS)
 def build(source: str, **options: Any) -> Result:
     """Download, convert, prove in llama.cpp, and write the card."""
-    from ... import pipeline
-    from ..report_view import show_report
+    from ...pipeline.commands.build import update_build
+    from ..release_view import show_build
 
-    report = pipeline.build(source, **options)
-    return Result(report, lambda: show_report(report))
+    result = update_build(source, options)
+    return Result(result.manifest.report, lambda: show_build(result, gated=True))

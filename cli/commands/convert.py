@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ...core.sizes import human_size
 from ..command import Result, command
 from ..options import BUILD_OPTIONS, taking
 
@@ -14,9 +13,8 @@ def convert_command(source: str, **options: Any) -> Result:
 
     The files cannot be published until `build` has passed them. `--json` prints the manifest.
     """
-    from ...pipeline.commands.build import convert
-    from ..tables import show_table
+    from ...pipeline.commands.build import update_build
+    from ..release_view import show_build
 
-    manifest = convert(source, **options)
-    rows = [(entry.name, human_size(entry.size)) for entry in manifest.files if entry.role != "document"]
-    return Result(manifest, lambda: show_table(["File", "Size>"], rows))
+    result = update_build(source, options, gated=False)
+    return Result(result.manifest, lambda: show_build(result, gated=False))

@@ -18,11 +18,15 @@ from ..options import BUILD_OPTIONS, MAX_DISK, PULL_REQUEST, flag, taking
     flag("--allow-public", "Publish openly although the source is gated or private."),
     MAX_DISK,
     *BUILD_OPTIONS,
+    click.option(
+        "--remove", metavar="FILE", multiple=True, help="Delete a GGUF file that the release leaves behind."
+    ),
+    flag("--replace-source", "Publish over a release that was made from another source."),
 )
-def publish(source: str, **options: Any) -> Result:
+def publish(source: str, to: str | None = None, **options: Any) -> Result:
     """Build what is stale at the destination, then publish it in one commit."""
-    from ... import pipeline
-    from ..report_view import show_report
+    from ...pipeline.commands.publish import update_publication
+    from ..release_view import show_publication
 
-    result = pipeline.publish(source, **options)
-    return Result(result, lambda: show_report(result.report) if result.url and result.report else None)
+    publication, result = update_publication(source, to, options)
+    return Result(publication, lambda: show_publication(result, proposed="pr" in options))

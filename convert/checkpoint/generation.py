@@ -3,10 +3,10 @@
 from ...core.documents import read_json
 from ...core.errors import SourceError
 from ...core.source import SourceFiles
-from ...formats.header import Value, f32, i32
+from ...formats.header import Value
+from ...formats.sampling import LARGEST_SETTING, SAMPLING_PREFIX, sampling_value
 
 GENERATION_CONFIG = "generation_config.json"
-SAMPLING_PREFIX = "general.sampling."
 SAMPLING = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -14,7 +14,6 @@ SAMPLING = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
-LARGEST_SETTING = 2**31 - 1
 
 
 def sampling_defaults(files: SourceFiles) -> dict[str, Value]:
@@ -26,5 +25,5 @@ def sampling_defaults(files: SourceFiles) -> dict[str, Value]:
             raise SourceError(
                 f"generation_config.json: {name} is {value!r}.", "Make it a number, or remove it."
             )
-        keys[SAMPLING_PREFIX + key] = i32(int(value)) if name == "top_k" else f32(value)
+        keys[SAMPLING_PREFIX + key] = sampling_value(key, value)
     return keys

@@ -122,7 +122,7 @@ def _family_and_head(written: dict[str, Any]) -> tuple[ModuleType, str]:
     if text_type in getattr(family, "OTHER_TEXT_TYPES", ()):
         family = cast(ModuleType, _family(text_type))
     elif text_type != _config_type(model_type):
-        raise _unknown(f"{text_type} inside {model_type}")
+        raise _unknown(f"{text_type or 'a text model without a model_type'} inside {model_type}")
     if not name:
         return family, "Model"
     # A class of the repository's own may compute anything, whatever model_type it borrows.
@@ -135,6 +135,6 @@ def _family_and_head(written: dict[str, Any]) -> tuple[ModuleType, str]:
 
 def _unknown(name: str) -> UnknownArchitectureError:
     return UnknownArchitectureError(
-        f"ggufpress has no mapping of its own for the architecture {name:.200}.",
+        f"ggufpress cannot convert the architecture {name:.200} by itself.",
         "llama.cpp's converter takes over once torch is installed: pip install 'ggufpress[reference]'",
     )

@@ -11,6 +11,7 @@ from ...core.files import scratch_folder
 from ...formats.header import TensorInfo, lay_out
 from ...formats.imatrix import ImportanceMatrix
 from ...formats.mapped import MappedModel, MappedTensor
+from ...formats.tensor_types import block_weights
 from ...runtime import mixes as rules
 from ...runtime.ggml import aborts_without_importance
 from ...runtime.library import runtime_child
@@ -95,7 +96,11 @@ def _overrides(mix: Mix, names: Sequence[str], fitted: Callable[[str], Mapping[s
             )
         taken = {name: fitted(tensor_type)[name] for name in matches if name not in chosen}
         if narrow := [f"{name} ({given})" for name, given in taken.items() if given != tensor_type]:
-            warn(f"{mix.name}: the rows do not fit {tensor_type} in {some_names(narrow)}.")
+            warn(
+                f"{mix.name} asks for {tensor_type}, which needs a width that {block_weights(tensor_type)} "
+                "divides. "
+                f"These tensors have another width, and get the type in brackets: {some_names(narrow)}."
+            )
         chosen |= taken
     return chosen
 

@@ -1,19 +1,21 @@
 """`build` and `convert`: bring a build folder up to date."""
 
-from typing import Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 from ...core.errors import system_errors_explained
 from ...formats.manifest import Manifest
 from ...formats.report import Report
 from ..options import BuildOptions, PathLike, parse_options
 from ..source import resolve
+from ..stages.commit import Committed
 from ..stages.run import run
 
 
 @system_errors_explained()
 def build(source: PathLike, **options: Unpack[BuildOptions]) -> Report:
     """Check, download, convert and validate. A failed gate raises `GateError`, with the report."""
-    report = run(resolve(source, parse_options(options, BuildOptions))).manifest.report
+    report = update_build(source, options).manifest.report
     assert report
     return report
 
@@ -21,4 +23,8 @@ def build(source: PathLike, **options: Unpack[BuildOptions]) -> Report:
 @system_errors_explained()
 def convert(source: PathLike, **options: Unpack[BuildOptions]) -> Manifest:
     """`build` without the gate. The files cannot be published until they have passed it."""
-    return run(resolve(source, parse_options(options, BuildOptions)), gated=False).manifest
+    return update_build(source, options, gated=False).manifest
+
+
+def update_build(source: PathLike, options: Mapping[str, Any], *, gated: bool = True) -> Committed:
+    return run(resolve(source, parse_options(options, BuildOptions)), gated=gated)

@@ -1,26 +1,34 @@
 """`publish`: build what the destination lacks, then commit all of it at once."""
 
 import os
-from typing import Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 from ...core.errors import UsageError, system_errors_explained
 from ...formats.outcomes import Publication
 from ..options import PathLike, PublishOptions, parse_options
 from ..release.destinations import destination_address
 from ..source import resolve
+from ..stages.commit import Committed
 from ..stages.run import run
 
 
 @system_errors_explained()
 def publish(source: PathLike, to: PathLike | None = None, **options: Unpack[PublishOptions]) -> Publication:
     """Send what is stale to `to`, which is `hf://owner/repo` or a folder. The default is the recipe's."""
+    return update_publication(source, to, options)[0]
+
+
+def update_publication(
+    source: PathLike, to: PathLike | None, options: Mapping[str, Any]
+) -> tuple[Publication, Committed]:
     parsed = parse_options(options, PublishOptions)
     if parsed.vocab_only:
         raise UsageError("A file without tensors cannot be published.", "Leave out --vocab-only.")
     resolved = resolve(source, parsed, publishing=True)
     address = destination_address(resolved, os.fspath(to) if to else None)
     result = run(resolved, to=address)
-    return Publication(
+    publication = Publication(
         source=resolved.origin,
         destination=address,
         url=result.url,
@@ -28,3 +36,5 @@ def publish(source: PathLike, to: PathLike | None = None, **options: Unpack[Publ
         files=tuple(entry.name for entry in result.manifest.files) if result.url else (),
         report=result.manifest.report,
     )
+
+    return publication, result

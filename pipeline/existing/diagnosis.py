@@ -108,9 +108,7 @@ class Auditor:
             model = as_in_file(header, model, self.source.files)
             header = replace(header, metadata=repaired_hyperparameters(model, header))
         if "generation_defaults" in names:
-            header = replace(
-                header, metadata=repaired_generation_defaults(self.source.files, header.metadata)
-            )
+            header = replace(header, metadata=repaired_generation_defaults(self.subject, header.metadata))
         if names <= {"hyperparameters", "generation_defaults", "file_type"}:
             return header.metadata
         return repaired_metadata(header, self.subject.vocab_source)

@@ -12,12 +12,14 @@ from ...formats.manifest import Hashes
 from ...recipes.schema import Recipe
 from ...recipes.table import Stale, Target, declared_keys
 from ...validate.gate import gate_revision
+from ..overrides import replaced_inputs
 from ..source import Source
 from .artifact import LORA, PROJECTOR, Artifact
+from .licences import licence_files
 from .provenance import descriptive_keys
 
 # Raise a stage's number when its output changes. The golden tests fail until that is done.
-STAGES = {"header": 2, "tensors": 1, "imatrix": 1, "gate": gate_revision(), "card": 2}
+STAGES = {"header": 3, "tensors": 1, "imatrix": 1, "gate": gate_revision(), "card": 3}
 
 
 def file_inputs(source: Source, artifact: Artifact) -> Hashes:
@@ -67,7 +69,8 @@ def projector_attempt(source: Source) -> str:
 
 def card_input(source: Source, repo: str | None) -> str:
     more = recipe_inputs(source.recipe, "card").items()
-    return digest_of(asdict(source.card), source.recipe.card.text, repo, STAGES["card"], *more)
+    legal = {name: files.digest(there) for name, (files, there) in licence_files(source).items()}
+    return digest_of(asdict(source.card), source.recipe.card.text, repo, STAGES["card"], legal, *more)
 
 
 def recipe_inputs(recipe: Recipe, target: Target) -> dict[str, str]:
@@ -87,13 +90,18 @@ def _weight_inputs(source: Source) -> dict[str, str]:
 def _header_inputs(source: Source) -> dict[str, str]:
     recipe = source.recipe
     # Only what the recipe says counts, so that a key added in a later release makes nothing stale.
-    tables = [t.model_dump(exclude_defaults=True) for t in (recipe.tokenizer, recipe.chat, recipe.infill)]
+    tables = [
+        t.model_dump(exclude_defaults=True, exclude={"template"})
+        for t in (recipe.tokenizer, recipe.chat, recipe.infill)
+    ]
     described = {key: value.data for key, value in descriptive_keys(source).items()}
     return {
         "config": source.config_digest,
         "tokenizer": digest_of(source.tokenizer_digest, tables),
         "metadata": digest_of(source.name, described),
         "header_stage": str(STAGES["header"]),
+        **({"template": digest_of(source.own_template)} if source.own_template else {}),
+        **replaced_inputs(source.files, recipe),
         **recipe_inputs(recipe, "header"),
     }
 

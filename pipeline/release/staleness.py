@@ -22,10 +22,11 @@ CHANGES = {
     "imatrix_stage": "this ggufpress computes another importance matrix, so it and its quants are redone",
     "mix": "the mix's tensor types changed, so those tensors are redone",
     "config": "the config changed, so headers and whatever it is folded into are redone",
+    "template": f"the publisher's chat template changed, so {HEADERS}",
     "tokenizer": f"the tokenizer, template or stop ids changed, so {HEADERS}",
+    "header_stage": f"this ggufpress writes other headers, so {HEADERS}",
     "metadata": f"the name, licence or other metadata changed, so {HEADERS}",
     "layout": "the split changed, so the same tensors go into other files",
-    "header_stage": f"this ggufpress writes other headers, so {HEADERS}",
     "gate_stage": "this ggufpress has another gate, so it runs again",
     "runtime": "the runtime's version changed, so the gate runs again",
     "gpu_layers": "quality is to be measured on another device, so the gate runs again",
@@ -35,17 +36,24 @@ CHANGES = {
     "depth": "quality is to be measured on another number of tokens, so the gate runs again",
 }
 
+REPLACED = {
+    "source_template": "chat template",
+    "source_stops": "stop tokens",
+    "source_sampling": "sampling defaults",
+}
+
 
 @dataclass(frozen=True)
 class Staleness:
     """`redo` has a reason for each stale artifact, and `remove` the labels of those no longer wanted.
 
-    `documents` has a reason if only the card or the reports are stale.
+    `documents` has a reason if only the card or the reports are stale. `delete` names files of no manifest.
     """
 
     redo: Mapping[Artifact, str]
     remove: tuple[str, ...] = ()
     documents: str | None = None
+    delete: tuple[str, ...] = ()
 
     @property
     def reasons(self) -> tuple[str, ...]:
@@ -54,6 +62,7 @@ class Staleness:
             labels.setdefault(reason, []).append(artifact.label)
         sentences = [f"{', '.join(names)}: {reason}" for reason, names in labels.items()]
         sentences += [f"{label}: no longer wanted, so it is removed" for label in self.remove]
+        sentences += [f"{name}: it is deleted, as --remove asks" for name in self.delete]
         return (*sentences, self.documents) if self.documents else tuple(sentences)
 
 
@@ -86,10 +95,12 @@ def assess(
 
 def assess_publication(release: Release | None, source: Source, repo: str | None) -> Staleness:
     """Unless it is pruned, a published quant stays part of the release, and is kept current."""
-    if release and release.manifest.source.id.lower() != source.origin.id.lower():
+    earlier = release.manifest.source.id if release else source.origin.id
+    is_other = earlier.lower() != source.origin.id.lower()
+    if is_other and not source.options.replace_source:
         raise UsageError(
-            f"The destination holds a release of {release.manifest.source.id}, not of {source.origin.id}.",
-            "Publish elsewhere. If the source was only renamed, delete manifest.json there and pass --adopt.",
+            f"The destination holds a release of {earlier}, not of {source.origin.id}.",
+            "Publish elsewhere, or replace that release with `ggufpress publish --replace-source`.",
         )
     labels = release.manifest.quants if release and not source.options.prune else ()
     published = {label: find_artifact(source, label) for label in labels}
@@ -99,14 +110,25 @@ def assess_publication(release: Release | None, source: Source, repo: str | None
             "Put the mix back in the recipe, or pass --prune to remove it.",
         )
     wanted = dict.fromkeys([*wanted_artifacts(source), *filter(None, published.values())])
-    return assess(release, source, list(wanted), gated=True, repo=repo)
+    stale = assess(release, source, list(wanted), gated=True, repo=repo)
+    if is_other:
+        return Staleness(dict.fromkeys(wanted, f"the source is no longer {earlier}"), stale.remove)
+    return stale
 
 
 def stale_file(release: Release, source: Source, artifact: Artifact) -> str | None:
     entries = release.manifest.of_quant(artifact.label)
     if not entries:
         return "not made yet"
-    if change := _change(entries[0].inputs, file_inputs(source, artifact)):
+    old, new = entries[0].inputs, file_inputs(source, artifact)
+    if change := _change(old, new):
+        moved = [
+            what for name, what in REPLACED.items() if name in old.keys() & new and old[name] != new[name]
+        ]
+        if moved:
+            return (
+                f"{change}. The source changed its own {' and '.join(moved)}, which the recipe still replaces"
+            )
         return change
     matrix = release.manifest.with_role("imatrix") if artifact.uses_imatrix else ()
     damage = release.damage([*entries, *matrix])

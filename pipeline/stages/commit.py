@@ -1,6 +1,5 @@
 """Stages: stage the files that have passed, add the documents, and make all of it visible at once."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -8,40 +7,41 @@ from pathlib import Path
 
 from ...core import events
 from ...formats.file_names import resolve_tag
-from ...formats.manifest import MANIFEST, FileEntry, Hashes, Manifest, Verdict, encode_record
+from ...formats.manifest import FileEntry, Hashes, Manifest, Verdict
 from ...formats.mapped import MappedModel
-from ...formats.ollama import MODELFILE, OLLAMA_FILES
+from ...formats.ollama import OLLAMA_FILES
 from ...formats.report import Report
 from ...formats.runtime_names import PIN
 from ...formats.source_card import README
-from ...formats.tensor_type_file import encode_tensor_types
-from ...hub.card import render_card
 from ...hub.destination import Destination
-from ...hub.marked_block import with_block
-from ...hub.plot import PLOT, plot_quality
-from ...hub.report_page import render_report
 from ...validate.gate import require_publishable
-from ..release.artifact import DOCUMENT, VOCABULARY
 from ..release.destinations import require_ownership
-from ..release.inputs import STAGES, card_input, projector_attempt, verdict_inputs
+from ..release.documents import is_theirs, stage_documents
+from ..release.guide import user_guide
+from ..release.inputs import STAGES, verdict_inputs
+from ..release.left_behind import warn_of_left_behind
+from ..release.licences import licence_files
 from ..release.reuse import derivations
-from ..release.stored import Release, join, select
+from ..release.stored import join, select
 from ..source import Source
 from .find_work import Update, Work
 from .plan import Plan
 
-REPORT_JSON, REPORT_HTML = "report.json", "report.html"
-DOCUMENTS = (MANIFEST, REPORT_JSON, REPORT_HTML, PLOT)
 TOOLS = ("ggufpress", "tokenizers", "transformers")
 
 
 @dataclass(frozen=True)
 class Committed:
-    """`url` is where the release can be seen. It is None, with no `reasons`, if nothing was stale."""
+    """`url` is where the release can be seen. It is None, with no `reasons`, if nothing was stale.
+
+    `new_notes` are those of the report that the place's earlier release did not have.
+    """
 
     manifest: Manifest
+    address: str
     url: str | None = None
     reasons: tuple[str, ...] = ()
+    new_notes: tuple[str, ...] = ()
 
 
 def stage(work: Work, files: Mapping[Path, FileEntry]) -> tuple[FileEntry, ...]:
@@ -73,7 +73,10 @@ def make_manifest(
         stages=STAGES,
         files=tuple(entries),
         derivations=derivations(model),
-        report=report if work.gated else None,
+        report=report.model_copy(update={"changed_chats": plan.subject.changed_chats})
+        if work.gated
+        else None,
+        guide=user_guide(source, plan.subject, model) if model else None,
         ollama=plan.ollama,
         fitted=plan.fitted,
     )
@@ -84,9 +87,6 @@ def commit(work: Work, made: Manifest | None) -> Committed:
     source, build, publication = work.source, work.build, work.publication
     if build:
         built = _commit(source, build, made)
-        if built.url:
-            labels = ["The vocabulary" if q == VOCABULARY.label else q for q in built.manifest.quants]
-            events.note(f"{', '.join(labels)} {'is' if len(labels) == 1 else 'are'} in {built.url}.")
         if not publication:
             return built
         made = select(built.manifest, [artifact.label for artifact in publication.stale.redo])
@@ -95,10 +95,7 @@ def commit(work: Work, made: Manifest | None) -> Committed:
         for entry in made.files:
             publication.place.stage(entry.name, source.out / entry.name, entry.sha256)
     assert publication
-    published = _commit(source, publication, made, publishing=True)
-    if url := published.url:
-        events.note(f"Published: {url}" if publication.place.repo else f"Published to the folder {url}.")
-    return published
+    return _commit(source, publication, made, publishing=True)
 
 
 def _with_verdict(entry: FileEntry, report: Report, inputs: Hashes) -> FileEntry:
@@ -115,7 +112,9 @@ def _with_verdict(entry: FileEntry, report: Report, inputs: Hashes) -> FileEntry
 def _commit(source: Source, update: Update, made: Manifest | None, *, publishing: bool = False) -> Committed:
     place, old = update.place, update.old
     if old and not update.stale.reasons:
-        return Committed(old.manifest)
+        if publishing:
+            warn_of_left_behind(place, (), old.manifest, source)
+        return Committed(old.manifest, place.address)
     manifest = join(made, update.kept) if made else update.kept
     assert manifest
     if publishing:
@@ -124,78 +123,23 @@ def _commit(source: Source, update: Update, made: Manifest | None, *, publishing
     if not publishing:
         for quant, original in manifest.repeated_quants.items():
             events.warn(f"{quant} comes out with the same tensors as {original}. Leave one of them out.")
-    names = _stage_documents(source, update, manifest)
+    names = stage_documents(source, place, old, manifest)
     obsolete: set[str] = set()
     if old:
         obsolete = ({entry.name for entry in old.manifest.files} & old.files.sizes.keys()) - names - {README}
-        obsolete -= {name for name in OLLAMA_FILES if _is_theirs(place, old, name)}
+        editable = {*OLLAMA_FILES, *licence_files(source)}
+        obsolete -= {name for name in editable if is_theirs(place, old, name)}
+    obsolete |= {*update.stale.delete} - names
     _warn_of_shadowed_tags(manifest, place, obsolete)
+    if publishing:
+        warn_of_left_behind(place, obsolete, manifest, source)
     at = f" at {manifest.source.commit[:12]}" if manifest.source.commit else ""
     url = place.commit(f"Publish {', '.join(manifest.quants)} of {manifest.source.id}{at}", obsolete)
-    return Committed(manifest, url, update.stale.reasons)
-
-
-def _stage_documents(source: Source, update: Update, manifest: Manifest) -> set[str]:
-    """Returns the names of all that the place's manifest will list."""
-    place, documents = update.place, _reports(manifest)
-    documents |= _ollama_files(manifest, update)
-    for quant, types in manifest.fitted.items():
-        documents[f"{source.stem}-{quant}.types.txt"] = encode_tensor_types(types)
-    card = render_card(_with_documents(manifest, documents), source.card, source.recipe.card.text, place.repo)
-    if place.files and _is_theirs(place, update.old, README):
-        place.stage_bytes(README, with_block(place.files.read(README), card.body))
-    else:
-        documents[README] = card.front_matter.encode() + with_block(b"", card.body)
-    files = _with_documents(manifest, documents).files
-    names = {entry.name for entry in files}
-    require_ownership(place, {MANIFEST, *names} - {README}, source)
-    left_out = projector_attempt(source) if source.projector_failed else manifest.projector_left_out
-    manifest = manifest.model_copy(
-        update={"files": files, "card": card_input(source, place.repo), "projector_left_out": left_out}
+    known_notes = old.manifest.report.notes if old and old.manifest.report else ()
+    new_notes = tuple(
+        note for note in (manifest.report.notes if manifest.report else ()) if note not in known_notes
     )
-    for name, data in {**documents, MANIFEST: encode_record(manifest)}.items():
-        place.stage_bytes(name, data)
-    return names
-
-
-def _reports(manifest: Manifest) -> dict[str, bytes]:
-    if not manifest.report:
-        return {}
-    documents = {
-        REPORT_JSON: encode_record(manifest.report),
-        REPORT_HTML: render_report(manifest.report).encode(),
-    }
-    if plot := plot_quality(manifest.report):
-        documents[PLOT] = plot.encode()
-    return documents
-
-
-def _with_documents(manifest: Manifest, documents: Mapping[str, bytes]) -> Manifest:
-    entries = [
-        DOCUMENT.entry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in documents.items()
-    ]
-    return manifest.model_copy(update={"files": (*manifest.files, *entries)})
-
-
-def _ollama_files(manifest: Manifest, update: Update) -> dict[str, bytes]:
-    """One that somebody wrote or edited stays as it is."""
-    entries = manifest.of_quant(manifest.suggested_quant or "")
-    if not manifest.ollama or len(entries) != 1:
-        return {}
-    files = {MODELFILE: manifest.ollama.modelfile(entries[0].name)}
-    files |= manifest.ollama.hub_files() if update.place.repo else {}
-    for name in [name for name in files if _is_theirs(update.place, update.old, name)]:
-        events.note(f"{name} in {update.place.address} is yours, so it stays. It was not checked.")
-        del files[name]
-    return {name: text.encode() for name, text in files.items()}
-
-
-def _is_theirs(destination: Destination, old: Release | None, name: str) -> bool:
-    """Whether the file is there, and not exactly as ggufpress wrote it."""
-    if not destination.files or name not in destination.files.sizes:
-        return False
-    ours = [entry for entry in old.manifest.files if entry.name == name] if old else []
-    return not (old and ours and not old.damage(ours))
+    return Committed(manifest, place.address, url, update.stale.reasons, new_notes)
 
 
 def _warn_of_shadowed_tags(manifest: Manifest, destination: Destination, obsolete: set[str]) -> None:

@@ -15,6 +15,8 @@ from ...hub.folder_destination import open_folder
 from ...validate.gate import is_installed, require_publishable, with_waivers
 from ..release.artifact import VOCABULARY, Artifact, find_artifact, wanted_artifacts
 from ..release.destinations import open_destination, require_consent
+from ..release.documents import card_layout, check_front_matter
+from ..release.left_behind import files_to_delete
 from ..release.staleness import Staleness, assess, assess_publication, stale_file, stale_verdict
 from ..release.stored import Release, select, without_verdicts
 from ..source import Source
@@ -64,6 +66,7 @@ class Work:
 @contextmanager
 def find_work(source: Source, gated: bool, to: str | None) -> Iterator[Work]:
     """Folders stay locked until the block ends."""
+    card_layout(source)  # A fault in it should not wait for the end of the build.
     with ExitStack() as stack:
         publication = None
         if to:
@@ -93,9 +96,11 @@ def find_work(source: Source, gated: bool, to: str | None) -> Iterator[Work]:
 def _publication_update(source: Source, destination: Destination) -> Update:
     old = Release.found_in(destination.files)
     stale = assess_publication(old, source, destination.repo)
+    stale = replace(stale, delete=files_to_delete(destination, old, source))
     if stale.reasons:
         require_consent(destination, source)
-    _announce(destination, old, stale, prefix=f"{destination.address}: ")
+        check_front_matter(source, destination, old)
+    _announce(destination, old, stale)
     if not old:
         return Update(destination, None, stale, None)
     going = {*stale.remove, *(artifact.label for artifact in stale.redo)}
@@ -133,11 +138,11 @@ def _still_current(source: Source, old: Release, wanted: Sequence[Artifact]) -> 
     return {label: each for label, each in others.items() if each and not stale_file(old, source, each)}
 
 
-def _announce(place: Destination, old: Release | None, stale: Staleness, prefix: str = "") -> None:
+def _announce(place: Destination, old: Release | None, stale: Staleness) -> None:
     """Say why the place will change, once it is sure that it may."""
     if not stale.reasons:
         events.note(f"Nothing to do: {place.address} is up to date.")
         return
     place.prove_access()
     for reason in stale.reasons if old else ():
-        events.note(f"{prefix}{reason}.")
+        events.note(f"{place.address}: {reason}.")

@@ -36,7 +36,7 @@ from ...validate.chat.ollama_setup import ollama_setup
 from ...validate.subject import Subject
 from ...validate.vocab.choose import choose_vocab
 from ..release.artifact import LORA, PROJECTOR, VOCABULARY, Artifact
-from ..release.provenance import commit_key, descriptive_keys
+from ..release.provenance import commit_key, descriptive_keys, name_keys
 from ..source import Source
 from .projector import projector_name, write_projector_of
 
@@ -138,6 +138,7 @@ def open_plan(source: Source, artifacts: Sequence[Artifact], scratch: Path) -> I
         )
         metadata = {
             "general.architecture": string(architecture),
+            **(name_keys(source.name, model) if model else {}),
             **descriptive_keys(source),
             **commit_key(source),
             **(model.metadata if model else {}),
@@ -259,7 +260,9 @@ def _map(source: Source, scratch: Path) -> tuple[MappedModel | None, bool]:
     if not (refusal := source.native_refusal):
         return with_sentence_length(map_model(source.files), source.files), False
     if isinstance(source.files, AdaptedFiles):
-        raise SourceError(f"{refusal.cause} So it cannot merge an adapter into it.", MERGE_ADAPTER)
+        raise SourceError(
+            f"{refusal.cause} llama.cpp's converter could, but it cannot merge an adapter.", MERGE_ADAPTER
+        )
     if not source.script:
         raise refusal
     try:

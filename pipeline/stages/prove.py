@@ -26,7 +26,7 @@ from ...validate.gate import (
 )
 from ...validate.subject import Subject
 from ..release.artifact import PROJECTOR
-from .commit import REPORT_HTML, REPORT_JSON
+from ..release.documents import REPORT_HTML, REPORT_JSON
 from .find_work import Work
 from .plan import Plan
 from .projector import optional_unless_asked, projector_name, write_projector_of

@@ -24,7 +24,7 @@ from ...validate.mapping.plan import plan_proof
 from ...validate.quants.baseline import scratch_bytes
 from ..release.artifact import PROJECTOR, Artifact
 from ..release.destinations import require_ownership
-from .commit import DOCUMENTS
+from ..release.documents import DOCUMENTS
 from .find_work import Work
 from .plan import Plan
 

@@ -1,5 +1,7 @@
 """Stage: put one batch of artifacts on disk, with as little work as earlier releases allow."""
 
+import math
+from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,7 +14,7 @@ from ...convert.quantize.write import RangeReader, Written, write_files
 from ...core import events
 from ...core.digests import digest_of, hash_file
 from ...core.source import FolderFiles, read_range
-from ...formats.header import TensorInfo, encode_header
+from ...formats.header import Header, TensorInfo, encode_header
 from ...formats.manifest import FileEntry
 from ...formats.mapped import MappedModel
 from ...formats.output import Output
@@ -75,7 +77,7 @@ def write_batch(
         for path in outputs[-1].paths:
             sha256 = quant.digests.get(path.name) or written.sha256[path]
             files[path] = _entry(plan, artifact, path, sha256, quant.basis).model_copy(
-                update={"types": types}
+                update={"types": types, "weights": _weights_by_type(quant.headers[path.name])}
             )
     if PROJECTOR in artifacts:
         [projector] = (work.scratch / name for name in plan.files[PROJECTOR])
@@ -165,6 +167,13 @@ def _compensated(
         model, wanted.values(), matrix.matrix, moments, threads=options.thread_count, kernels=options.kernels
     )
     return {place: rounded_path(moments.folder, info) for place, info in wanted.items()}
+
+
+def _weights_by_type(header: Header) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for tensor in header.tensors:
+        counts[tensor.type] += math.prod(tensor.shape)
+    return dict(counts)
 
 
 def _entry(plan: Plan, artifact: Artifact, path: Path, sha256: str, basis: str | None = None) -> FileEntry:

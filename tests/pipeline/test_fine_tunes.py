@@ -39,7 +39,7 @@ def test_an_adapter_on_the_hub_follows_its_base_and_is_a_fine_tune_on_the_card(s
         hub.put(repo, contents(folder))
     report = run_json("build", "lab/tuned", "--quant", "Q8_0", "--quant", "Q4_0", "--out", "hub")
     assert check_of(report, "quality")["figures"]["fine_tune_kl"] > 0
-    assert "Fine-tune's KL from its base" in Path("hub/README.md").read_text()
+    assert "KL from its base" in Path("hub/report.html").read_text()
     run("convert", "adapter", "--name", "Sailor", "--quant", "Q8_0", "--out", "local")
     card = Path("local/README.md").read_text()
     assert ("base_model: lab/small\n" in card, "relation: finetune" in card, "license: mit" in card) == (

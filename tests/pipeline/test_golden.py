@@ -17,13 +17,16 @@ from support.press import run_json, tensor_bytes
 GOLDEN = {
     ("header", 1): "2d874b7435a4bb39",
     ("header", 2): "2d874b7435a4bb39",
+    ("header", 3): "278eed9a8c54a353",
     ("tensors", 1): "e6e27e1a533578c8",
     ("imatrix", 1): "6041cde5fba3a01e",
     ("gate", 1): "8d5ae9ef8b9af86d",
     ("gate", 12): "d74109c5b15fc181",
     ("gate", 17): "d74109c5b15fc181",
+    ("gate", 18): "d74109c5b15fc181",
     ("card", 1): "291d2435c4e76446",
     ("card", 2): "2fafb9359450cb14",
+    ("card", 3): "2be966ae83052db1",
 }
 
 

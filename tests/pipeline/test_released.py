@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.interface import promises
-from support.press import contents, run, run_json
+from support.press import run, run_json, tensor_bytes
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -29,9 +29,9 @@ def test_no_tensor_of_the_release_is_stale(published):
     assert task["reasons"] == ["Q8_0, Q4_0: this ggufpress writes other headers, so headers are rewritten"]
 
 
-def test_publishing_over_it_keeps_every_gguf_file_as_it_is(published):
+def test_publishing_over_it_keeps_every_tensor_as_it_is(published):
     def models():
-        return {name: data for name, data in contents(published).items() if name.endswith(".gguf")}
+        return {path.name: tensor_bytes(path) for path in published.glob("*.gguf")}
 
     before = models()
     run("publish", "small", "--seed", "1")

@@ -16,6 +16,7 @@ TOKEN = "hf_loopbackWriteToken0123456789"
 LFS_SUFFIXES = (".gguf", ".safetensors", ".bin", ".onnx", ".h5")
 PAGE = 2
 REPO = r"(?P<name>[^/]+/[^/]+?)"
+LICENCES = ("apache-2.0", "mit", "llama3.2", "gemma", "other")
 
 
 class Refusal(Exception):
@@ -211,6 +212,9 @@ class Handler(BaseHTTPRequestHandler):
         return 409 if exists else 200, {"url": f"{self.hub.url}/{name}"}, {}
 
     def validate_yaml(self):
+        licence = re.search("^license: (.*)", json.loads(self.body)["content"], re.MULTILINE)
+        if licence and licence[1] not in LICENCES:
+            return 400, {"errors": [{"message": f'"license" must be one of [{", ".join(LICENCES)}]'}]}, {}
         return {}
 
     def list_models(self):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from ...core.errors import UsageError
 from ...core.source import SourceFiles
 from ...core.tokenizer import Tokenizer
 from ...formats.header import string
@@ -17,7 +18,7 @@ from .embedded import template_keys, unsupplied_tokens, with_variables
 from .markup import Markup
 from .reasoning import Reasoning, find_reasoning
 from .render import Renderer, Rendering
-from .stops import END_SLOTS, Stops, assign_slots, describe, listed_eos
+from .stops import END_SLOTS, STOP_SPELLINGS, Stops, assign_slots, describe, listed_eos
 from .turns import Turn, find_turn
 
 EXTENSIONS = re.compile(r"\{%[-+]?\s*(generation|break|continue)\s*[-+]?%\}")
@@ -76,6 +77,8 @@ def roles_of(tokenizer: Tokenizer, eos: Mapping[int, str], chat: ChatTable, infi
     for token, reason in wanted:
         if isinstance(token, int):
             reasons.setdefault(token, reason)
+    for text in chat.not_stop_tokens:
+        _unstop(tokenizer, reasons, text)
     # /infill writes the other two into its prompts, so they are spare only where there is no infill.
     spare = [slot for slot in EXTRAS if not infill or (slot == "fim_pad" and slot not in infill.slots)]
     stops = assign_slots(tokenizer, reasons, spare)
@@ -86,6 +89,21 @@ def roles_of(tokenizer: Tokenizer, eos: Mapping[int, str], chat: ChatTable, infi
     if chat.reasoning_tags:
         tokens = replace(tokens, metadata={**tokens.metadata, REASONING_KEY: string(chat.reasoning_tags)})
     return Roles(behaviour, stops, infill, tags, tokens)
+
+
+def _unstop(tokenizer: Tokenizer, reasons: dict[int, str], text: str) -> None:
+    token = recipe_token(tokenizer.definition, text, "chat.not_stop_tokens")
+    if text in STOP_SPELLINGS:
+        raise UsageError(
+            f"llama.cpp stops at {text} in any file, because of its name.",
+            "Take it out of chat.not_stop_tokens.",
+        )
+    if token == tokenizer.special_ids.get("eos"):
+        raise UsageError(
+            f"{text} is the tokenizer's EOS, which always stops generation.",
+            "Name another as tokenizer.eos_token.",
+        )
+    reasons.pop(token, None)
 
 
 def rendered_chats(tokenizer: Tokenizer, roles: Roles) -> tuple[str, ...]:

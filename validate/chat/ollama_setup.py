@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
-from ...convert.checkpoint.generation import SAMPLING_PREFIX, sampling_defaults
+from ...convert.checkpoint.generation import sampling_defaults
 from ...formats.ollama import OllamaSettings, can_be_quoted
+from ...formats.sampling import SAMPLING_PREFIX, sampling_keys
 from ...text.chat.conversations import CONVERSATIONS
 from ...text.chat.layout import Layout, find_layout
 from ...text.chat.render import Renderer
 from ..subject import Subject
 
-SAMPLING = {"temp": "temperature", "penalty_repeat": "repeat_penalty"}
+SAMPLING = {"temp": "temperature", "penalty_repeat": "repeat_penalty", "penalty_last_n": "repeat_last_n"}
+NOT_IN_OLLAMA = (f"{SAMPLING_PREFIX}xtc", f"{SAMPLING_PREFIX}mirostat")
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ def ollama_setup(subject: Subject) -> OllamaSetup:
     added_bos = "".join(tokenizer.definition.tokens[token] for token in tokenizer.framing[0])
     sampling = {
         SAMPLING.get(name := key.removeprefix(SAMPLING_PREFIX), name): _shortest(value.data)
-        for key, value in sampling_defaults(subject.files).items()
+        for key, value in (sampling_defaults(subject.files) | sampling_keys(subject.recipe.metadata)).items()
+        if not key.startswith(NOT_IN_OLLAMA)
     }
     layout = None
     if tokenizer.templates:

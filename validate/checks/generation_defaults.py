@@ -1,14 +1,15 @@
-"""A file's sampling settings and suppressed tokens are those of the source's generation_config.json."""
+"""A file's sampling settings and suppressed tokens are those of the recipe, or else of the source."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from ...convert.checkpoint.generation import GENERATION_CONFIG, SAMPLING, SAMPLING_PREFIX, sampling_defaults
+from ...convert.checkpoint.generation import GENERATION_CONFIG, SAMPLING, sampling_defaults
 from ...core.documents import read_json
 from ...core.source import SourceFiles
 from ...formats.header import Metadata
 from ...formats.report import Check
+from ...formats.sampling import SAMPLING_PREFIX, sampling_keys
 from ..definition import CheckDefinition
 from ..subject import Subject
 
@@ -17,43 +18,52 @@ SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 
 def generation_defaults(subject: Subject) -> Iterator[Check]:
+    own = sampling_keys(subject.recipe.metadata)
     for names, headers in subject.headers.items():
         metadata = headers[0].metadata
-        if wrong := _wrong_keys(subject.files, metadata):
-            found = "; ".join(f"{key} is {_shown(metadata[key].data)}" for key in wrong)
+        if wrong := _wrong_keys(subject.files, own, metadata):
+            found = "; ".join(
+                f"{key} is {_shown(metadata[key].data) if key in metadata else 'missing'}" for key in wrong
+            )
+            giver = "The recipe" if own.keys() & wrong else f"The source's {GENERATION_CONFIG}"
             yield Check(
                 name=NAME,
                 status="failed",
-                summary=f"The source's {GENERATION_CONFIG} does not give these values: {found}.",
+                summary=f"{giver} does not give these values: {found}.",
                 files=names,
-                effect="chat" if SUPPRESSED in wrong else "rare",
+                effect="chat" if {SUPPRESSED, *own} & {*wrong} else "rare",
                 repairable=True,
             )
         elif given := _generation_keys(metadata):
-            summary = f"These are the source's: {', '.join(key.rpartition('.')[2] for key in given)}."
+            whose = "the publisher's or the source's" if own else "the source's"
+            summary = f"These are {whose}: {', '.join(key.rpartition('.')[2] for key in given)}."
             yield Check(name=NAME, status="passed", summary=summary, files=names)
 
 
-def repaired_generation_defaults(files: SourceFiles, metadata: Metadata) -> Metadata:
-    wrong, ours = _wrong_keys(files, metadata), sampling_defaults(files)
-    return {
-        key: ours[key] if key in wrong else value
+def repaired_generation_defaults(subject: Subject, metadata: Metadata) -> Metadata:
+    own = sampling_keys(subject.recipe.metadata)
+    wrong, sources = _wrong_keys(subject.files, own, metadata), sampling_defaults(subject.files)
+    repaired = {
+        key: sources[key] if key in wrong else value
         for key, value in metadata.items()
-        if key not in wrong or key in ours
+        if key not in wrong or key in sources
     }
+    return repaired | own
 
 
 def _generation_keys(metadata: Metadata) -> list[str]:
     return [key for key in metadata if key.startswith(SAMPLING_PREFIX) or key == SUPPRESSED]
 
 
-def _wrong_keys(files: SourceFiles, metadata: Metadata) -> list[str]:
+def _wrong_keys(files: SourceFiles, own: Metadata, metadata: Metadata) -> list[str]:
+    missing = [key for key in own if key not in metadata]
     if not (keys := _generation_keys(metadata)):
-        return []
+        return missing
     # llama.cpp's script also takes settings that a source gives under llama.cpp's own names.
     config = read_json(files, GENERATION_CONFIG)
     given = config | {SAMPLING[name]: config[name] for name in SAMPLING if config.get(name) is not None}
-    return [key for key in keys if not _same(metadata[key].data, given.get(key.rpartition(".")[2]))]
+    given |= {key.removeprefix(SAMPLING_PREFIX): value.data for key, value in own.items()}
+    return missing + [key for key in keys if not _same(metadata[key].data, given.get(key.rpartition(".")[2]))]
 
 
 def _same(stored: Any, given: Any) -> bool:
@@ -69,5 +79,5 @@ def _shown(value: Any) -> str:
 
 
 CHECK = CheckDefinition(
-    name=NAME, stage="header", order=4, revision=1, in_each_runtime=False, run=generation_defaults
+    name=NAME, stage="header", order=4, revision=2, in_each_runtime=False, run=generation_defaults
 )

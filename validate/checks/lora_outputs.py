@@ -29,6 +29,7 @@ CHECK = CheckDefinition(
     run=lora_outputs,
     applies=lambda subject: subject.lora,
     needs="torch",
+    also_needs=("peft",),
     if_missing=NO_TORCH,
     needed_to_publish=True,
 )

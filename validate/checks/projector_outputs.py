@@ -201,5 +201,6 @@ CHECK = CheckDefinition(
     run=projector_outputs,
     applies=lambda subject: subject.projector and subject.model,
     needs="torch",
+    also_needs=("llama-server",),
     if_missing=NO_TORCH,
 )

@@ -12,6 +12,7 @@ from ..definition import CheckDefinition
 from ..quants.allowed import MEASURES, default_bound, nominal_bits
 from ..quants.baseline import Baseline
 from ..quants.runs import run_outputs
+from ..quants.samples import sample_answer, sample_prompt
 from ..subject import Subject
 
 NAME = "quality"
@@ -28,7 +29,10 @@ def quality(subject: Subject) -> list[Check]:
     for output in subject.outputs:
         run = subject.shared(run_outputs)[output]
         if run.baseline:
-            fresh.append(_measured(output, run.distance, run.baseline))
+            sample = {}
+            if run.baseline.predicts_prose and run.baseline.answers.evaluation.kind == "causal":
+                sample = sample_answer(output, *subject.shared(sample_prompt), subject.threads)
+            fresh.append(_measured(output, {**run.distance, **sample}, run.baseline))
         else:
             checks.append(not_run(NAME, run.unmeasured, output.names))
     source_trained = _said_of_training([*subject.results, *subject.earlier], "source_outputs")

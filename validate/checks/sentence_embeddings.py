@@ -123,6 +123,7 @@ CHECK = CheckDefinition(
     stage="mapping",
     order=3,
     revision=1,
+    also_needs=("torch", "sentence_transformers"),
     in_each_runtime=False,
     run=sentence_embeddings,
     applies=lambda subject: (

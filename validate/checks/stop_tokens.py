@@ -40,7 +40,10 @@ def check_stop_tokens(pair: ChatPair) -> Check | None:
     if missing and excused:
         sentences.append(f"No slot is left for {describe(pair.source, missing)}.")
     if by_spelling:
-        sentences.append(f"By spelling alone it stops at {describe(pair.file.tokenizer, by_spelling)}.")
+        sentences.append(
+            f"llama.cpp also stops at {describe(pair.file.tokenizer, by_spelling)}, "
+            "as it does in every model."
+        )
     return Check(
         name=NAME,
         status=status_of(faults, limits),

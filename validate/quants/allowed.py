@@ -7,7 +7,8 @@ from ...formats.output import Output
 from ...formats.quants import FILE_TYPES
 
 MEASURES = ("kl", "cosine", "score_difference")
-# About twice the worst that a right file of a real model has shown. docs/quantization.md has the figures.
+# About twice the worst that a right file of a real model has shown. docs/reference/quantization.md has the
+# figures.
 BOUNDS = {
     16: (0.02, 0.999, 0.05),
     8: (0.15, 0.995, 0.2),

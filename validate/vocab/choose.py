@@ -36,12 +36,12 @@ def _disclosures(source: VocabSource, best: Candidate, header: Header, name: str
         )
         yield f"The pre-tokenizer is {pre}, as the recipe asks.{caution}"
     elif definition.kind == "byte_bpe":
-        how = (
-            "it splits text as the source does"
-            if best.exact
-            else "llama.cpp has no exact one, and this is the nearest"
-        )
-        yield f"The pre-tokenizer is {pre}, a name borrowed for its behaviour: {how}."
+        if best.exact:
+            yield f"Of llama.cpp's pre-tokenizers, the file uses {pre}, which splits text as the source does."
+        else:
+            yield (
+                f"No pre-tokenizer of llama.cpp splits text exactly as the source does. {pre} is the nearest."
+            )
     if pre == LSTRIP_IN_PRE:
         yield f"pre is {pre}, which makes llama.cpp strip white space before <mask>, as the source does."
     if (written := header.get(keys.NAME)) != name:

@@ -1,0 +1,125 @@
+"""What goes with the GGUF files: the card, the reports, the licence, Ollama's files and the manifest."""
+
+import hashlib
+from collections.abc import Mapping
+
+from ...core import events
+from ...core.documents import read_user_text
+from ...core.errors import UsageError
+from ...formats.manifest import MANIFEST, Manifest, encode_record
+from ...formats.ollama import MODELFILE
+from ...formats.source_card import README
+from ...formats.tensor_type_file import encode_tensor_types
+from ...hub.card import front_matter, render_card
+from ...hub.card_layout import Layout
+from ...hub.client import front_matter_faults
+from ...hub.destination import Destination
+from ...hub.marked_block import with_block
+from ...hub.plot import PLOT, plot_quality
+from ...hub.report_page import render_report
+from ..source import Source
+from .artifact import DOCUMENT
+from .destinations import require_ownership
+from .inputs import card_input, projector_attempt
+from .licences import licence_files, with_live_link
+from .stored import Release
+
+REPORT_JSON, REPORT_HTML = "report.json", "report.html"
+DOCUMENTS = (MANIFEST, REPORT_JSON, REPORT_HTML, PLOT)
+
+
+def card_layout(source: Source) -> Layout | None:
+    path = source.recipe.card.layout
+    return Layout(read_user_text(path), path.name) if path else None
+
+
+def check_front_matter(source: Source, place: Destination, old: Release | None) -> None:
+    """Before the build, since the Hub would refuse it only after the uploads."""
+    if not source.card.license:
+        events.warn(
+            f"{source.origin.id} names no licence, so the card has none. Set card.license in the recipe."
+        )
+    if not place.repo or is_theirs(place, old, README):
+        return
+    if faults := front_matter_faults(place.repo, front_matter(with_live_link(source))):
+        raise UsageError(
+            f"The Hub would refuse the card: {' '.join(faults):.600}",
+            "Set that key in the recipe's [card] table. For a licence that the Hub does not list, set "
+            'license = "other" and a license_name.',
+        )
+
+
+def stage_documents(source: Source, place: Destination, old: Release | None, manifest: Manifest) -> set[str]:
+    """Returns the names of all that the place's manifest will list."""
+    documents = _reports(manifest) | _licences(source, place, old)
+    documents |= _ollama_files(manifest, place, old)
+    for quant, types in manifest.fitted.items():
+        documents[f"{source.stem}-{quant}.types.txt"] = encode_tensor_types(types)
+    card = render_card(
+        _with_documents(manifest, documents),
+        with_live_link(source),
+        source.recipe.card.text,
+        place.repo,
+        layout=card_layout(source),
+        licences=[*licence_files(source)],
+    )
+    if place.files and is_theirs(place, old, README):
+        place.stage_bytes(README, with_block(place.files.read(README), card.body))
+    else:
+        documents[README] = card.front_matter.encode() + with_block(b"", card.body)
+    files = _with_documents(manifest, documents).files
+    names = {entry.name for entry in files}
+    require_ownership(place, {MANIFEST, *names} - {README}, source)
+    left_out = projector_attempt(source) if source.projector_failed else manifest.projector_left_out
+    manifest = manifest.model_copy(
+        update={"files": files, "card": card_input(source, place.repo), "projector_left_out": left_out}
+    )
+    for name, data in {**documents, MANIFEST: encode_record(manifest)}.items():
+        place.stage_bytes(name, data)
+    return names
+
+
+def _reports(manifest: Manifest) -> dict[str, bytes]:
+    if not manifest.report:
+        return {}
+    documents = {
+        REPORT_JSON: encode_record(manifest.report),
+        REPORT_HTML: render_report(manifest.report).encode(),
+    }
+    if plot := plot_quality(manifest.report):
+        documents[PLOT] = plot.encode()
+    return documents
+
+
+def _with_documents(manifest: Manifest, documents: Mapping[str, bytes]) -> Manifest:
+    entries = [
+        DOCUMENT.entry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in documents.items()
+    ]
+    return manifest.model_copy(update={"files": (*manifest.files, *entries)})
+
+
+def _ollama_files(manifest: Manifest, place: Destination, old: Release | None) -> dict[str, bytes]:
+    """One that somebody wrote or edited stays as it is."""
+    entries = manifest.of_quant(manifest.suggested_quant or "")
+    if not manifest.ollama or len(entries) != 1:
+        return {}
+    files = {MODELFILE: manifest.ollama.modelfile(entries[0].name)}
+    files |= manifest.ollama.hub_files() if place.repo else {}
+    for name in [name for name in files if is_theirs(place, old, name)]:
+        events.note(f"{name} in {place.address} is yours, so it stays. It was not checked.")
+        del files[name]
+    return {name: text.encode() for name, text in files.items()}
+
+
+def is_theirs(destination: Destination, old: Release | None, name: str) -> bool:
+    """Whether the file is there, and not exactly as ggufpress wrote it."""
+    if not destination.files or name not in destination.files.sizes:
+        return False
+    ours = [entry for entry in old.manifest.files if entry.name == name] if old else []
+    return not (old and ours and not old.damage(ours))
+
+
+def _licences(source: Source, place: Destination, old: Release | None) -> dict[str, bytes]:
+    """A file of that name that the publisher put there stays."""
+    found = licence_files(source).items()
+    return {name: files.read(there) for name, (files, there) in found if not is_theirs(place, old, name)}

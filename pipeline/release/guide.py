@@ -1,0 +1,56 @@
+"""What a downloader needs to know of a model, for the manifest and so for the card."""
+
+import numpy as np
+
+from ...core.tokenizer import Tokenizer
+from ...formats.manifest import Guide
+from ...formats.mapped import MappedModel
+from ...recipes.quant_tables import ImatrixTable
+from ...text.chat.render import Chat, Renderer
+from ...validate.subject import Subject
+from ..overrides import overrides_in_words
+from ..source import Source
+
+USUAL_CONTEXT = 8192
+CACHE_VALUE_BYTES = 2
+PROMPT = {"role": "user", "content": "{prompt}"}
+SYSTEM = {"role": "system", "content": "{system_prompt}"}
+
+
+def user_guide(source: Source, subject: Subject, model: MappedModel) -> Guide:
+    context = min(USUAL_CONTEXT, model.setting("context_length", USUAL_CONTEXT))
+    is_causal = model.kind == "causal"
+    return Guide(
+        context=context,
+        cache_bytes=context * _cached_values(model) * CACHE_VALUE_BYTES if is_causal else 0,
+        prompt_format=_prompt_format(subject.tokenizer) if is_causal else None,
+        overrides=overrides_in_words(source.recipe, subject.changed_chats),
+        calibration=_calibration_origin(source.recipe.imatrix, is_causal),
+    )
+
+
+def _cached_values(model: MappedModel) -> int:
+    """For one token. Sliding windows and shared caches make the true number smaller."""
+    layers = model.setting("block_count", 0)
+    heads = np.broadcast_to(model.setting("attention.head_count", 0), layers)
+    cached_heads = np.broadcast_to(model.setting("attention.head_count_kv", heads), layers)
+    usual_width = model.setting("embedding_length", 0) // max(1, heads.max(initial=0))
+    width = sum(model.setting(f"attention.{part}_length", usual_width) for part in ("key", "value"))
+    return int(cached_heads.sum() * width // model.setting("full_attention_interval", 1))
+
+
+def _prompt_format(tokenizer: Tokenizer) -> str | None:
+    if not tokenizer.templates:
+        return None
+    with Renderer(tokenizer.templates, tokenizer.special_tokens) as renderer:
+        texts = [renderer.text(Chat(messages)) for messages in ([SYSTEM, PROMPT], [PROMPT])]
+    return next((text for text in texts if PROMPT["content"] in text), None)
+
+
+def _calibration_origin(table: ImatrixTable, can_sample: bool) -> str:
+    if table.file:
+        return ""
+    authors = ["the publisher"] if table.calibration else []
+    if table.sample or not table.calibration:
+        authors.append("the model itself" if can_sample else "ggufpress")
+    return " and from ".join(authors)
