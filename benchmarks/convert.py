@@ -1,4 +1,4 @@
-"""ggufpress beside llama.cpp's own tools, on one random Llama. Prints the tables of docs/performance.md.
+"""ggufpress beside llama.cpp's own tools, on one random Llama.
 
 Run it with a Python that has torch, which llama.cpp's script needs.
 """
@@ -156,7 +156,7 @@ def kernel_speeds():
     return speeds
 
 
-def target_rows(press, tree, work, layers, speeds):
+def job_rows(press, tree, work, layers, speeds):
     source = write_checkpoint(work / "small" / "Llama", layers)
     peer, expected = run_peer(tree, source, work)
     cold = press("convert", source, LADDER, watch_memory=True)
@@ -179,50 +179,44 @@ def target_rows(press, tree, work, layers, speeds):
     large = write_checkpoint(work / "large" / "Llama", 10 * layers)
     deep = press("convert", large, ["Q4_K_M"], watch_memory=True)
 
-    def against(job, theirs, ours, target):
-        return job, f"{theirs:.0f} s", f"{ours.cpu:.1f} s", f"{theirs / ours.cpu:.1f}× less", target
+    def against(job, theirs, ours):
+        return job, f"{theirs:.0f} s", f"{ours.cpu:.1f} s", f"{theirs / ours.cpu:.1f}× less"
 
     def kernel(name):
         theirs, ours = speeds[name, False]
-        target = "6× with AVX2, 8× with AVX-512"
         return (
             f"{name} kernel, one core",
             f"{theirs:.1f} M/s",
             f"{ours:.0f} M/s",
             f"{ours / theirs:.1f}×",
-            target,
         )
 
-    def alone(job, ours, ratio="", target=""):
-        return job, "", ours, ratio, target
+    def alone(job, ours, ratio=""):
+        return job, "", ours, ratio
 
     return [
-        against(f"`convert` to {', '.join(LADDER)}", sum(peer.values()), five, "6×"),
-        against("`convert` to Q4_K_M", peer["script"] + peer["Q4_K_M"], one, "4×"),
-        against("`build` of the five; llama.cpp checks nothing", sum(peer.values()), build, "2×"),
+        against(f"`convert` to {', '.join(LADDER)}", sum(peer.values()), five),
+        against("`convert` to Q4_K_M", peer["script"] + peer["Q4_K_M"], one),
+        against("`build` of the five; llama.cpp checks nothing", sum(peer.values()), build),
         alone("The first `convert` to the five, which compiles kernels", f"{cold.cpu:.1f} s"),
         alone("Floor for the five: read, write, SHA-256", f"{floor:.1f} s"),
         kernel("Q4_K"),
         kernel("Q5_K"),
-        alone("Peak memory, the five, first run", f"{cold.memory:.0f} MiB", target="under 600 MiB"),
-        alone("Peak memory, Q4_K_M", f"{one.memory:.0f} MiB", target="under 600 MiB"),
+        alone("Peak memory, the five, first run", f"{cold.memory:.0f} MiB"),
+        alone("Peak memory, Q4_K_M", f"{one.memory:.0f} MiB"),
         alone(
             "The same at ten times the layers",
             f"{deep.memory:.0f} MiB",
             f"{deep.memory / one.memory:.2f}×",
-            "1×",
         ),
-        alone(
-            "Q4_K_M at ten times the layers", f"{deep.cpu:.1f} s", f"{deep.cpu / one.cpu:.1f}×", "at most 11×"
-        ),
+        alone("Q4_K_M at ten times the layers", f"{deep.cpu:.1f} s", f"{deep.cpu / one.cpu:.1f}×"),
         alone(
             "The five on one thread and on two, wall time",
             f"{serial.wall:.1f} s, {five.wall:.1f} s",
             f"{serial.wall / five.wall:.2f}×",
-            "1.7×",
         ),
-        alone("`--help`, wall time", f"{usage:.2f} s", target="under 0.3 s"),
-        alone("`build` with nothing to do, wall time", f"{idle:.2f} s", target="under 2 s"),
+        alone("`--help`, wall time", f"{usage:.2f} s"),
+        alone("`build` with nothing to do, wall time", f"{idle:.2f} s"),
     ], not differing
 
 
@@ -250,13 +244,13 @@ def main():
         if shutil.disk_usage(work).free < needed:
             sys.exit(f"This needs {needed / 1e9:.0f} GB. Name another folder with --work, or pass --layers.")
         speeds, press = kernel_speeds(), Press(arguments.ggufpress.absolute(), work)
-        rows, equal = target_rows(press, arguments.llama_cpp, work, arguments.layers, speeds)
+        rows, equal = job_rows(press, arguments.llama_cpp, work, arguments.layers, speeds)
     print(
         f"{weight_count(arguments.layers) / 1e6:.0f}M weights, {THREADS} threads",
         f"of {binding.get_host_cpu_name()}, {runtime_version()}.",
         "Every tensor of the five quants equals llama.cpp's." if equal else "",
     )
-    print_table(("Job, in CPU seconds unless named", "llama.cpp", "ggufpress", "Ratio", "Target"), rows)
+    print_table(("Job, in CPU seconds unless named", "llama.cpp", "ggufpress", "Ratio"), rows)
     print_table(("M weights/s", "ggml", "Ours", "ggml, with importance", "Ours"), kernel_rows(speeds))
 
 

@@ -9,7 +9,6 @@ import sys
 import tempfile
 import traceback
 import warnings
-from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 from random import Random
@@ -22,15 +21,13 @@ from ggufpress.convert.mapping.families import map_model, unmapped_because
 from ggufpress.convert.script.conversion import script_model
 from ggufpress.core.errors import GgufpressError
 from ggufpress.core.source import FolderFiles
-from ggufpress.hub.pages import markdown_text
 from ggufpress.runtime import script, script_driver
-from support.parts import ROOT, llama_cpp_tree
+from support.parts import llama_cpp_tree
 from support.proofs import prove
 
 from .models import shared_types, write_checkpoint
+from .page import cause_of, read_results, write_results
 
-PAGE = ROOT / "docs" / "coverage.md"
-HEADING = "| Model type | Mapped by | Result | Detail |\n| --- | --- | --- | --- |\n"
 SECONDS_A_TYPE = 120
 
 
@@ -87,7 +84,7 @@ def outcome(class_name, folder):
     )
 
 
-def row(model_type, class_name):
+def trial(class_name):
     """In a process of its own, which some types crash or fill."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -102,10 +99,9 @@ def row(model_type, class_name):
         process.start()
         process.join()
         if process.exitcode:
-            return f"| `{model_type}` | | not tried | The trial crashed, or ran out of time |"
+            return "", "not tried", "the trial crashed, or ran out of time"
         mapper, result, detail = json.loads((folder / "result").read_text())
-    detail = markdown_text(" ".join(re.sub(r"/\S*/", "", detail).split())[:170])
-    return f"| `{model_type}` | {mapper} | {result} | {detail} |"
+    return mapper, result, " ".join(re.sub(r"/\S*/", "", detail).split())
 
 
 @click.command()
@@ -120,24 +116,20 @@ def main(names, sample, seed):
     transformers.logging.disable_progress_bar()
     transformers.LlamaForCausalLM  # noqa: B018 - imported once, before the forks
     types = shared_types(llama_cpp_tree())
-    text, _, table = PAGE.read_text().partition(HEADING)
-    rows = {line.split("`")[1]: line for line in table.splitlines()}
+    results = read_results()
     chosen = Random(seed).sample(sorted(types), sample) if sample else names or types
     changed = []
     for model_type in chosen:
-        click.echo(line := row(model_type, types[model_type]))
-        if line.split("|")[2:4] != rows.get(model_type, "").split("|")[2:4]:
+        mapper, result, detail = trial(types[model_type])
+        click.echo(f"{model_type}: {result}. {detail:.200}")
+        found, listed = (result, cause_of(mapper, result, detail)), results.get(model_type, ("", ""))
+        if found[0] != listed[0] or (result == "proved" and found != listed):
             changed.append(model_type)
-        rows[model_type] = line
+        results[model_type] = found
     if sample and changed:
         raise SystemExit(f"The table is out of date for {', '.join(changed)}. Run `make coverage`.")
     if not sample:
-        counts = Counter(line.split("|")[3].strip() for line in rows.values())
-        totals = f"Of {len(rows)} types: " + ", ".join(
-            f"{count} {result}" for result, count in counts.most_common()
-        )
-        text = re.sub(r"Of \d+ types: .*", f"{totals}.", text)
-        PAGE.write_text(text + HEADING + "".join(f"{rows[name]}\n" for name in sorted(rows)))
+        write_results(results)
 
 
 main()

@@ -1,4 +1,4 @@
-"""Print the table that docs/gate.md shows, and each fault that the gate missed."""
+"""Print the counts, and each fault that the gate missed."""
 
 import os
 import tempfile

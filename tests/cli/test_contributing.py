@@ -1,4 +1,4 @@
-"""The examples in docs/contributing.md work as they stand, each as one new file in a copy of the source."""
+"""The examples for contributors work as they stand, each as one new file in a copy of the source."""
 
 import json
 import re
@@ -8,12 +8,11 @@ import sys
 
 import pytest
 
-from ggufpress.validate.gate import CHECKS
 from support.parts import ROOT
 from support.press import statuses
 
 FOLDERS = ("cli", "convert", "core", "formats", "hub", "pipeline", "recipes", "runtime", "text", "validate")
-PAGE = (ROOT / "docs" / "contributing.md").read_text()
+PAGE = (ROOT / "docs/development/contributing.md").read_text()
 
 
 @pytest.fixture
@@ -41,8 +40,3 @@ def test_a_check(with_example, source):
 
 def test_a_command(with_example, source):
     assert with_example("A command", "cli/commands/where.py", "where", "small") == {"folder": "dist/small"}
-
-
-def test_the_manual_lists_every_check():
-    page = (ROOT / "docs" / "gate.md").read_text()
-    assert [name for name in CHECKS if f"`{name}`" not in page] == []

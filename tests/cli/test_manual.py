@@ -4,17 +4,27 @@ import re
 import shlex
 import tomllib
 from pathlib import Path
+from typing import get_args
 
 import click
 import pytest
+from pydantic import BaseModel
 
 from ggufpress.cli.main import main
+from ggufpress.formats.manifest import Guide, Manifest
+from ggufpress.formats.ollama import OllamaSettings
+from ggufpress.formats.sampling import SETTINGS
+from ggufpress.hub.card_files import QuantRow
+from ggufpress.hub.card_layout import PLACEHOLDERS, SECTIONS
 from ggufpress.recipes.reader import parse_recipe
-from support.parts import GPT2, ROOT
-from support.press import rewritten, run
+from ggufpress.recipes.schema import Recipe
+from ggufpress.validate.gate import CHECKS
+from support.adapters import save_adapter
+from support.parts import GPT2, ROOT, program
+from support.press import rewritten, run, run_json, statuses
 from support.proofs import in_this_process
 
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))}
 
 
 def blocks(page, language):
@@ -61,6 +71,91 @@ def test_the_examples_run_in_the_order_of_the_manual(hub, source):
 
     faulty = rewritten(Path("dist/gpt2/gpt2-Q8_0.gguf"), {"tokenizer.ggml.pre": None})
     hub.put("you/gpt2-GGUF", {"manifest.json": None, "gpt2-Q8_0.gguf": faulty})
-    audit, *repairs = commands("existing-repositories.md")
+    audit, *repairs = commands("audit-and-repair.md")
     for arguments, code in [(audit, 1), *((repair, 0) for repair in repairs), (audit, 0)]:
         run(*arguments, expect=code)
+
+
+def test_the_ladder_is_published_and_then_current(hub, source):
+    hub.put(GPT2, source)
+    Path("recipes").mkdir()
+    Path("recipes/mine.toml").write_text(*blocks("ladder-in-ci.md", "toml"))
+    with in_this_process():
+        results = [run(*arguments) for arguments in commands("ladder-in-ci.md")]
+    assert sum(name.endswith(".gguf") for name in hub.repos["you/gpt2-GGUF"].files) == 5
+    assert "1 current" in results[-1].stdout
+
+
+def test_the_fine_tune_runs_in_ollama_under_its_modelfile(source):
+    program("ollama")
+    save_adapter(source, "adapter")
+    [arguments] = commands("fine-tune-to-ollama.md")
+    with in_this_process():
+        report = run_json(*arguments, "--require", "ollama")
+    assert statuses(report)["source_outputs"] == "passed"
+    modelfile = Path(re.search(r"-f (\S+)", text_of("fine-tune-to-ollama.md"))[1])
+    assert "FROM ./Critic-Q8_0.gguf" in modelfile.read_text()
+
+
+def text_of(*pages):
+    return "".join(PAGES[page].read_text(encoding="utf-8") for page in pages or PAGES)
+
+
+def named(text):
+    return {word for span in re.findall(r"`+([^`]+)`+", text) for word in re.findall(r"[\w-]+", span)}
+
+
+def keys_of(model):
+    for name, field in model.model_fields.items():
+        yield name
+        for inner in (field.annotation, *get_args(field.annotation)):
+            if (
+                isinstance(inner, type)
+                and issubclass(inner, BaseModel)
+                and inner not in (OllamaSettings, Guide)
+            ):
+                yield from keys_of(inner)
+
+
+OPTIONS = {
+    name
+    for command in main.commands.values()
+    for each in command.params
+    for name in each.opts
+    if name[0] == "-"
+}
+
+
+@pytest.mark.parametrize(
+    ("names", "pages"),
+    [
+        (CHECKS, ["gate.md"]),
+        ([*main.commands, *OPTIONS], ["commands.md"]),
+        (
+            [*keys_of(Recipe)],
+            ["recipes.md", "quantization.md", "better-quants.md", "tokenizers.md", "chat.md"],
+        ),
+        ([*keys_of(Manifest)], ["formats.md"]),
+        ([*PLACEHOLDERS, *SECTIONS, *QuantRow.__annotations__], ["cards.md"]),
+        (SETTINGS, ["fixing-a-release.md"]),
+    ],
+)
+def test_the_reference_names_all_that_the_code_has(names, pages):
+    assert sorted({*names} - named(text_of(*pages))) == []
+
+
+def test_every_option_in_the_manual_exists():
+    of_others = (
+        "--help --lora --spm-infill --tensor-type-file --parse-special --kl-divergence --nthreads --share "
+        "--probes"
+    )
+    assert set(re.findall(r"--[a-z][\w-]+", text_of())) - OPTIONS - {*of_others.split()} == set()
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    folders = ("convert", "hub", "pipeline", "validate")
+    code = "".join(
+        path.read_text(encoding="utf-8") for folder in folders for path in (ROOT / folder).rglob("*.py")
+    )
+    quoted = re.findall(r"^\| `(.*?)`", text_of("troubleshooting.md"), re.MULTILINE)
+    assert quoted and [message for message in quoted if message not in code] == []

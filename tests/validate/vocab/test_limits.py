@@ -87,7 +87,7 @@ def test_the_new_characters_are_those_that_llama_cpp_has_no_class_for():
 
 
 def test_the_docs_list_every_limit():
-    page = (ROOT / "docs" / "runtime-limits.md").read_text() + (ROOT / "docs" / "chat.md").read_text()
+    page = "".join((ROOT / "docs/reference" / name).read_text() for name in ("runtime-limits.md", "chat.md"))
     assert [limit.name for limit in CATALOGUE if f"`{limit.name}`" not in page] == []
 
 
