@@ -6,6 +6,8 @@ PACKAGES := cli convert core formats hub pipeline recipes runtime text validate
 PIN := $(shell grep '^llama.cpp.python==' constraints.txt)
 # The maker of llama-cpp-python publishes wheels here, and only its source on PyPI.
 WHEELS ?= https://abetlen.github.io/llama-cpp-python/whl/cpu/llama-cpp-python/
+# On Linux, the torch on PyPI brings several GB of CUDA. Its maker has a build for the CPU here.
+TORCH_WHEELS ?= $(if $(WHEELS),https://download.pytorch.org/whl/cpu/torch/)
 INSTALL := $(BIN)/pip install --quiet --no-warn-conflicts --constraint constraints.txt
 # What pyproject.toml requires, or what one of its extras adds, without the pin.
 REQUIREMENTS := $(BIN)/python -c 'import sys, tomllib; \
@@ -25,7 +27,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: help install install-reference test lint bench bench-quality conformance coverage mutants watch republish $(RECIPES) $(RECIPES:%=publish-%)
+.PHONY: help install install-reference install-publishing test lint fuzz bench bench-quality conformance coverage mutants watch republish $(RECIPES) $(RECIPES:%=publish-%)
 .DELETE_ON_ERROR:
 
 help:
@@ -39,6 +41,7 @@ help:
 	@echo 'make conformance TOKENIZERS=DIR  gate each tokenizer in a folder'
 	@echo 'make coverage                    prove a tiny model of every type, and write the table'
 	@echo 'make mutants                     plant faults, and count those that the gate catches'
+	@echo 'make fuzz                        fuzz each of our parsers for ten minutes'
 	@echo 'RUNTIME=DIR builds and judges with a llama.cpp of your own, and compiles nothing.'
 	@echo 'ARGS="..." passes more options to the command.'
 	@echo
@@ -48,6 +51,8 @@ help:
 install: $(JUDGE)
 
 install-reference: $(JUDGE) $(VENV)/.reference
+
+install-publishing: install-reference $(ENGINE)
 
 $(RECIPES): $(JUDGE)
 	$(BIN)/ggufpress build $@ $(ARGS)
@@ -83,6 +88,10 @@ mutants: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 coverage: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	OMP_NUM_THREADS=1 PYTHONPATH=benchmarks:tests $(BIN)/python -m model_types $(ARGS)
 
+fuzz: $(VENV)/.reference $(VENV)/.fuzz
+	for parser in gguf safetensors pickle imatrix; do \
+	  PYTHONPATH=tests $(BIN)/python benchmarks/fuzz.py $$parser -max_total_time=600 $(ARGS) || exit; done
+
 # mypy and import-linter find the folders under their installed name through a link.
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -113,9 +122,11 @@ $(VENV)/.pin: constraints.txt | $(BIN)/pip
 	@$(INSTALL) '$(PIN)' >&2
 	@touch $@
 
-$(VENV)/.reference $(VENV)/.cluster $(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.reference $(VENV)/.cluster $(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.fuzz: $(VENV)/.%: $(VENV)/.base
 	@echo 'Adding the extra "$*" to $(VENV).' >&2
 	@$(REQUIREMENTS) $* > $@.txt
+	@if grep -q '^torch' $@.txt && [ -n '$(TORCH_WHEELS)' ]; then \
+	  $(INSTALL) --no-deps --no-index --find-links '$(TORCH_WHEELS)' --timeout 5 --retries 0 torch 2>/dev/null || true; fi
 	@$(INSTALL) --requirement $@.txt >&2
 	@touch $@
 

@@ -65,7 +65,7 @@ def _run(action: Callable[[], Result], as_json: bool) -> int:
         _show_error(error, as_json)
         return error.exit_code
     except KeyboardInterrupt:
-        click.echo("Interrupted. The last good build and release are whole.", err=True)
+        click.echo("Interrupted. Each build and release is whole: the old one, or the new.", err=True)
         return INTERRUPTED
     finally:
         signal.signal(signal.SIGTERM, earlier)

@@ -1,5 +1,9 @@
 """The `ggufpress` command. Stages are imported inside each command, so that `--help` is instant."""
 
+import os
+import sys
+from pathlib import Path
+
 import click
 
 from ..core.plugins import load_modules
@@ -17,6 +21,10 @@ def main() -> None:
 
     SOURCE is a recipe's name, a recipe file, a Hub id or a folder.
     """
+    # In the C locale, Python may be unable to spell a file's name. Its mode can be set only at the start.
+    is_program = Path(sys.argv[0]).name == "ggufpress" or "ggufpress.cli" in sys.orig_argv
+    if is_program and sys.getfilesystemencoding() == "ascii":
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
 
 
 for module in load_modules(f"{__package__}.commands"):

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..core.errors import SourceError
 from ..core.events import step
+from ..core.files import writing
 from ..formats.header import Header, Metadata, TensorInfo, aligned, encode_header, f32, lay_out, string
 from ..formats.mapped import MappedModel, MappedTensor
 from ..runtime.ggml import Floats, widen
@@ -94,7 +95,7 @@ def lora_factors(tuned: MappedModel, files: AdaptedFiles) -> dict[str, Floats]:
 
 def write_lora(path: Path, model: MappedModel, keys: Metadata, factors: Mapping[str, Floats]) -> None:
     header = lora_header(model, keys, {name: values.shape for name, values in factors.items()})
-    with path.open("wb") as file:
+    with writing(path), path.open("wb") as file:
         file.write(encode_header(header))
         for values in factors.values():
             file.write(values.tobytes().ljust(aligned(values.nbytes), b"\0"))

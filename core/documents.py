@@ -9,6 +9,7 @@ from .errors import GgufpressError, SourceError, UsageError
 from .source import SourceFiles, require_file
 
 MAX_DOCUMENT_BYTES = 128 << 20
+MAX_NESTING = 64
 LFS_POINTER = b"version https://git-lfs"
 
 
@@ -51,6 +52,14 @@ def read_json(files: SourceFiles, name: str) -> dict[str, Any]:
     value = parse_json(read_text(files, name), name)
     if not isinstance(value, dict):
         raise SourceError(f"{name} holds no JSON object.", "Restore the file from its origin.")
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        children = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+    if level:
+        raise SourceError(
+            f"{name} is nested too deeply: over {MAX_NESTING} levels.", "Restore the file from its origin."
+        )
     return value
 
 

@@ -1,9 +1,14 @@
 """The failures that ggufpress expects. Each has a cause, a next step and an exit code."""
 
 import errno
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+SCRATCH_PREFIX = ".ggufpress-scratch-"
 
 
 class GgufpressError(Exception):
@@ -56,18 +61,35 @@ def system_errors_explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        where = f": {error.filename}" if error.filename else ""
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        raise AccessError(
-            f"{error.strerror or error}{where}.",
-            "Free some disk space, or choose another --out. `ggufpress check` prints what a build needs."
-            if full
-            else "Check the path and its permissions, then run the command again.",
-        ) from error
+        raise failed_access(error, _usual_option(error.filename)) from error
     except MemoryError as error:
         raise AccessError(
             "Memory ran out.", "Lower --memory or --threads, or use a larger machine."
         ) from error
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # Rust's, which has no class to import.
+            raise
+        raise SourceError(
+            f"The source's tokenizer file made its library fail: {error!s:.200}",
+            "Restore it from its origin.",
+        ) from None
+
+
+def failed_access(error: OSError, option: str) -> AccessError:
+    """`option` moves the place that failed."""
+    where = f": {error.filename}" if error.filename else ""
+    return AccessError(
+        f"{error.strerror or error}{where}.",
+        f"Free some disk space there, or choose another place with {option}. "
+        "`ggufpress check` prints what a build needs."
+        if error.errno in NO_ROOM
+        else "Check the path and its permissions, then run the command again.",
+    )
+
+
+def _usual_option(filename: object) -> str:
+    in_temporary = str(filename).startswith(str(Path(tempfile.gettempdir(), SCRATCH_PREFIX)))
+    return "TMPDIR" if in_temporary else "--out"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -10,14 +10,30 @@ from pathlib import Path
 
 import psutil
 
-SCRATCH_PREFIX = ".ggufpress-scratch-"
+from .errors import NO_ROOM, SCRATCH_PREFIX
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The system names no file when a write fails, and for a copy it names the one that was read."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (error.errno in NO_ROOM or not error.filename):
+            error.filename = str(path)
+        raise
+
+
+def write_file(path: Path, data: bytes) -> int:
+    with writing(path):
+        return path.write_bytes(data)
 
 
 def write_atomically(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(data)
+        write_file(partial, data)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -41,7 +41,8 @@ class Publication(Record):
 class Task(Record):
     """One model of a recipe, and what `watch` or `republish` found or did.
 
-    A `matched` model is not the recipe's own source, but one that its watch patterns found.
+    A `matched` model is not the recipe's own source, but one that its watch patterns found. No runner with
+    less than `least_disk` bytes can publish it.
     """
 
     recipe: str
@@ -52,6 +53,7 @@ class Task(Record):
     status: Literal["current", "stale", "published", "failed"]
     reasons: tuple[str, ...] = ()
     files: Mapping[str, int] = {}
+    least_disk: int = 0
     url: str | None = None
     error: str | None = None
     exit_code: int = 0

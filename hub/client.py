@@ -68,13 +68,20 @@ def may_pass(error: BaseException) -> bool:
 def wait_after(error: BaseException, attempt: int) -> None:
     """Wait as long as the Hub asks, or else twice as long as the last time."""
     headers = getattr(getattr(error, "response", None), "headers", {})
-    seconds = FIRST_WAIT_SECONDS * 2**attempt
+    seconds = usual_wait(attempt)
     if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
         seconds = limit.reset_in_seconds + FIRST_WAIT_SECONDS
     elif headers.get("Retry-After", "").isdecimal():
         seconds = int(headers["Retry-After"])
-    seconds = min(seconds, LONGEST_WAIT_SECONDS)
-    events.note(f"The Hub gave {status_of(error) or 'no answer'}; trying again in {seconds:g} s.")
+    wait(status_of(error), min(seconds, LONGEST_WAIT_SECONDS))
+
+
+def usual_wait(attempt: int) -> float:
+    return FIRST_WAIT_SECONDS * 2.0**attempt
+
+
+def wait(status: int | None, seconds: float) -> None:
+    events.note(f"The Hub gave {status or 'no answer'}; trying again in {seconds:g} s.")
     time.sleep(seconds)
 
 

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import RepoFile, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import RepoFile, constants, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from tqdm import tqdm
 
 from ..core import events
 from ..core.digests import file_digest
-from ..core.errors import AccessError
+from ..core.errors import AccessError, failed_access
 from ..core.source import read_range, require_file
 from .client import ask, explained, hub_api, hub_session
+from .transfers import transfer
 
 ANNOUNCE_FROM_BYTES = 1 << 24
 
@@ -52,7 +54,7 @@ class HubFiles:
                 self._download(name, None)
             else:
                 with events.step(f"Downloading {name}", self.sizes[name]) as advance:
-                    self._download(name, _bar_that_calls(advance))
+                    self._download(name, _bar_that_calls(advance, self.sizes[name]))
         return self._fetched[name]
 
     def digest(self, name: str) -> str:
@@ -60,8 +62,12 @@ class HubFiles:
 
     def _download(self, name: str, bar: "type[tqdm[Any]] | None") -> None:
         # By commit, never by branch: on a server error the client would return an older copy in silence.
-        with explained(self.label):
-            path = Path(hub_api().hf_hub_download(self.label, name, revision=self.commit, tqdm_class=bar))
+        download = partial(hub_api().hf_hub_download, self.label, name, revision=self.commit, tqdm_class=bar)
+        try:
+            path = Path(str(transfer(f"The download of {name}", self.label, "read", self.commit, download)))
+        except OSError as error:
+            error.filename = error.filename or constants.HF_HUB_CACHE
+            raise failed_access(error, "HF_HOME") from error
         if name in self.lfs_digests and file_digest(path) != self.lfs_digests[name]:
             path.resolve().unlink()
             path.unlink(missing_ok=True)
@@ -97,14 +103,22 @@ def open_repository(repo: str, revision: str | None = None) -> HubFiles:
     )
 
 
-def _bar_that_calls(advance: Callable[[int], None]) -> "type[tqdm[Any]]":
+def _bar_that_calls(advance: Callable[[int], None], size: int) -> "type[tqdm[Any]]":
+    reported = 0
+
     class Bar(tqdm):  # type: ignore[type-arg]
+        """Xet has one bar for the bytes received and one for those written, and a retry makes new ones."""
+
         def __init__(self, *args: Any, **options: Any) -> None:
             options["disable"] = True
             super().__init__(*args, **options)
-            advance(options.get("initial", 0))
+            self.done = 0
+            self.update(options.get("initial", 0))
 
         def update(self, n: float | None = 1) -> None:
-            advance(int(n or 0))
+            nonlocal reported
+            self.done = min(size, self.done + int(n or 0))
+            advance(max(0, self.done - reported))
+            reported = max(reported, self.done)
 
     return Bar

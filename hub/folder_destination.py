@@ -11,8 +11,8 @@ from filelock import lock_descriptor
 
 from ..core import events
 from ..core.digests import hash_file, remember_digests
-from ..core.errors import UsageError
-from ..core.files import write_atomically
+from ..core.errors import UsageError, failed_access
+from ..core.files import write_atomically, write_file, writing
 from ..core.source import FolderFiles
 from ..formats.manifest import MANIFEST
 from .destination import changed_after_gate
@@ -43,17 +43,18 @@ class FolderDestination:
             return
         staged = self._place(name)
         if spent:
-            shutil.move(path, staged)
+            with writing(staged):
+                shutil.move(path, staged)
         else:
             # A copy, not a link: an edit in the build folder must not reach what is published.
-            with events.step(f"Copying {name}"):
+            with writing(staged), events.step(f"Copying {name}"):
                 shutil.copyfile(path, staged)
                 if hash_file(staged) != sha256:
                     raise changed_after_gate(path)
         self._digests[name] = sha256
 
     def stage_bytes(self, name: str, data: bytes) -> None:
-        self._place(name).write_bytes(data)
+        write_file(self._place(name), data)
 
     def commit(self, message: str, delete: Collection[str] = ()) -> str:
         for path in self._staged_paths():
@@ -88,7 +89,7 @@ class FolderDestination:
 
 
 @contextmanager
-def open_folder(folder: Path) -> Iterator[FolderDestination]:
+def open_folder(folder: Path, option: str = "--out") -> Iterator[FolderDestination]:
     """Wait for any other run on this folder. A folder made here is removed again if it stays empty."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file.", "Name a folder.")
@@ -98,6 +99,10 @@ def open_folder(folder: Path) -> Iterator[FolderDestination]:
     try:
         destination.settle()
         yield destination
+    except OSError as error:
+        if error.filename and Path(error.filename).absolute().is_relative_to(folder.absolute()):
+            raise failed_access(error, option) from error
+        raise
     finally:
         try:
             destination.settle()

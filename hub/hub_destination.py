@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Collection
+from functools import partial
+from json import JSONDecodeError
 from pathlib import Path
 
 import httpx2
@@ -13,6 +15,7 @@ from ..core.errors import AccessError
 from .client import ATTEMPTS, MissingRepositoryError, ask, explained, hub_api, may_pass, status_of, wait_after
 from .destination import changed_after_gate
 from .files import HubFiles, open_repository
+from .transfers import transfer
 
 BRANCH_MOVED = (409, 412)
 
@@ -74,15 +77,10 @@ class HubDestination:
 
     def _upload_ahead(self, addition: CommitOperationAdd, sha256: str) -> None:
         name = addition.path_in_repo
-        try:
-            with explained(self.repo):
-                hub_api().preupload_lfs_files(self.repo, [addition], create_pr=self._pull_request)
-        except (RuntimeError, ValueError) as error:
-            status = status_of(error.__cause__ or error)
-            raise AccessError(
-                f"The upload of {name} failed ({f'HTTP {status}' if status else error}).",
-                f"{self.repo} is unchanged. Run the command again: it sends only what is missing.",
-            ) from error
+        upload = partial(hub_api().preupload_lfs_files, self.repo, [addition], create_pr=self._pull_request)
+        transfer(
+            f"The upload of {name}", self.repo, "write", "main" + "?create_pr=1" * self._pull_request, upload
+        )
         # The client would leave such a file out of the commit, with only a line in its log.
         if addition._should_ignore:
             raise AccessError(
@@ -118,6 +116,8 @@ class HubDestination:
                 parent_commit=self.files.commit,
                 create_pr=self._pull_request,
             )
+        except JSONDecodeError as error:  # The client parses the card's check before it looks at the status.
+            raise httpx2.RemoteProtocolError("The Hub's answer was not JSON.") from error
         except ValueError as error:
             if error.__cause__ and may_pass(error.__cause__):
                 raise error.__cause__ from None

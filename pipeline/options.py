@@ -76,6 +76,7 @@ class RepublishOptions(TypedDict, total=False):
     require: Sequence[str]
     dry_run: bool
     cluster: str
+    machine_memory: int | str
     max_disk: int | str
     adopt: bool
     prune: bool
@@ -138,6 +139,8 @@ class Options:
     only: str | None = None
     dry_run: bool = False
     cluster: str | None = None
+    # Unlike `memory`, it makes no verdict stale: `watch` runs on another machine.
+    machine_memory: int | None = None
     source: PathLike | None = None
     publish: bool = False
 
@@ -164,6 +167,7 @@ def parse_options(keywords: Mapping[str, Any], accepted: type) -> Options:
         given["runtime"] = tuple(
             map(os.fspath, [places] if isinstance(places, str | os.PathLike) else places)
         )
-    if "max_disk" in given:
-        given["max_disk"] = parse_size(given["max_disk"], "--max-disk")
+    for name, flag in (("max_disk", "--max-disk"), ("machine_memory", "--memory")):
+        if name in given:
+            given[name] = parse_size(given[name], flag)
     return Options(**given)

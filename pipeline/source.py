@@ -42,7 +42,7 @@ from ..runtime.library import gpu_name
 from ..runtime.script import Script
 from ..text.chat.roles import Roles, find_roles, rendered_chats
 from ..text.load import open_tokenizer
-from ..text.tokenizer_files import tokenizer_files
+from ..text.tokenizer_files import refuse_miscased, tokenizer_files
 from ..text.trust import Trust
 from ..validate.checks.source_outputs import NO_TORCH
 from ..validate.gate import is_installed, require_known_checks
@@ -85,7 +85,9 @@ class Source:
 
     @property
     def memory(self) -> int:
-        return int(self.recipe.memory or psutil.virtual_memory().total * MEMORY_SHARE)
+        return int(
+            self.recipe.memory or self.options.machine_memory or psutil.virtual_memory().total * MEMORY_SHARE
+        )
 
     @property
     def sets_depth(self) -> bool:
@@ -318,6 +320,7 @@ def resolve(source: PathLike | Found, options: Options, *, publishing: bool = Fa
         files = repository = open_repository(recipe.source, recipe.revision)
         origin, restricted = Origin(id=files.label, commit=repository.commit), repository.restricted
     tuned = as_trained(files, found.folder, recipe.base)
+    refuse_miscased({*files.sizes, *tuned.files.sizes})
     if isinstance(tuned.files, AdaptedFiles) and tuned.base:
         restricted |= tuned.base.restricted
     elif options.adapter_only:

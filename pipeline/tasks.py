@@ -37,7 +37,9 @@ def find_models(names: Sequence[str], options: Options) -> list[Found | Task]:
 def _matches(found: Found) -> Iterator[Found]:
     """A match is another model: it gets no trust in code, and nothing that names the recipe's own source."""
     recipe = found.recipe
-    card = recipe.card.model_copy(update={"base_model": None, "license": None})
+    card = recipe.card.model_copy(
+        update=dict.fromkeys(("base_model", "license", "license_name", "license_link"))
+    )
     inherited: dict[str, Any] = {"revision": None, "name": None, "trusted_code": {}, "card": card}
     for pattern in recipe.watch:
         for repo in matching_models(pattern.author, pattern.pattern):

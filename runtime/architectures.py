@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..core.child import ChildFailed
 from ..core.errors import OldRuntimeError
-from ..core.files import scratch_folder
+from ..core.files import scratch_folder, write_file
 from ..formats.header import Header, Metadata, encode_header, string
 from . import vocab_child
 from .library import captured_log, llama, runtime_child, runtime_version
@@ -22,7 +22,7 @@ def require_support(metadata: Metadata) -> None:
     """Any other reason for refusing these keys is for the gate to find."""
     with scratch_folder() as scratch, runtime_child() as child:
         path = scratch / "keys.gguf"
-        path.write_bytes(encode_header(Header(metadata)))
+        write_file(path, encode_header(Header(metadata)))
         with suppress(ChildFailed):
             if unknown := UNKNOWN.search(child.call(vocab_child.load, path) or ""):
                 raise OldRuntimeError(

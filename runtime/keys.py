@@ -6,7 +6,7 @@ from pathlib import Path
 from gguf.constants import GGUFValueType as Kind
 
 from ..core.child import ChildFailed
-from ..core.files import scratch_folder
+from ..core.files import scratch_folder, write_file
 from ..formats.header import Header, Metadata, Value, encode_header
 from .architectures import log_of_loading
 from .choice import current_runtime
@@ -20,7 +20,7 @@ def keys_read(metadata: Metadata, candidates: Metadata) -> list[str]:
         for key, value in candidates.items():
             # libllama reads no key as F64. It passes over an array where it wants a scalar, and the reverse.
             wrong = Value(Kind.FLOAT64, (0.0,) if isinstance(value.data, tuple) else 0.0)
-            path.write_bytes(encode_header(Header({**metadata, key: wrong})))
+            write_file(path, encode_header(Header({**metadata, key: wrong})))
             try:
                 log = child.call(log_of_loading, path)
             except ChildFailed:

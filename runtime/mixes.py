@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..core.errors import SourceError
+from ..core.files import write_file
 from ..formats.header import Header, Metadata, TensorInfo, encode_header, lay_out
 from ..formats.quants import FILE_TYPES
 from .library import captured_log, llama
@@ -20,7 +21,7 @@ FAILURE = re.compile(r"failed to quantize: (.*)")
 def write_outline(path: Path, metadata: Metadata, shapes: Mapping[str, tuple[int, ...]]) -> None:
     """A model's header, and a hole in place of its data."""
     header = Header(metadata, lay_out(TensorInfo(*tensor, PLACEHOLDER_TYPE) for tensor in shapes.items()))
-    os.truncate(path, path.write_bytes(encode_header(header)) + header.data_size)
+    os.truncate(path, write_file(path, encode_header(header)) + header.data_size)
 
 
 def mix_types(outline: Path, mix: str, with_imatrix: bool) -> dict[str, str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
+from huggingface_hub.utils._xet import abort_xet_session
 from hypothesis import settings
 
 from ggufpress.core.cache import cache_folder
@@ -29,6 +30,8 @@ os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder("kernels")))
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
+    os.environ["HF_XET_CACHE"] = str(tmp_path_factory.mktemp("xet"))
+    os.environ["HF_XET_CLIENT_RETRY_BASE_DELAY"] = "1ms"
     os.environ["GGUFPRESS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     if (tree := ROOT / ".cache" / "llama.cpp").is_dir():  # It is what would be downloaded.
         pinned_converter_folder().parent.mkdir(parents=True)
@@ -77,3 +80,13 @@ def hub(tmp_path, monkeypatch):
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture(params=["lfs", "xet"])
+def transport(request, hub, monkeypatch):
+    """Xet is what users have, unless they switch it off."""
+    if request.param == "xet":
+        monkeypatch.delenv("HF_HUB_DISABLE_XET")
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+        abort_xet_session()  # The next one reads the environment again.
+    return request.param

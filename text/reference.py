@@ -1,8 +1,10 @@
 """An engine together with what the source's settings and the recipe add to it: the `Tokenizer`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice, pairwise
 from typing import Any
 
 from ..core.tokenizer import AddedToken, Definition, Ids
@@ -10,6 +12,10 @@ from .added import AddedTokens
 from .engines.classes import ClassEngine
 from .engines.engine import Engine, Framing
 from .spelling import piece_bytes
+
+# A longer text is cut where the characters around the cut get the same ids either way.
+LONG_TEXT, CUT_CONTEXT, CUTS_TRIED = 1 << 18, 2048, 16
+WORD_END = re.compile(r"(?<=[^\W\d])(?=\W)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +46,8 @@ class Reference:
     def encode(
         self, texts: Sequence[str], *, add_special: bool = False, parse_special: bool = True
     ) -> list[Ids]:
-        rows = self.engine.encode(texts, parse_special)
+        short = iter(self.engine.encode([text for text in texts if len(text) <= LONG_TEXT], parse_special))
+        rows = [self._in_pieces(t, parse_special) if len(t) > LONG_TEXT else next(short) for t in texts]
         before, after = self.framing
         return [[*before, *ids, *after] for ids in rows] if add_special and (before or after) else rows
 
@@ -72,6 +79,26 @@ class Reference:
 
     def render_override(self, chats: Sequence[Mapping[str, Any]]) -> list[str | None]:
         return self.own_class.render(chats) if self.own_class else [None] * len(chats)
+
+    def _in_pieces(self, text: str, parse_special: bool) -> Ids:
+        """The tokenizers library takes over 150 bytes of memory for each character of one text."""
+        cuts = [0]
+        for near in range(LONG_TEXT, len(text) - CUT_CONTEXT, LONG_TEXT):
+            places = (
+                found.start()
+                for found in islice(WORD_END.finditer(text, near, near + CUT_CONTEXT), CUTS_TRIED)
+            )
+            cuts += islice((at for at in places if self._may_cut(text, at, parse_special)), 1)
+        first, *later = (text[start:stop] for start, stop in pairwise([*cuts, len(text)]))
+        [ids] = self.engine.encode([first], parse_special)
+        for piece in later:
+            ids += self.encode_continuation([piece], parse_special=parse_special)[0]
+        return ids
+
+    def _may_cut(self, text: str, at: int, parse_special: bool) -> bool:
+        before, after = text[at - CUT_CONTEXT : at], text[at : at + CUT_CONTEXT]
+        whole, start = self.engine.encode([before + after, before], parse_special)
+        return whole == start + self.encode_continuation([after], parse_special=parse_special)[0]
 
     @cached_property
     def _added(self) -> AddedTokens:

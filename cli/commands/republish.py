@@ -38,6 +38,9 @@ from ..options import (
     GPU_LAYERS,
     RECIPES,
     THREADS,
+    click.option(
+        "--memory", "machine_memory", metavar="SIZE", help="The gate's cap, where a recipe has none."
+    ),
 )
 def republish_command(names: tuple[str, ...] = (), **options: Any) -> Result:
     """Publish everything that is stale.

@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 
 from ...core.errors import AccessError
+from ...core.files import writing
 from ...formats.header import Header, encode_header
 
 Piece = bytes | memoryview
@@ -44,7 +45,7 @@ class Sink:
     def _write(self, piece: Piece, mode: str) -> None:
         # Opened anew each time, since a large model has more shards than a process has descriptors.
         try:
-            with self.path.open(mode) as file:
+            with writing(self.path), self.path.open(mode) as file:
                 file.write(piece)
         except OSError as error:
             raise AccessError(

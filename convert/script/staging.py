@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.documents import parse_json, read_text
-from ...core.files import write_atomically
+from ...core.files import write_atomically, write_file
 from ...core.source import SourceFiles
 from ..checkpoint.containers import container_of, read_stored
 from ..checkpoint.safetensors_header import LENGTH_BYTES
@@ -57,7 +57,7 @@ def stage(files: SourceFiles, folder: Path, *, hollow: bool) -> None:
             path.write_text(json.dumps(_without_code(parse_json(read_text(files, name), name))))
         elif hollow and name.endswith(".safetensors"):
             length = int.from_bytes(files.read(name, 0, LENGTH_BYTES), "little")
-            path.write_bytes(files.read(name, 0, LENGTH_BYTES + length))
+            write_file(path, files.read(name, 0, LENGTH_BYTES + length))
             os.truncate(path, files.sizes[name])
         else:
             path.symlink_to(files.fetch(name).resolve())

@@ -1,14 +1,18 @@
 """`watch`: which publications are stale, and which new upstream models match a recipe."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from ...convert.checkpoint.select import weight_files
+from ...core.documents import read_json
 from ...core.errors import system_errors_explained
 from ...core.files import scratch_folder
 from ...core.source import FolderFiles
 from ...formats.outcomes import Survey, Task
 from ...hub.hub_destination import HubDestination
 from ..options import Options, PathLike
+from ..release.artifact import Artifact
 from ..release.destinations import hub_repo
 from ..release.staleness import assess_publication
 from ..release.stored import Release
@@ -40,7 +44,18 @@ def look_at(source: Source, task: Task, *, with_sizes: bool = False) -> Task:
     task = task.model_copy(
         update={"status": "stale" if stale.reasons else "current", "reasons": stale.reasons}
     )
+    if stale.redo:
+        task = task.model_copy(update={"least_disk": _least_disk(source, stale.redo)})
     if with_sizes and stale.redo:
         with scratch_folder() as scratch, open_plan(source, list(stale.redo), scratch) as plan:
             return task.model_copy(update={"files": plan.file_sizes()})
     return task
+
+
+def _least_disk(source: Source, artifacts: Iterable[Artifact]) -> int:
+    """The weights and the largest quant, from file sizes alone. `check` adds the gate's scratch files."""
+    weights = sum(source.files.sizes[name] for name in weight_files(source.files))
+    bits = [int(found[0]) for each in artifacts if each.mix and (found := re.search(r"\d+", each.mix.base))]
+    config = read_json(source.files, "config.json")
+    stored_bits = 32 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 16
+    return weights + weights * max(bits, default=0) // stored_bits

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...core import events
 from ...core.errors import AccessError
+from ...core.files import writing
 from ...formats.header import Metadata, encode_header
 from ...formats.header_reader import read_header
 from ...formats.report import Check
@@ -20,7 +21,11 @@ def write_with_header(file: ExistingFile, metadata: Metadata, path: Path) -> Che
     files, name, old = file.files, file.names[0], file.headers[0]
     size = files.sizes[name]
     whole, tensors = hashlib.sha256(files.read(name, 0, old.data_start)), hashlib.sha256()
-    with path.open("wb") as copy, events.step(f"Copying the tensors of {name}", size) as advance:
+    with (
+        writing(path),
+        path.open("wb") as copy,
+        events.step(f"Copying the tensors of {name}", size) as advance,
+    ):
         copy.write(encode_header(replace(old, metadata=metadata)))
         for offset in range(old.data_start, size, PIECE_BYTES):
             piece = files.read(name, offset, PIECE_BYTES)

@@ -44,7 +44,7 @@ def open_destination(address: str, source: Source) -> Iterator[Destination]:
     elif Path(address).resolve() == source.out.resolve():
         raise UsageError(f"{address} is the build folder itself.", "Give --to or --out another folder.")
     else:
-        with open_folder(Path(address)) as folder:
+        with open_folder(Path(address), "--to") as folder:
             yield folder
 
 

@@ -12,7 +12,7 @@ from ...convert.quantize.sampled_text import sample_text
 from ...core import events
 from ...core.digests import digest_of, hash_file
 from ...core.documents import read_user_text
-from ...core.files import write_atomically
+from ...core.files import write_atomically, write_file
 from ...formats.imatrix import ImportanceMatrix, read_imatrix, write_imatrix
 from ...formats.manifest import FileEntry
 from ...formats.mapped import MappedModel
@@ -57,7 +57,7 @@ def calibrate(plan: Plan, work: Work, model: MappedModel | None) -> StoredMatrix
     ]
     text, text_basis = _calibration_text(plan, work, model, digest_of(*model_digest))
     text_path, table = work.scratch / plan.calibration_name, source.recipe.imatrix
-    text_path.write_bytes(text.encode(errors="replace"))
+    write_file(text_path, text.encode(errors="replace"))
     # The text's ids stand for the tokenizer, so that a new template or stop id does not redo the matrix.
     basis = digest_of(
         *model_digest,

@@ -13,6 +13,7 @@ from ...convert.quantize.rounding import compensated_tensors, round_tensors, rou
 from ...convert.quantize.write import RangeReader, Written, write_files
 from ...core import events
 from ...core.digests import digest_of, hash_file
+from ...core.files import write_file
 from ...core.source import FolderFiles, read_range
 from ...formats.header import Header, TensorInfo, encode_header
 from ...formats.manifest import FileEntry
@@ -59,7 +60,7 @@ def write_batch(
     if not model:
         [(name, header)] = plan.files[VOCABULARY].items()
         path = work.scratch / name
-        path.write_bytes(encode_header(header))
+        write_file(path, encode_header(header))
         return Batch(
             {path: _entry(plan, VOCABULARY, path, hash_file(path))}, (Output(VOCABULARY.label, (path,)),)
         )

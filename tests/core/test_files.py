@@ -7,8 +7,8 @@ import pytest
 
 from ggufpress.core import digests, documents
 from ggufpress.core.documents import read_json
-from ggufpress.core.errors import SourceError
-from ggufpress.core.files import SCRATCH_PREFIX, scratch_folder
+from ggufpress.core.errors import SCRATCH_PREFIX, SourceError
+from ggufpress.core.files import scratch_folder
 from ggufpress.core.source import FolderFiles
 
 

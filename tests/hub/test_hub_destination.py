@@ -2,21 +2,26 @@
 
 import hashlib
 import time
+from random import Random
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub.utils import _http
 
 from ggufpress.core.errors import AccessError
+from ggufpress.core.events import listening
+from ggufpress.hub import client, files
 from ggufpress.hub.hub_destination import HubDestination
 
 REPO = "me/m-GGUF"
+UPLOAD = "PUT /lfs|POST .*/xorbs/"
 OLD = {"old.gguf": b"old", "manifest.json": b"old", "theirs.txt": b"theirs"}
 QUANTS = {f"{name}.gguf": name.encode() * 1000 for name in "abc"}
 NEW = QUANTS | {"manifest.json": b"new", "theirs.txt": b"theirs"}
 
 
 @pytest.fixture
-def send(hub, tmp_path):
+def send(hub, transport, tmp_path):
     hub.put(REPO, OLD)
 
     def send(**options):
@@ -50,13 +55,14 @@ def test_one_commit_adds_and_deletes_and_leaves_other_files(hub, send):
 
 
 def test_after_a_failed_upload_a_rerun_sends_only_what_is_missing(hub, send, no_waits):
-    hub.plant("PUT /lfs", 500, skip=2, times=6)
+    hub.plant(UPLOAD, 500, skip=2, times=99)
     with pytest.raises(AccessError, match=r"upload of c\.gguf failed"):
         send()
     assert held(hub) == OLD
     hub.log.clear()
+    hub.faults.clear()
     send()
-    assert (held(hub), len(hub.requests("PUT /lfs"))) == (NEW, 1)
+    assert (held(hub), len(hub.requests(UPLOAD))) == (NEW, 1)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +73,9 @@ def test_after_a_failed_upload_a_rerun_sends_only_what_is_missing(hub, send, no_
         ("/commit/", 504, {"applied": True}),
         ("/preupload/", 502, {}),
         ("auth-check", 500, {}),
+        (UPLOAD, 503, {"times": 2}),
+        ("/shards", 503, {"times": 8}),
+        ("xet-write-token", 429, {"times": 8}),
     ],
 )
 def test_a_passing_fault_ends_in_exactly_one_commit(hub, send, no_waits, request_line, status, options):
@@ -132,4 +141,54 @@ def test_a_file_with_another_hash_is_not_uploaded(hub, send, tmp_path):
     (tmp_path / "x.gguf").write_bytes(b"tampered")
     with pytest.raises(AccessError, match="changed after its gate"):
         HubDestination(REPO).stage("x.gguf", tmp_path / "x.gguf", hashlib.sha256(b"gated").hexdigest())
-    assert not hub.requests("PUT")
+    assert not hub.requests(UPLOAD)
+
+
+def test_a_page_from_a_proxy_in_place_of_the_cards_check_is_a_passing_fault(hub, send):
+    hub.plant("validate-yaml", 502, body=b"<html>Bad gateway</html>")
+    destination = HubDestination(REPO)
+    destination.stage_bytes("README.md", b"# Card")
+    destination.commit("Publish")
+    assert held(hub)["README.md"] == b"# Card"
+
+
+def test_a_full_quota_is_given_in_the_hubs_words(hub, send):
+    hub.plant("xet-write-token|objects/batch", 403, body={"error": "Storage quota exceeded"}, times=99)
+    with pytest.raises(AccessError, match="Storage quota exceeded"):
+        send()
+
+
+@pytest.mark.parametrize("transport", ["xet"], indirect=True)
+@pytest.mark.parametrize(("request_line", "seconds"), [("xet-write-token", 30), ("/xorbs/", 0.3)])
+def test_a_rate_limit_is_waited_out(hub, send, monkeypatch, request_line, seconds):
+    hub.plant(request_line, 429, headers={"Retry-After": "30"}, times=999)
+    monkeypatch.setattr(
+        client, "time", SimpleNamespace(sleep=lambda slept: slept == seconds and hub.faults.clear())
+    )
+    send()
+    assert held(hub) == NEW
+
+
+def test_a_download_counts_each_byte_once_and_fails_with_its_status(hub, transport, no_waits, monkeypatch):
+    data = Random(0).randbytes(300_000)
+    hub.put(REPO, {"a.gguf": data, "b.gguf": data[1:]})
+    monkeypatch.setattr(files, "ANNOUNCE_FROM_BYTES", 0)
+    repository, seen = files.open_repository(REPO), []
+    with listening(seen.append):
+        assert repository.fetch("a.gguf").read_bytes() == data
+    assert sum(event.amount for event in seen if event.kind == "advance") == len(data)
+    assert bool(hub.requests("/reconstructions/")) == (transport == "xet")
+    hub.plant("GET .*(/resolve/|/data/)", 503, times=999)
+    with pytest.raises(AccessError, match="HTTP 503"):
+        repository.fetch("b.gguf")
+
+
+def test_under_a_new_header_xet_sends_little_of_a_file_again(hub, transport):
+    hub.put(REPO, OLD)
+    tensors = Random(1).randbytes(4 << 20)
+    for header in (b"old", b"a longer header"):
+        hub.received, destination = 0, HubDestination(REPO)
+        destination.stage_bytes("m.gguf", header + tensors)
+        destination.commit("Publish")
+    assert hub.read(REPO, "m.gguf") == header + tensors
+    assert (hub.received < len(tensors) / 10) == (transport == "xet")

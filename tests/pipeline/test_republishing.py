@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -12,7 +13,7 @@ import pytest
 from ggufpress.pipeline import cluster
 from ggufpress.runtime.server import Server
 from support.parts import program
-from support.press import contents, run, run_json, tensor_bytes
+from support.press import contents, run, run_json, start, tensor_bytes
 from support.small_source import TEMPLATE
 
 WATCHING = """
@@ -168,7 +169,8 @@ def test_a_lost_workers_task_is_retried_with_no_second_commit_and_the_same_bytes
 ):
     address, workers = two_workers
     Path("text.txt").write_text("The ferry leaves at nine, and the last one is back before dark. " * 9)
-    write_recipe("family", 'quality.text = "../text.txt"\n' + WATCHING)
+    Path("own.jinja").write_text(TEMPLATE + " ")
+    write_recipe("family", 'quality.text = "../text.txt"\nchat.template = "../own.jinja"\n' + WATCHING)
     hub.put("lab/small-1", source)
     repo = "me/small-1-GGUF"
 
@@ -187,3 +189,27 @@ def test_a_lost_workers_task_is_retried_with_no_second_commit_and_the_same_bytes
     by_cluster = hub.repos.pop(repo).files
     run("republish")
     assert hub.repos[repo].files == by_cluster
+
+
+def test_after_ctrl_c_no_worker_commits(hub, source, two_workers):
+    from distributed import Client
+
+    address, _ = two_workers
+    write_recipe("family", WATCHING)
+    hub.put("lab/small-1", source)
+    command = start("republish", "--cluster", address)
+    hub.plant("repos/create", action=lambda: (command.terminate(), command.wait()))
+    assert "Of lab/small-1, any that had reached its commit" in command.communicate(timeout=120)[1]
+    with Client(address, set_as_default=False) as client:
+        while any(client.run(lambda dask_worker: len(dask_worker.active_keys)).values()):
+            time.sleep(0.1)
+    assert hub.requests("repos/create") and not hub.requests("/commit/")
+
+
+def test_a_scheduler_without_workers_is_an_error(hub, source, monkeypatch):
+    from distributed import LocalCluster
+
+    write_recipe("own", 'source = "lab/small"\ndestination.to = "hf://me/out"')
+    monkeypatch.setattr(cluster, "WORKER_SECONDS", 0.1)
+    with LocalCluster(host="127.0.0.1", n_workers=0, dashboard_address="127.0.0.1:0") as scheduler:
+        assert "has no workers" in run("republish", "--cluster", scheduler.scheduler_address, expect=4).stderr

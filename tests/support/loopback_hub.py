@@ -5,12 +5,16 @@ import hashlib
 import json
 import re
 import threading
+import time
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlencode, urlsplit
+
+from support import loopback_xet
 
 TOKEN = "hf_loopbackWriteToken0123456789"
 LFS_SUFFIXES = (".gguf", ".safetensors", ".bin", ".onnx", ".h5")
@@ -48,6 +52,7 @@ class Fault:
     pattern: str
     status: int | None = None
     headers: dict = field(default_factory=dict)
+    body: object = field(default_factory=lambda: {"error": "planted"})
     times: int = 1
     skip: int = 0
     applied: bool = False
@@ -59,6 +64,8 @@ class LoopbackHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.faults, self.log = {}, {}, [], []
+        # hf_xet remembers what it sent to an address, and a port may be used again.
+        self.xet_url, self.xorbs, self.received = f"{self.url}/xet-{uuid.uuid4().hex}", {}, 0
         self.lock = threading.RLock()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -118,6 +125,11 @@ class Handler(BaseHTTPRequestHandler):
         ("POST", f"/api/models/{REPO}/commit/main", "commit"),
         ("POST", rf"/{REPO}\.git/info/lfs/objects/batch", "lfs_batch"),
         ("PUT", r"/lfs/(?P<oid>\w+)", "lfs_put"),
+        ("GET", f"/api/models/{REPO}/xet-(?P<right>read|write)-token/.+", "xet_token"),
+        ("POST", r"/xet-\w+/v1/xorbs/default/(?P<xorb>\w+)", "xet_put"),
+        ("POST", r"/xet-\w+(?:/v1)?/shards", "xet_shard"),
+        ("GET", r"/xet-\w+/v1/reconstructions/(?P<blob>\w+)", "xet_reconstruction"),
+        ("GET", r"/xet-\w+/data/(?P<blob>\w+)", "xet_get"),
         ("GET HEAD", f"/{REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)", "resolve"),
     )
 
@@ -128,6 +140,7 @@ class Handler(BaseHTTPRequestHandler):
         self.hub, url = self.server, urlsplit(self.path)
         self.query = {key: values[0] for key, values in parse_qs(url.query).items()}
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.hub.received += len(self.body)
         line = f"{self.command} {unquote(self.path)}"
         fault = self.fault_for(line)
         if fault and fault.action:
@@ -135,7 +148,7 @@ class Handler(BaseHTTPRequestHandler):
         if not fault or not fault.status or fault.applied:
             status, body, headers = self.route(unquote(url.path))
         if fault and fault.status:
-            status, body, headers = fault.status, {"error": "planted"}, fault.headers
+            status, body, headers = fault.status, fault.body, fault.headers
         data = body if isinstance(body, bytes | memoryview) else json.dumps(body).encode()
         self.hub.log.append((line, 0 if self.command == "HEAD" else len(data)))
         with suppress(ConnectionError):
@@ -288,6 +301,35 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(400)
         return {}
 
+    def xet_token(self, name, right):
+        self.find(name, write=right == "write")
+        expiry = int(time.time()) + 3600
+        headers = {
+            "X-Xet-Access-Token": right,
+            "X-Xet-Token-Expiration": expiry,
+            "X-Xet-Cas-Url": self.hub.xet_url,
+        }
+        return 200, {"accessToken": right, "exp": expiry, "casUrl": self.hub.xet_url}, headers
+
+    def xet_put(self, xorb):
+        self.hub.xorbs[xorb] = loopback_xet.chunks_of(self.body)
+        return {"was_inserted": True}
+
+    def xet_shard(self):
+        for data in loopback_xet.files_in(self.body, self.hub.xorbs):
+            self.hub.store(data)
+        return {"result": 1}
+
+    def xet_reconstruction(self, blob):
+        size = len(self.hub.blobs[blob])
+        start, stop = self.wanted_range(size) or (0, size)
+        if start >= size:
+            raise Refusal(416)
+        return loopback_xet.reconstruction(blob, size, start, stop, f"{self.hub.xet_url}/data/{blob}")
+
+    def xet_get(self, blob):
+        return self.ranged(loopback_xet.as_xorb(self.hub.blobs[blob]), {})
+
     def commit(self, name):
         repo, _ = self.find(name, write=True)
         header, *lines = map(json.loads, self.body.splitlines())
@@ -320,7 +362,17 @@ class Handler(BaseHTTPRequestHandler):
         blob = repo.commits[commit][path]
         data = memoryview(self.hub.blobs[blob])
         headers = {"X-Repo-Commit": commit, "ETag": f'"{self.hub.oid(path, blob)}"', "Accept-Ranges": "bytes"}
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
-            start, stop = int(wanted[1]), min(int(wanted[2] or len(data)) + 1, len(data))
-            return 206, data[start:stop], headers | {"Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"}
-        return 200, data, headers
+        if path.endswith(LFS_SUFFIXES):
+            token = f"{self.hub.url}/api/models/{name}/xet-read-token/{commit}"
+            headers |= {"X-Xet-Hash": blob, "X-Xet-Refresh-Route": token}
+        return self.ranged(data, headers)
+
+    def wanted_range(self, size):
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        return wanted and (int(wanted[1]), min(int(wanted[2] or size) + 1, size))
+
+    def ranged(self, data, headers):
+        if not (wanted := self.wanted_range(len(data))):
+            return 200, data, headers
+        start, stop = wanted
+        return 206, data[start:stop], headers | {"Content-Range": f"bytes {start}-{stop - 1}/{len(data)}"}

@@ -14,7 +14,7 @@ from ...core.child import Child, ChildFailed
 from ...core.digests import digest_of
 from ...core.documents import read_text, refuse_lfs_pointer
 from ...core.errors import SourceError
-from ...core.files import scratch_folder
+from ...core.files import scratch_folder, write_file
 from ...core.overlay import OverlaidFiles
 from ...core.source import SourceFiles
 from ...core.tokenizer import Ids
@@ -166,7 +166,7 @@ def _copy_files(files: SourceFiles, code: Sequence[str], folder: Path) -> None:
         )
         refuse_lfs_pointer(name, data)
         (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(data)
+        write_file(folder / name, data)
 
 
 def _inner_engine(

@@ -6,11 +6,12 @@ from typing import Protocol
 
 from ...core.errors import GgufpressError, SourceError
 from ...core.tokenizer import Definition, Ids
+from ...formats.header_reader import MAX_ARRAY_ITEMS
 
 Framing = tuple[tuple[int, ...], tuple[int, ...]]
 
-# The largest real vocabularies have about a million tokens.
-MAX_TOKENS = 1 << 22
+# A header has a text and a type for each token. The largest real vocabularies have about a million.
+MAX_TOKENS = MAX_ARRAY_ITEMS // 2
 
 
 class Engine(Protocol):

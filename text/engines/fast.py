@@ -15,6 +15,7 @@ from ...core.tokenizer import AddedToken, Definition, Ids, Kind
 from ..settings import TOKEN_FLAGS, Settings, added_token
 from ..spelling import SPACE_MARK
 from .engine import framing_of, reading, token_list
+from .regex_trial import try_regexes
 
 Step = Mapping[str, Any]
 
@@ -34,6 +35,7 @@ class FastEngine:
             if settings:
                 _add_missing_tokens(self._backend, settings)
             self.definition = _definition(self._backend, document["model"], name)
+            try_regexes((*self.definition.normalizers, *self.definition.splitters), name)
             self.framing = framing_of(self._backend.encode("").ids, self._backend.encode("a").ids)
 
     def encode(self, texts: Sequence[str], parse_special: bool) -> list[Ids]:

@@ -15,6 +15,7 @@ from ...core.tokenizer import AddedToken, Definition, Ids
 from ..added import AddedTokens
 from ..spelling import spell_bytes
 from .engine import MAX_TOKENS, Framing, reading, token_list
+from .regex_trial import try_regexes
 
 BYTES_ONLY = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 TEXTS_A_THREAD = 512
@@ -51,6 +52,7 @@ class RankEngine:
                 name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=specials
             )
             self._split = split_step(_for_tokenizers(pattern))
+            try_regexes([self._split], name)
             self._spelled = {spell_bytes(data): rank for data, rank in ranks.items()}
             self._tokens = token_list([*self._spelled.items(), *specials.items()])
         self._pattern, self._added_tokens = pattern, tuple(sorted(added, key=lambda token: token.id))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ...core.files import writing
 from ...formats.header import Header, Metadata, TensorInfo, encode_header, f32, lay_out, string, u32
 
 WIDTH = 32
@@ -31,6 +32,6 @@ def write_stub(path: Path, metadata: Metadata) -> Path:
     shapes |= {f"blk.0.{name}": shape for name, shape in LAYER.items()}
     tensors = lay_out(TensorInfo(f"{name}.weight", shape, "F32") for name, shape in shapes.items())
     header = Header(SETTINGS | kept, tensors)
-    with path.open("wb") as file:
+    with writing(path), path.open("wb") as file:
         file.truncate(file.write(encode_header(header)) + header.data_size)
     return path

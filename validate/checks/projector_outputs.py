@@ -16,7 +16,7 @@ from ...convert.script.staging import write_settings
 from ...core.child import ChildFailed
 from ...core.errors import SourceError
 from ...core.events import step
-from ...core.files import scratch_folder
+from ...core.files import scratch_folder, write_file
 from ...formats.header import Header, Metadata, encode_header
 from ...formats.mapped import MappedModel
 from ...formats.output import Output
@@ -179,7 +179,7 @@ def _trials(subject: Subject, multimodal: Multimodal, projector: Output) -> Iter
 def _write_hollow(model: MappedModel, metadata: Metadata, path: Path) -> None:
     """libmtmd needs the text model's vocabulary and width. Its tensors are a hole that takes no disk."""
     header = Header(metadata, plan_types(model, [Mix("Q8_0", "Q8_0")])["Q8_0"])
-    path.write_bytes(start := encode_header(header))
+    write_file(path, start := encode_header(header))
     os.truncate(path, len(start) + header.data_size)
 
 

@@ -23,7 +23,7 @@ from ...convert.checkpoint.weights import NOT_TEXT, plain_name
 from ...convert.lora import write_lora
 from ...convert.mapping.families import text_config
 from ...core.documents import read_json
-from ...core.files import write_atomically
+from ...core.files import write_atomically, writing
 from ...core.overlay import OverlaidFiles, places_in
 from ...core.source import FolderFiles, SourceFiles
 from ...formats.mapped import CHUNK_WEIGHTS, MappedModel, MappedTensor
@@ -63,7 +63,7 @@ def write_excerpt(model: MappedModel, files: SourceFiles, part: Part, folder: Pa
         for tensor in read_stored(files, model.weight_files)
         if (cut := _cut(tensor, model, part))
     ]
-    with (folder / "model.safetensors").open("wb") as file:
+    with writing(folder), (folder / "model.safetensors").open("wb") as file:
         file.write(_safetensors_header([cut for _, cut in kept]))
         for tensor, cut in kept:
             file.writelines(_leading_bytes(files, tensor, cut.shape))

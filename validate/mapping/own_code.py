@@ -10,6 +10,7 @@ from ...convert.mapping.families import text_config
 from ...convert.script.staging import stage
 from ...core.documents import read_json
 from ...core.errors import SourceError
+from ...core.files import write_file
 from ...core.source import SourceFiles
 from ...formats.mapped import ModelKind
 from ...text.engines.classes import code_files
@@ -50,7 +51,7 @@ def staged_code(source: SourceFiles, code: Sequence[str], weights: SourceFiles, 
     """The trusted files and no others, beside the config and the weights, which may be an excerpt's."""
     stage(weights, folder, hollow=False)
     for name in code:
-        (folder / name).write_bytes(source.read(name))
+        write_file(folder / name, source.read(name))
     own = read_json(source, "config.json")["auto_map"]
     here = {key: str(target).rpartition("--")[2] for key, target in own.items() if key != "AutoTokenizer"}
     (folder / "config.json").write_text(json.dumps(read_json(weights, "config.json") | {"auto_map": here}))

@@ -6,12 +6,18 @@ from ...convert.vocab.encoding import LSTRIP_IN_PRE, lacks_bytes
 from ...convert.vocab.entries import visible_tokens, vocab_entries
 from ...convert.vocab.metadata import vocab_metadata
 from ...convert.vocab.size import PLACEHOLDER, fit_size, list_tokens, tokens_in_use
+from ...core.errors import SourceError
 from ...core.events import step
+from ...core.tokenizer import Definition
 from ...formats import vocab as keys
 from ...formats.header import Header
+from ...formats.header_reader import MAX_ARRAY_ITEMS
 from ...formats.vocab import VocabChoice
 from .pair import VocabSource
 from .search import Candidate, best_candidate
+
+# Room for a character map, and for settings that differ by layer.
+OTHER_ARRAY_ITEMS = 400_000
 
 
 def choose_vocab(
@@ -20,12 +26,25 @@ def choose_vocab(
     """The best encoding found, even if it has faults: the gate reports those."""
     tokenizer, table, roles = source.tokenizer, source.table, source.roles
     size, size_notes = fit_size(tokenizer, table, roles, rows, vocab_only)
+    _require_room(tokenizer.definition, size)
     with step("Choosing the vocabulary's encoding"):
         entries = vocab_entries(tokenizer, table, roles, size)
         best = best_candidate(source, entries, architecture)
         metadata = vocab_metadata(tokenizer, entries, best.encoding, roles, name)
     notes = (*size_notes, *_disclosures(source, best, Header(metadata), name), *_hidden_tokens(source, size))
     return VocabChoice(metadata, notes)
+
+
+def _require_room(definition: Definition, size: int) -> None:
+    """Each token has a text and a type, and either a score or its share of the merges."""
+    scores = size if definition.kind in ("spm_bpe", "unigram") else 0
+    if (items := 2 * size + scores + len(definition.merges)) > MAX_ARRAY_ITEMS - OTHER_ARRAY_ITEMS:
+        raise SourceError(
+            f"The tokenizer's {size:,} tokens and {len(definition.merges):,} merges need {items:,} array "
+            "items "
+            f"in a header, and the cap is {MAX_ARRAY_ITEMS - OTHER_ARRAY_ITEMS:,}.",
+            "Check vocab_size in config.json. If it is right, ggufpress cannot convert this model.",
+        )
 
 
 def _disclosures(source: VocabSource, best: Candidate, header: Header, name: str) -> Iterator[str]:

@@ -8,6 +8,7 @@ from ...convert.vocab.encoding import FILE_OVERRIDES, lacks_bytes
 from ...convert.vocab.entries import Entries, vocab_entries
 from ...core.child import ChildFailed
 from ...core.events import step
+from ...core.files import write_file
 from ...core.tokenizer import Tokenizer
 from ...formats import vocab as keys
 from ...formats.header import Header, encode_header
@@ -56,7 +57,7 @@ def vocab_file(subject: Subject) -> VocabFile:
         path = subject.scratch / "vocabulary.gguf"
         # With the keys of a split, libllama would look for the other shards.
         alone = {key: value for key, value in subject.metadata.items() if not key.startswith("split.")}
-        path.write_bytes(encode_header(Header(alone)))
+        write_file(path, encode_header(Header(alone)))
         subject.work.callback(path.unlink)
     return VocabFile(path, read_header(path), subject.vocab_source)
 

@@ -11,7 +11,7 @@ from ...convert.vocab.metadata import vocab_metadata
 from ...convert.vocab.pre_tokenizers import PRE_TOKENIZERS
 from ...core.child import ChildFailed
 from ...core.digests import digest_of
-from ...core.files import scratch_folder
+from ...core.files import scratch_folder, write_file
 from ...core.tokenizer import Tokenizer
 from ...formats.header import Header, Metadata, encode_header, string
 from ...runtime.choice import current_runtime
@@ -78,7 +78,7 @@ def vocab_loader(source: VocabSource) -> Iterator[Callable[[Metadata], Judge]]:
 
         def load(metadata: Metadata) -> Judge:
             path, header = folder / "candidate.gguf", Header(metadata)
-            path.write_bytes(encode_header(header))
+            write_file(path, encode_header(header))
             return Judge(runtime, path, header, source)
 
         yield load

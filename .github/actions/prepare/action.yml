@@ -3,15 +3,15 @@ description: Python, and the caches that spare a run from compiling llama.cpp an
 runs:
   using: composite
   steps:
-    - uses: actions/setup-python@v5
+    - uses: actions/setup-python@v6
       with:
         python-version: "3.11"
-    - uses: actions/cache@v4
+    - uses: actions/cache@v5
       with:
         path: |
           ~/.cache/pip
           ~/.cache/ggufpress
-        key: tools-${{ runner.os }}-${{ runner.arch }}-${{ github.job }}-${{ hashFiles('constraints.txt') }}
+        key: tools-${{ runner.os }}-${{ runner.arch }}-${{ github.job }}-${{ hashFiles('constraints.txt', '.tool/constraints.txt') }}
         restore-keys: tools-${{ runner.os }}-${{ runner.arch }}-
     # A cached wheel that was tuned to one runner's processor would crash on the next.
     - run: echo 'CMAKE_ARGS=-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF' >> "$GITHUB_ENV"
