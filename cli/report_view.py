@@ -10,7 +10,7 @@ from .progress import said
 from .tables import say, show_table
 
 
-def show_report(report: Report, *, stderr: bool = False) -> None:
+def show_report(report: Report, *, stderr: bool = False, ending: str = "") -> None:
     write = partial(say, stderr=stderr)
     rows = [(check.status.replace("_", " "), check.name, _detail(check)) for check in findings.rows(report)]
     show_table(["", "", ""], rows, stderr=stderr)
@@ -33,7 +33,10 @@ def show_report(report: Report, *, stderr: bool = False) -> None:
     if not report.passed:
         runtimes = list(dict.fromkeys(check.runtime or report.runtime for check in report.failures))
     verdict = f"{'Passed' if report.passed else 'Failed'} in {' and in '.join(runtimes)}."
-    write(" ".join(filter(None, [verdict, findings.untried_engine(report), findings.caveat(report)])), "bold")
+    write(
+        " ".join(filter(None, [verdict, findings.untried_engine(report), findings.caveat(report), ending])),
+        "bold",
+    )
 
 
 def _detail(check: Check) -> str:

@@ -39,7 +39,7 @@ def transfer(what: str, repo: str, right: Literal["read", "write"], revision: st
             if isinstance(error, OSError) and error.errno:  # From the disk, and not from hf_xet.
                 raise
             status, over_xet = _status(error), not constants.HF_HUB_DISABLE_XET and not error.__cause__
-            if over_xet:
+            if f"/xet-{right}-token/" in str(error):
                 _ask_for_token(repo, right, revision)
             may_pass = status in PASSING_STATUSES or (
                 not status and isinstance(error, ConnectionError | TimeoutError)

@@ -43,9 +43,10 @@ class Seen:
 def find_multimodal() -> Multimodal | None:
     """The runtime's own, or that of the llama-server in use."""
     builds, server = [current_runtime()], find_server()
-    if server:
+    # A CMake build has its libraries beside the server, and an install prefix one folder above.
+    for folder in Path(server).resolve().parents[:2] if server else ():
         with suppress(UsageError):
-            builds.append(find_runtime(str(Path(server).resolve().parent)))
+            builds.append(find_runtime(str(folder)))
     for build in builds:
         headers = [build.llama_headers / HEADER, build.llama_headers.parent / "tools" / "mtmd" / HEADER]
         if (library := build.library.with_name(LIBRARY)).is_file() and (header := first_file(headers)):

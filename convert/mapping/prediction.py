@@ -13,8 +13,8 @@ def blocks_with_prediction_layers(m: Mapper) -> list[Block]:
     blocks = m.blocks(spare=declared)
     for number in range(len(blocks), len(blocks) + declared):
         block = Block(m, f"layers.{number}.", f"blk.{number}.", number)
-        if not block.has("eh_proj.weight"):
-            m.skip(rf"layers\.{number}\..*", f"layer {number}, which is not a whole prediction layer")
+        if not (block.has("eh_proj.weight") and block.has("input_layernorm.weight")):
+            m.skip(rf"layers\.{number}\..*", f"an incomplete layer {number}, for predicting a further token")
             continue
         _map_joint(block, block, ("eh_proj", "enorm", "hnorm", "shared_head.norm"), plus=0)
         # Copies of the model's own, which transformers does not read either.
@@ -24,7 +24,8 @@ def blocks_with_prediction_layers(m: Mapper) -> list[Block]:
 
 
 def qwen_prediction_layers(m: Mapper) -> list[Block]:
-    if not m.has("mtp.fc.weight") or m.has("mtp.layers.1.input_layernorm.weight"):
+    is_whole = m.has("mtp.fc.weight") and m.has("mtp.layers.0.input_layernorm.weight")
+    if not is_whole or m.has("mtp.layers.1.input_layernorm.weight"):
         m.skip(r"mtp\..*", "the layers that predict further tokens")
         return []
     number = m.config.size("num_hidden_layers")

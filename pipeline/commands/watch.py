@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ...convert.checkpoint.select import weight_files
 from ...core.documents import read_json
-from ...core.errors import system_errors_explained
+from ...core.errors import SourceError, system_errors_explained
 from ...core.files import scratch_folder
 from ...core.source import FolderFiles
 from ...formats.outcomes import Survey, Task
@@ -45,7 +46,8 @@ def look_at(source: Source, task: Task, *, with_sizes: bool = False) -> Task:
         update={"status": "stale" if stale.reasons else "current", "reasons": stale.reasons}
     )
     if stale.redo:
-        task = task.model_copy(update={"least_disk": _least_disk(source, stale.redo)})
+        with suppress(SourceError):  # Publishing will say what is wrong with the weights.
+            task = task.model_copy(update={"least_disk": _least_disk(source, stale.redo)})
     if with_sizes and stale.redo:
         with scratch_folder() as scratch, open_plan(source, list(stale.redo), scratch) as plan:
             return task.model_copy(update={"files": plan.file_sizes()})

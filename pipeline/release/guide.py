@@ -31,12 +31,15 @@ def user_guide(source: Source, subject: Subject, model: MappedModel) -> Guide:
 
 def _cached_values(model: MappedModel) -> int:
     """For one token. Sliding windows and shared caches make the true number smaller."""
-    layers = model.setting("block_count", 0)
-    heads = np.broadcast_to(model.setting("attention.head_count", 0), layers)
-    cached_heads = np.broadcast_to(model.setting("attention.head_count_kv", heads), layers)
-    usual_width = model.setting("embedding_length", 0) // max(1, heads.max(initial=0))
-    width = sum(model.setting(f"attention.{part}_length", usual_width) for part in ("key", "value"))
-    return int(cached_heads.sum() * width // model.setting("full_attention_interval", 1))
+
+    def mean(key: str, default: float) -> float:  # Some settings differ by layer.
+        return float(np.mean(model.setting(key, default)))
+
+    heads = float(np.max(model.setting("attention.head_count", 0)))
+    usual_width = mean("embedding_length", 0) / max(1, heads)
+    width = sum(mean(f"attention.{part}_length", usual_width) for part in ("key", "value"))
+    layers = mean("block_count", 0) / max(1, mean("full_attention_interval", 1))
+    return round(layers * mean("attention.head_count_kv", heads) * width)
 
 
 def _prompt_format(tokenizer: Tokenizer) -> str | None:

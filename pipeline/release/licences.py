@@ -5,6 +5,7 @@ from dataclasses import replace
 from urllib.parse import unquote, urljoin, urlsplit
 
 from ...convert.checkpoint.adapter import AdaptedFiles
+from ...core.documents import MAX_DOCUMENT_BYTES
 from ...core.overlay import Place
 from ...core.source import SourceFiles
 from ...formats.source_card import README, SourceCard
@@ -14,6 +15,7 @@ LEGAL_FILE = re.compile(
     r"(?i)([\w -]*[-_ ])?(licen[cs]e|notice|copying|use_policy)s?([-_ ][\w.-]*)?(\.(txt|md|rst|pdf|html))?"
 )
 NOT_TEXT = (".py", ".json", ".safetensors", ".bin", ".gguf")
+TEXT = (".txt", ".md", ".rst", ".pdf")
 
 
 def licence_files(source: Source) -> dict[str, Place]:
@@ -32,7 +34,8 @@ def _legal_files(files: SourceFiles, link: str | None) -> dict[str, Place]:
     return {
         name: (files, name)
         for name in files.sizes
-        if (LEGAL_FILE.fullmatch(name) or name == linked)
+        if (LEGAL_FILE.fullmatch(name) or (name == linked and name.lower().endswith(TEXT)))
+        and files.sizes[name] <= MAX_DOCUMENT_BYTES
         and "/" not in name
         and name != README
         and not name.startswith(".")

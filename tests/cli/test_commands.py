@@ -2,6 +2,7 @@ import os
 import pty
 import subprocess
 import sys
+from contextlib import suppress
 from importlib.metadata import version
 from zipfile import ZipFile
 
@@ -89,8 +90,9 @@ def test_a_terminal_gets_progress_bars(source):
     ):
         os.close(follower)
         shown = b""
-        while b" in dist" not in shown:
-            shown += os.read(leader, 65536)
+        with suppress(OSError):  # On Linux, that is how a terminal says that it was closed.
+            while piece := os.read(leader, 65536):
+                shown += piece
     os.close(leader)
     assert "━".encode() in shown and b"headers..." not in shown
 

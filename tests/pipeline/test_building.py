@@ -195,7 +195,7 @@ def test_wrong_options_are_named(source, arguments, code, said):
 def test_an_error_is_one_json_document_too(source):
     edit_json(source / "config.json", model_type="newest", architectures=["NewestForCausalLM"])
     error = run_json("build", source, expect=3)["error"]
-    assert "--llama-cpp" in error["advice"]
+    assert "runtime add latest" in error["advice"]
 
 
 def test_the_api_refuses_a_mistyped_keyword(source):

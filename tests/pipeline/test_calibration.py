@@ -135,7 +135,7 @@ def test_ladders_name_their_quants_and_a_repeated_file_is_named(source):
         "convert", source, "--quant", "Q4_K_L", "--quant", "Q4_K_M", "--quant", "Q4_0", "--out", "out"
     ).stderr
     assert said.count("same tensors") == 1
-    assert "- Q4_K_L holds the same tensors as Q4_K_M." in Path("out/README.md").read_text()
+    assert "| The same tensors as Q4_K_M |" in Path("out/README.md").read_text()
 
 
 def test_a_quant_is_beaten_only_beyond_the_error():

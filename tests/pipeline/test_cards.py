@@ -83,7 +83,7 @@ def test_a_bad_card_stops_before_the_build_and_a_licence_may_have_capitals(sourc
 def test_a_build_ends_with_its_place_and_prints_a_note_once(source):
     first, second = (run("build", source, "--quant", quant).stdout for quant in ("Q8_0", "Q4_0"))
     assert "Note: " in first and "Note: " not in second
-    assert second.splitlines()[-1].startswith("Q4_0, Q8_0 are in dist/small")
+    assert "Q4_0, Q8_0 are in dist/small" in second.splitlines()[-1]
 
 
 def test_the_doctor_names_each_check_that_cannot_run_and_its_remedy():

@@ -37,7 +37,7 @@ def test_one_line_replaces_the_template_and_the_recipe_goes_on_following_the_sou
     assert f"Reusing the bytes of {count} of {count} tensors" in result.stderr
     assert tensor_bytes(PUBLISHED) == tensors
     assert read_header(PUBLISHED).get("tokenizer.chat_template") == fixed
-    assert result.stdout.splitlines()[-1] == "Published Q4_0: published"
+    assert result.stdout.endswith("Published Q4_0: published\n")
 
     changes = {
         c["conversation"]: c for c in json.loads(Path("published/report.json").read_text())["changed_chats"]

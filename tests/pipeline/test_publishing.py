@@ -50,7 +50,7 @@ def test_a_folder_keeps_other_peoples_work_and_never_gets_a_file_that_changed_af
     assert is_whole(held)
     assert (held["small-Q8_0.gguf"], held["notes.txt"]) == (good, b"mine")
     assert held["README.md"].startswith(THEIRS)
-    assert b"Waived because: This test is about something else." in held["README.md"]
+    assert b"was waived:** This test is about something else." in held["README.md"]
 
     (place / "README.md").write_bytes(held["README.md"] + b"A line below.\r\n")
     publish(source, "--to", place, "--quant", "Q8_0", "--prune")
@@ -94,7 +94,7 @@ def test_shards_give_way_to_one_file_in_one_commit_and_a_pull_request_changes_no
     assert b"ollama run" not in hub.read(REPO, "README.md")
     hub.put(REPO, {"theirs.gguf": b"x"})
     head = repo.head
-    assert "/discussions/1" in publish(*arguments, "--pr").stderr
+    assert "/discussions/1" in publish(*arguments, "--pr").stdout
     assert repo.head == head
 
     commits = len(repo.commits)

@@ -105,7 +105,7 @@ def test_a_quant_added_or_dropped_is_that_file(maintainer, hub):
     assert len(json.loads(hub.read(REPO, "report.json"))["files"]) == 3
     assert maintainer.publish("--prune") == (set(), {"Q8_0"}, False)
     assert "small-Q8_0.gguf" not in hub.repos[REPO].files
-    assert b"Q8_0" not in hub.read(REPO, "README.md")
+    assert b"[Q8_0]" not in hub.read(REPO, "README.md")
 
 
 def test_calibration_redoes_the_matrix_and_its_quants(maintainer):

@@ -29,7 +29,7 @@ def test_without_torch_a_model_that_predicts_nothing_is_called_that(source, bare
     output = run("build", source, "--quant", "Q8_0", "--out", "out").stdout
     card = Path("out/README.md").read_text()
     assert CAVEAT in output.strip().splitlines()[-1]
-    assert CAVEAT in card.replace("\\", "").partition("## Files")[0]
+    assert CAVEAT in card.replace("\\", "").partition("## Which file")[0]
     assert "outputs were compared" not in card
     assert statuses(json.loads(Path("out/report.json").read_text()))["quality"] == "not_run"
 

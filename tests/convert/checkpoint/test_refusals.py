@@ -112,15 +112,15 @@ def test_names_the_cause(case, original, tmp_path):
 @pytest.mark.parametrize(
     "written",
     [
-        {"model_type": "olmo2", "architectures": ["Olmo2ForCausalLM"]},
+        {"model_type": "cohere2", "architectures": ["Cohere2ForCausalLM"]},
         {"model_type": "__init__"},
         {"model_type": "bert", "architectures": ["JinaBertForMaskedLM"]},
-        {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}},
+        {"model_type": "mistral3", "text_config": {"model_type": "cohere2"}},
     ],
 )
-def test_an_unknown_architecture_lists_the_known_ones(written, tmp_path):
+def test_an_unknown_architecture_is_pointed_to_the_converter(written, tmp_path):
     write_json(tmp_path / "config.json", written)
-    with pytest.raises(UnknownArchitectureError, match=r"gemma3.*llama.*qwen3.*--llama-cpp"):
+    with pytest.raises(UnknownArchitectureError, match=r"converter takes over once torch is installed"):
         mapped(tmp_path)
 
 

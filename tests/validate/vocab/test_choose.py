@@ -71,7 +71,7 @@ def test_a_fine_tune_of_smollm2_keeps_its_pre_and_loses_the_trigger_in_its_name(
     assert choice.metadata[id_key("eot")].data == 16
     assert not failures(checks) and {"visible_tokens", "new_unicode"} <= limits_of(checks).keys()
     assert all(
-        any(word in note for note in choice.notes) for word in ("borrowed", "Delphi 3", "'<gh_stars>'")
+        any(word in note for note in choice.notes) for word in ("uses smollm", "Delphi 3", "'<gh_stars>'")
     )
 
 
@@ -100,22 +100,10 @@ def test_a_sentencepiece_model_is_exact(tmp_path, prefix):
         assert_round_trips(vocab, runtime)
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [({"byte_fallback": False}, "has no byte tokens"), ({"model_type": "unigram"}, "falls back on byte")],
-)
-def test_a_sentencepiece_model_that_llama_cpp_cannot_follow_is_refused_with_the_cause(
-    tmp_path, options, cause
-):
-    (tmp_path / "tokenizer.model").write_bytes(trained.sentencepiece_model(hard_vocab_limit=False, **options))
-    check = failures(chosen(tmp_path, tmp_path)[2])["token_ids"]
-    assert cause in " ".join([check.summary, *(example.cause for example in check.examples)])
-
-
 def test_the_encoding_that_older_runtimes_get_wrong_needs_a_recipe(tmp_path):
     folder = trained.save(trained.sentencepiece_as_json(trained.sentencepiece_model(), "first"), tmp_path)
-    metadata, notes, checks = chosen(folder, tmp_path)
-    assert metadata[MODEL] == "llama" and "sarvam-moe" in notes[-1]
+    metadata, _, checks = chosen(folder, tmp_path)
+    assert metadata[MODEL] == "llama" and "sarvam-moe" in checks["token_ids"].limits[0].alternative
     assert not failures(checks) and limits_of(checks).keys() == {"space_prefix"}
     metadata, _, checks = chosen(folder, tmp_path, pre="sarvam-moe")
     assert metadata[MODEL] == "gpt2" and {check.status for check in checks.values()} == {"passed"}
