@@ -60,9 +60,14 @@ class Trial:
             f"{self.size[0]}x{self.size[1]}"
         )
 
+    @property
+    def length_ratio(self) -> float:
+        return float(np.linalg.norm(self.runtime.rows) / np.linalg.norm(self.source.rows))
+
     def is_close(self, bound: float) -> bool:
-        lengths = np.linalg.norm(self.runtime.rows) / np.linalg.norm(self.source.rows)
-        return self.cosine is not None and self.cosine > bound and bool(abs(lengths - 1) < MAX_LENGTH_ERROR)
+        return (
+            self.cosine is not None and self.cosine > bound and abs(self.length_ratio - 1) < MAX_LENGTH_ERROR
+        )
 
 
 def projector_outputs(subject: Subject) -> list[Check]:
@@ -85,8 +90,8 @@ def projector_outputs(subject: Subject) -> list[Check]:
                     return [_verdict(natives[-1], list(map(attempt, OTHER_SHAPES)), bound, names)]
         best = max(natives, key=lambda trial: trial.cosine or -1)
         summary = (
-            f"The projector gives {best.text} against transformers. A right one is over {bound}, "
-            "with rows as long."
+            f"In {multimodal.runtime.name}, the projector gives {best.text} against transformers, and rows "
+            f"{best.length_ratio:.3g} times as long. A right one is over {bound}, with rows as long."
         )
     except SourceError as error:
         return [not_run(NAME, error.cause, names)]
