@@ -1,4 +1,7 @@
-"""Configs at their real sizes, in the spellings and with the leftover keys that their makers published."""
+"""Configs at their real sizes, in the spellings and with the leftover keys that their makers published.
+
+They are excerpts, and not all were compared with the published files.
+"""
 
 import json
 import math
