@@ -66,7 +66,8 @@ watch: $(JUDGE)
 republish: $(JUDGE) $(VENV)/.reference $(ENGINE)
 	$(BIN)/ggufpress republish $(ARGS)
 
-test: $(VENV)/.pin $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test .cache/llama.cpp
+# Projectors are held to the pin's own libmtmd, which is built with its server.
+test: $(VENV)/.pin $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test .cache/llama.cpp $(ENGINE)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # Timed without torch, as `make RECIPE` runs: its mere presence slows the import of transformers.

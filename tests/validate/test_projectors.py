@@ -32,11 +32,7 @@ def judged(folder, tmp_path, change=lambda tensors: tensors):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_weights_agree_at_a_size_that_neither_side_changes(family, tmp_path):
     check = judged(seeing_checkpoint(tmp_path / "source", family, **TOWERS.get(family, {})), tmp_path)
-    if family == "gemma4" and "llama.cpp b9222" in check.summary:
-        # That build's rows have the right direction and another length, which the pin's have not.
-        assert check.status == "failed" and "a cosine of 1 at 960x672" in check.summary
-        return
-    assert check.figures.get("cosine", 0) > 0.9995, check.summary
+    assert check.figures.get("cosine", 0) > 0.9999, check.summary
     limits = {limit.name for limit in check.limits}
     if family == "gemma3":  # libmtmd pads where the source stretches, and leaves out the blank lines.
         assert limits == {"image_preprocessing", "image_tokens"}
