@@ -1,13 +1,15 @@
 """One quant on disk, as the gate sees it."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from ..core.errors import SourceError
+from ..core.files import write_file
 from ..core.source import read_range
-from .header import Header, TensorInfo
+from .header import Header, TensorInfo, encode_header
 from .header_reader import read_header
 from .quants import FILE_TYPES
 from .tensor_types import byte_count
@@ -83,3 +85,8 @@ def labelled_quant(header: Header) -> str | None:
     return next(
         (name for name, number in FILE_TYPES.items() if number == header.get("general.file_type")), None
     )
+
+
+def write_hollow(path: Path, header: Header) -> None:
+    """The header, and a hole in place of its data."""
+    os.truncate(path, write_file(path, encode_header(header)) + header.data_size)

@@ -31,10 +31,20 @@ class Destination(Protocol):
     def stage(self, name: str, path: Path, sha256: str, *, spent: bool = False) -> None:
         """Take a file that must have this hash. A `spent` file is gone from `path` afterwards."""
 
+    def outlasts_run(self, name: str) -> bool:
+        """Whether a later run could `stage_again` this staged file, should this one never commit."""
+
+    def stage_again(self, name: str, size: int, sha256: str) -> None:
+        """Take a file that an earlier run staged here. If it is gone, `commit` raises `StagedFilesGone`."""
+
     def stage_bytes(self, name: str, data: bytes) -> None: ...
 
     def commit(self, message: str, delete: Collection[str] = ()) -> str:
         """Returns where the result can be seen."""
+
+
+class StagedFilesGone(AccessError):
+    """The place has dropped files that an earlier run staged."""
 
 
 def changed_after_gate(path: Path) -> AccessError:

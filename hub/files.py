@@ -1,6 +1,7 @@
 """A Hub repository at one commit, seen as `SourceFiles`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,9 +16,12 @@ from ..core.digests import file_digest
 from ..core.errors import AccessError, failed_access
 from ..core.source import read_range, require_file
 from .client import ask, explained, hub_api, hub_session
+from .rolling import RollingCopies
 from .transfers import transfer
 
 ANNOUNCE_FROM_BYTES = 1 << 24
+# A safetensors file has its header's length in so many bytes, and then the header.
+HEADER_START = 8
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class HubFiles:
     sizes: Mapping[str, int]
     lfs_digests: Mapping[str, str]
     _fetched: dict[str, Path] = field(default_factory=dict, compare=False, repr=False)
+    _streamed: dict[str, RollingCopies] = field(default_factory=dict, compare=False, repr=False)
 
     def cached(self, name: str) -> Path | None:
         """The local copy, if there is one."""
@@ -44,35 +49,61 @@ class HubFiles:
         require_file(self, name)
         if length is None or self.cached(name):
             return read_range(self.fetch(name), offset, length)
+        if name in self._streamed and offset > HEADER_START:
+            return self._streamed[name].read(name, offset, length)
         length = min(length, self.sizes[name] - offset)
         return ask(self.label, lambda: self._get_range(name, offset, length)) if length > 0 else b""
 
     def fetch(self, name: str) -> Path:
         require_file(self, name)
         if not self.cached(name):
-            if self.sizes[name] < ANNOUNCE_FROM_BYTES:
-                self._download(name, None)
-            else:
-                with events.step(f"Downloading {name}", self.sizes[name]) as advance:
-                    self._download(name, _bar_that_calls(advance, self.sizes[name]))
+            self._fetched[name] = self._download(name)
         return self._fetched[name]
+
+    @contextmanager
+    def streaming(self, names: Iterable[str], folder: Path, room: int) -> Iterator[None]:
+        """Within the block, reading these files downloads them into `folder`, `room` bytes at a time."""
+        self._streamed.update(dict.fromkeys(names, RollingCopies(folder, room, self.sizes, self._download)))
+        try:
+            yield
+        finally:
+            self._streamed.clear()
+
+    def is_streamed(self, name: str) -> bool:
+        return name in self._streamed
 
     def digest(self, name: str) -> str:
         return self.lfs_digests.get(name) or file_digest(self.fetch(name))
 
-    def _download(self, name: str, bar: "type[tqdm[Any]] | None") -> None:
-        # By commit, never by branch: on a server error the client would return an older copy in silence.
-        download = partial(hub_api().hf_hub_download, self.label, name, revision=self.commit, tqdm_class=bar)
-        try:
-            path = Path(str(transfer(f"The download of {name}", self.label, "read", self.commit, download)))
-        except OSError as error:
-            error.filename = error.filename or constants.HF_HUB_CACHE
-            raise failed_access(error, "HF_HOME") from error
+    def _download(self, name: str, folder: Path | None = None) -> Path:
+        """Into the Hub's cache, unless there is a `folder`."""
+        size = self.sizes[name]
+        with (
+            events.step(f"Downloading {name}", size)
+            if size >= ANNOUNCE_FROM_BYTES
+            else nullcontext() as advance
+        ):
+            # By commit, never by branch: on a server error the client would return an older copy in silence.
+            download = partial(
+                hub_api().hf_hub_download,
+                self.label,
+                name,
+                revision=self.commit,
+                local_dir=folder,
+                tqdm_class=_bar_that_calls(advance, size) if advance else None,
+            )
+            try:
+                path = Path(
+                    str(transfer(f"The download of {name}", self.label, "read", self.commit, download))
+                )
+            except OSError as error:
+                error.filename = error.filename or folder or constants.HF_HUB_CACHE
+                raise failed_access(error, "--out" if folder else "HF_HOME") from error
         if name in self.lfs_digests and file_digest(path) != self.lfs_digests[name]:
             path.resolve().unlink()
             path.unlink(missing_ok=True)
             raise AccessError(f"{name} of {self.label} arrived damaged.", "Run the command again.")
-        self._fetched[name] = path
+        return path
 
     def _get_range(self, name: str, offset: int, length: int) -> bytes:
         url = hf_hub_url(self.label, name, revision=self.commit)

@@ -53,6 +53,12 @@ class FolderDestination:
                     raise changed_after_gate(path)
         self._digests[name] = sha256
 
+    def outlasts_run(self, name: str) -> bool:
+        return False
+
+    def stage_again(self, name: str, size: int, sha256: str) -> None:
+        raise AssertionError("a folder keeps nothing that was only staged")
+
     def stage_bytes(self, name: str, data: bytes) -> None:
         write_file(self._place(name), data)
 

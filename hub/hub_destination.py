@@ -8,16 +8,19 @@ from pathlib import Path
 
 import httpx2
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, get_token
+from huggingface_hub.lfs import UploadInfo
 
 from ..core import events
 from ..core.digests import digest_of
 from ..core.errors import AccessError
 from .client import ATTEMPTS, MissingRepositoryError, ask, explained, hub_api, may_pass, status_of, wait_after
-from .destination import changed_after_gate
+from .destination import StagedFilesGone, changed_after_gate
 from .files import HubFiles, open_repository
 from .transfers import transfer
 
 BRANCH_MOVED = (409, 412)
+# The Hub does not document how it refuses a commit that names an upload which it has dropped.
+COMMIT_INVALID = (400, 404, 422)
 
 
 class HubDestination:
@@ -28,6 +31,7 @@ class HubDestination:
         self._pull_request = pull_request
         self._additions: list[CommitOperationAdd] = []
         self._digests: dict[str, str] = {}
+        self._resumed = False
         self.files: HubFiles | None
         try:
             self.files = open_repository(repo)
@@ -65,6 +69,17 @@ class HubDestination:
             addition.path_or_fileobj = path.read_bytes()
         if spent:
             path.unlink()
+
+    def outlasts_run(self, name: str) -> bool:
+        return any(each.path_in_repo == name and each._is_uploaded for each in self._additions)
+
+    def stage_again(self, name: str, size: int, sha256: str) -> None:
+        # The client has no call for this. It is how `preupload_lfs_files` leaves a file that it has sent.
+        addition = CommitOperationAdd(name, b"")
+        addition.upload_info = UploadInfo(sha256=bytes.fromhex(sha256), size=size, sample=b"")
+        addition._upload_mode, addition._is_uploaded = "lfs", True
+        self._additions.append(addition)
+        self._digests[name], self._resumed = sha256, True
 
     def stage_bytes(self, name: str, data: bytes) -> None:
         self._upload_ahead(CommitOperationAdd(name, data), hashlib.sha256(data).hexdigest())
@@ -118,7 +133,15 @@ class HubDestination:
             )
         except JSONDecodeError as error:  # The client parses the card's check before it looks at the status.
             raise httpx2.RemoteProtocolError("The Hub's answer was not JSON.") from error
-        except ValueError as error:
+        except (ValueError, httpx2.HTTPError) as error:
+            if self._resumed and status_of(error) in COMMIT_INVALID:
+                raise StagedFilesGone(
+                    f"The Hub refused the commit (HTTP {status_of(error)}). It may have dropped the shards "
+                    "that an earlier run uploaded.",
+                    "Run the command again: it now makes all shards anew.",
+                ) from error
+            if not isinstance(error, ValueError):
+                raise
             if error.__cause__ and may_pass(error.__cause__):
                 raise error.__cause__ from None
             raise AccessError(f"The Hub refused the commit: {error}", "Fix that, then run again.") from error

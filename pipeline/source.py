@@ -23,6 +23,7 @@ from ..core import events
 from ..core.digests import digest_of
 from ..core.documents import read_json, read_user_text
 from ..core.errors import SourceError, UsageError
+from ..core.overlay import origin_of
 from ..core.source import FolderFiles, SourceFiles
 from ..core.tokenizer import Tokenizer
 from ..formats.file_names import file_stem
@@ -30,7 +31,7 @@ from ..formats.manifest import Origin
 from ..formats.mapped import MappedModel
 from ..formats.quants import fitted_name
 from ..formats.source_card import SourceCard, read_source_card
-from ..hub.files import open_repository
+from ..hub.files import HubFiles, open_repository
 from ..recipes.catalogue import Found, find_source
 from ..recipes.quant_tables import PUBLISHED_TOKENS
 from ..recipes.reader import parse_recipe
@@ -295,7 +296,9 @@ class Source:
 
     def fetch_weights(self, model: MappedModel) -> None:
         for name in model.weight_files:
-            self.files.fetch(name)
+            files, there = origin_of(self.files, name)
+            if not (isinstance(files, HubFiles) and files.is_streamed(there)):
+                files.fetch(there)
 
     def _digest_of(self, names: Iterable[str]) -> str:
         return digest_of({name: self.files.digest(name) for name in names})

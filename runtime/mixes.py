@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..core.errors import SourceError
-from ..core.files import write_file
-from ..formats.header import Header, Metadata, TensorInfo, encode_header, lay_out
+from ..formats.header import Header, Metadata, TensorInfo, lay_out
+from ..formats.output import write_hollow
 from ..formats.quants import FILE_TYPES
 from .library import captured_log, llama
 
@@ -21,7 +21,7 @@ FAILURE = re.compile(r"failed to quantize: (.*)")
 def write_outline(path: Path, metadata: Metadata, shapes: Mapping[str, tuple[int, ...]]) -> None:
     """A model's header, and a hole in place of its data."""
     header = Header(metadata, lay_out(TensorInfo(*tensor, PLACEHOLDER_TYPE) for tensor in shapes.items()))
-    os.truncate(path, write_file(path, encode_header(header)) + header.data_size)
+    write_hollow(path, header)
 
 
 def mix_types(outline: Path, mix: str, with_imatrix: bool) -> dict[str, str]:

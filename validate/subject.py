@@ -60,6 +60,8 @@ class Subject:
     path: Path | None = None
     # Whether `metadata` is what a build meant to write, and not what was read from a file.
     planned: bool = False
+    # Set if the disk does not hold the source's weights: how much of it the proof of the mapping may take.
+    proof_disk: int | None = None
     # The source's tensors, if they can be mapped.
     model: MappedModel | None = None
     # The headers of each file or split set, by its names. An audit has no more than these.

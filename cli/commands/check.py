@@ -34,7 +34,7 @@ def _show_forecast(forecast: "Forecast") -> None:
     say()
     show_table(["File", "Size>"], [(name, human_size(size)) for name, size in forecast.files.items()])
     say()
-    say(f"Disk: {human_size(forecast.disk)}, of which {human_size(forecast.download)} is to download.")
+    say(f"Disk: {human_size(forecast.disk)}. To download: {human_size(forecast.download)}.")
     say(
         f"Smallest disk that works, with `publish --max-disk`: {human_size(forecast.smallest_disk, up=True)}."
     )

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...convert.checkpoint.select import weight_files
+from ...convert.quantize.shards import DEFAULT_SPLIT_SIZE
 from ...core.documents import read_json
 from ...core.errors import SourceError, system_errors_explained
 from ...core.files import scratch_folder
@@ -19,6 +20,7 @@ from ..release.staleness import assess_publication
 from ..release.stored import Release
 from ..source import Source
 from ..stages.plan import open_plan
+from ..stages.reserve import can_stream
 from ..tasks import find_models, run_task, sort_tasks
 
 
@@ -55,9 +57,18 @@ def look_at(source: Source, task: Task, *, with_sizes: bool = False) -> Task:
 
 
 def _least_disk(source: Source, artifacts: Iterable[Artifact]) -> int:
-    """The weights and the largest quant, from file sizes alone. `check` adds the gate's scratch files."""
-    weights = sum(source.files.sizes[name] for name in weight_files(source.files))
+    """The weights and the largest quant, or shards of both, from file sizes alone.
+
+    `check` adds the gate's scratch files.
+    """
+    sizes = sorted(source.files.sizes[name] for name in weight_files(source.files))
     bits = [int(found[0]) for each in artifacts if each.mix and (found := re.search(r"\d+", each.mix.base))]
     config = read_json(source.files, "config.json")
     stored_bits = 32 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 16
-    return weights + weights * max(bits, default=0) // stored_bits
+    quant, shard = (
+        sum(sizes) * max(bits, default=0) // stored_bits,
+        source.recipe.split_size or DEFAULT_SPLIT_SIZE,
+    )
+    if quant > shard and can_stream(source, artifacts):
+        return sum(sizes[-2:]) + shard
+    return sum(sizes) + quant

@@ -1,6 +1,6 @@
 """Stages: the gate, on the vocabulary, on the mapping and on each batch. Each adds to the report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
@@ -10,7 +10,7 @@ from ...convert.checkpoint.config import UnmappedSettingError
 from ...core.files import write_atomically
 from ...formats.manifest import encode_record
 from ...formats.mapped import MappedModel
-from ...formats.report import GateError, Report, not_run
+from ...formats.report import Check, GateError, Report, not_run
 from ...hub.report_page import render_report
 from ...validate.definition import Stage
 from ...validate.gate import (
@@ -23,7 +23,9 @@ from ...validate.gate import (
     with_absent,
     with_required,
     with_unreached,
+    with_waivers,
 )
+from ...validate.quants.streamed import checks_not_run
 from ...validate.subject import Subject
 from ..release.artifact import PROJECTOR
 from ..release.documents import REPORT_HTML, REPORT_JSON
@@ -72,11 +74,14 @@ def prove_mapping(plan: Plan, work: Work, model: MappedModel | None, report: Rep
     return report
 
 
-def prove_files(plan: Plan, work: Work, model: MappedModel | None, batch: Batch, report: Report) -> Report:
+def prove_files(
+    plan: Plan, work: Work, model: MappedModel | None, batch: Batch, report: Report, *, hollow: bool = False
+) -> Report:
+    """The outputs may be `hollow`: headers, whose tensors are read back later and never run."""
     if not work.gated:
         return report
     stages: list[Stage] = ["header"]
-    if model:
+    if model and not hollow:
         # One greedy chat is enough for a release.
         stages += ["weights"] if report.files else ["weights", "generation"]
     subject = replace(plan.subject, model=model, earlier=[*work.kept_checks, *report.checks])
@@ -85,6 +90,8 @@ def prove_files(plan: Plan, work: Work, model: MappedModel | None, batch: Batch,
     report = make_report(report.source, names, report.checks, [*report.notes, *batch.notes])
     if batch.outputs:
         report = _add(report, work, subject, stages)
+    if hollow:
+        report = add_checks(report, work, checks_not_run(subject))
     if batch.lora:
         report = report.model_copy(update={"files": (*report.files, batch.lora.name)})
         report = _add(report, work, replace(subject, lora=batch.lora), ["adapter"])
@@ -106,10 +113,12 @@ def prove_required(work: Work, report: Report | None) -> None:
 
 
 def _add(report: Report, work: Work, subject: Subject, stages: Sequence[Stage]) -> Report:
+    return add_checks(report, work, run_checks(subject, stages)) if work.gated else report
+
+
+def add_checks(report: Report, work: Work, found: Iterable[Check]) -> Report:
     """Stops the build at a failure, or at a check that publishing needs and that did not run."""
-    if not work.gated:
-        return report
-    checks = with_required(run_checks(subject, stages), work.source.options.require)
+    checks = with_required(with_waivers(found, work.source.recipe.waivers), work.source.options.require)
     # A quant's `quality` comes again, failed, if a later batch holds a smaller quant that outdoes it.
     again = {(check.name, check.files, check.runtime) for check in checks}
     earlier = [check for check in report.checks if (check.name, check.files, check.runtime) not in again]

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -20,19 +20,32 @@ from ...formats.header_reader import read_header
 from ...formats.tensor_types import byte_count
 from ...hub.files import HubFiles
 from ...validate.mapping.lengths import source_lengths
-from ...validate.mapping.plan import plan_proof
+from ...validate.mapping.plan import plan_proof, proof_plans
 from ...validate.quants.baseline import scratch_bytes
-from ..release.artifact import PROJECTOR, Artifact
+from ..release.artifact import LORA, PROJECTOR, Artifact
 from ..release.destinations import require_ownership
 from ..release.documents import DOCUMENTS
+from ..source import Source
 from .find_work import Work
 from .plan import Plan
+
+DISK_BLOCK = 4096
+
+
+@dataclass(frozen=True)
+class Stream:
+    """When one shard is made at a time: the bytes of disk for source files, and for the proof or a shard."""
+
+    source_room: int
+    proof_room: int
+    # The headers of all shards, and the projector.
+    held: int
 
 
 @dataclass(frozen=True)
 class DiskPlan:
     """Bytes. Of the scratch files, `held` stay throughout, `alone` are gone before any output is written, and
-    `beside` come and go with each batch.
+    `beside` come and go with each batch. `least_stream` is None if the model cannot be streamed.
     """
 
     outputs: Mapping[Artifact, int]
@@ -40,6 +53,7 @@ class DiskPlan:
     held: int
     alone: int
     beside: int
+    least_stream: Stream | None = None
 
     def peak(self, batch: tuple[Artifact, ...]) -> int:
         # Compensated tensors wait in files of their own until their batch is written.
@@ -48,17 +62,36 @@ class DiskPlan:
 
     @property
     def smallest(self) -> int:
+        if not (least := self.least_stream):
+            return self._for_whole_quants
+        return min(self._for_whole_quants, self.held + least.held + least.source_room + least.proof_room)
+
+    @property
+    def _for_whole_quants(self) -> int:
         return max(map(self.peak, self._units()))
+
+    def stream(self, max_disk: int | None) -> Stream | None:
+        """None unless only streaming fits.
+
+        Spare room saves downloads, and lets the proof run a larger part.
+        """
+        if not (max_disk and self.least_stream and self.smallest <= max_disk < self._for_whole_quants):
+            return None
+        spare = max_disk - self.smallest
+        for_source = min(spare // 2, self.download - self.least_stream.source_room)
+        least = self.least_stream
+        return Stream(least.source_room + for_source, least.proof_room + spare - for_source, least.held)
 
     def batches(self, max_disk: int | None) -> list[tuple[Artifact, ...]]:
         """Few batches, as each reads the source again: the largest quant goes to the first that has room."""
-        if max_disk is None:
+        if max_disk is None or self.stream(max_disk):
             return [tuple(self.outputs)]
         if max_disk < self.smallest:
             raise UsageError(
                 f"--max-disk is {human_size(max_disk)}, and the smallest disk that works is "
                 f"{human_size(self.smallest, up=True)}.",
-                "Raise it, leave out the largest quant, or lower --memory, which bounds scratch files.",
+                "Raise it, leave out the largest quant, or lower --memory, which bounds scratch files. "
+                "With a small --split-size, most models can be made and sent one shard at a time.",
             )
         batches: list[tuple[Artifact, ...]] = []
         for unit in self._units():
@@ -76,18 +109,24 @@ class DiskPlan:
         return [*((quant,) for quant in larger), (smallest, *self.outputs.keys() & {PROJECTOR})]
 
 
-def reserve(plan: Plan, work: Work) -> list[tuple[Artifact, ...]]:
-    """The batches in which to make the artifacts. What would stop the build at its end stops it here."""
+def reserve(plan: Plan, work: Work) -> tuple[list[tuple[Artifact, ...]], Stream | None]:
+    """The batches in which to make the artifacts, or how to stream them.
+
+    What would stop the build at its end stops it here.
+    """
     names = [*DOCUMENTS, *chain.from_iterable(plan.files.values())]
     if plan.uses_imatrix:
         names += [plan.imatrix_name, plan.calibration_name]
     _require_own_tags(plan)
     for update in work.updates:
         require_ownership(update.place, names, plan.source)
-    disk = plan_disk(plan, gated=work.gated)
-    batches = disk.batches(plan.source.options.max_disk)
-    _require_space(disk, batches, work.scratch)
-    return batches
+    disk, max_disk = plan_disk(plan, gated=work.gated), plan.source.options.max_disk
+    batches, stream = disk.batches(max_disk), disk.stream(max_disk)
+    if stream:
+        _require_space(0, max_disk or 0, work.scratch)
+    else:
+        _require_space(disk.download, max(map(disk.peak, batches)) - disk.download, work.scratch)
+    return batches, stream
 
 
 def _require_own_tags(plan: Plan) -> None:
@@ -106,11 +145,8 @@ def plan_disk(plan: Plan, *, gated: bool) -> DiskPlan:
     outputs = {artifact: sum(plan.file_sizes(artifact).values()) for artifact in plan.files}
     # Each scratch file also has a header, and so has the file on which the vocabulary is judged.
     held = 2 * len(encode_header(Header(plan.subject.metadata)))
-    download = alone = beside = 0
-    for name in model.weight_files if model else ():
-        files, there = origin_of(source.files, name)
-        if isinstance(files, HubFiles) and not files.cached(there):
-            download += files.sizes[there]
+    downloads = [files.sizes[name] for files, name in missing_weights(plan)]
+    alone = beside = 0
     if plan.scripted:
         held += read_header(plan.subject.scratch / SCRIPT_OUTPUT).data_size
     if model and gated:
@@ -121,13 +157,47 @@ def plan_disk(plan: Plan, *, gated: bool) -> DiskPlan:
         held += moments_size(model)
     if model and plan.uses_imatrix and not source.recipe.imatrix.file:
         alone = max(alone, byte_count("BF16", sum(math.prod(tensor.shape) for tensor in model.tensors)))
-    return DiskPlan(outputs, download, held, alone, beside)
+    return DiskPlan(outputs, sum(downloads), held, alone, beside, _least_stream(plan, downloads))
 
 
-def _require_space(plan: DiskPlan, batches: list[tuple[Artifact, ...]], folder: Path) -> None:
+def missing_weights(plan: Plan) -> list[tuple[HubFiles, str]]:
+    """The weight files that are still to be downloaded, each with its repository."""
+    model = plan.subject.model
+    places = [origin_of(plan.source.files, name) for name in (model.weight_files if model else ())]
+    return [(files, name) for files, name in places if isinstance(files, HubFiles) and not files.cached(name)]
+
+
+def _least_stream(plan: Plan, downloads: Sequence[int]) -> Stream | None:
+    """Streaming runs no quant, so it is only for quants that come in shards anyway."""
+    source, model = plan.source, plan.subject.model
+    if not model or model.kind != "causal" or plan.scripted or not can_stream(source, plan.files):
+        return None
+    proofs = proof_plans(model, source_lengths(source.files))
+    parts = [proof.disk for proof in proofs if proof.part and proof.memory <= source.memory]
+    if not parts or all(len(files) == 1 for files in plan.files.values()):
+        return None
+    projector = sum(plan.file_sizes(PROJECTOR).values()) if PROJECTOR in plan.files else 0
+    headers = sum(
+        len(encode_header(header)) + DISK_BLOCK for files in plan.files.values() for header in files.values()
+    )
+    # Threads that work side by side may read two source files.
+    return Stream(
+        sum(sorted(downloads)[-2:]), max(min(parts), *plan.file_sizes().values()), headers + projector
+    )
+
+
+def can_stream(source: Source, artifacts: Iterable[Artifact]) -> bool:
+    """False if making them means running the whole model."""
+    for artifact in artifacts:
+        searches = artifact.rounding != "ggml" or (artifact.mix and artifact.mix.size)
+        if searches or artifact == LORA or (artifact.uses_imatrix and not source.recipe.imatrix.file):
+            return False
+    return True
+
+
+def _require_space(download: int, written: int, folder: Path) -> None:
     needs: dict[int, tuple[Path, int]] = {}
-    written = max(map(plan.peak, batches)) - plan.download
-    for place, size in ((Path(constants.HF_HUB_CACHE), plan.download), (folder, written)):
+    for place, size in ((Path(constants.HF_HUB_CACHE), download), (folder, written)):
         existing = next(path for path in (place.absolute(), *place.absolute().parents) if path.exists())
         device = existing.stat().st_dev
         needs[device] = (existing, size + needs.get(device, (existing, 0))[1])

@@ -1,5 +1,6 @@
 """The stages in their order. `build`, `convert`, `publish` and `republish` are all this one function."""
 
+from ...hub.destination import StagedFilesGone
 from ..source import Source
 from .calibrate import calibrate, forget_unfinished
 from .commit import Committed, commit, make_manifest, stage
@@ -16,6 +17,7 @@ from .prove import (
     prove_vocabulary,
 )
 from .reserve import reserve
+from .stream import stream_files, weights_in_turns
 from .write import write_batch
 
 
@@ -33,18 +35,28 @@ def _run(source: Source, gated: bool, to: str | None) -> Committed:
             prove_required(work, None)
             return commit(work, None)
         with failure_reported(source.out), open_plan(source, work.artifacts, work.scratch) as plan:
-            batches = reserve(plan, work)
-            report = prove_vocabulary(plan, work)
-            model = load_model(plan)
-            report = make_projector(plan, work, model, report)
-            report = prove_mapping(plan, work, model, report)
-            matrix = calibrate(plan, work, model)
-            plan = fit(plan, work, model, matrix)
-            staged = stage(work, matrix.files if matrix else {})
-            for artifacts in batches:
-                batch = write_batch(plan, work, model, matrix, artifacts)
-                report = prove_files(plan, work, model, batch, report)
-                staged += stage(work, batch.files)
+            batches, stream = reserve(plan, work)
+            with weights_in_turns(plan, work.scratch, stream) as plan:
+                report = prove_vocabulary(plan, work)
+                model = load_model(plan)
+                report = make_projector(plan, work, model, report)
+                report = prove_mapping(plan, work, model, report)
+                matrix = calibrate(plan, work, model)
+                plan = fit(plan, work, model, matrix)
+                staged = stage(work, matrix.files if matrix else {})
+                for artifacts in batches:
+                    if stream and model:
+                        sent, report = stream_files(plan, work, model, matrix, report)
+                        staged += sent
+                    else:
+                        batch = write_batch(plan, work, model, matrix, artifacts)
+                        report = prove_files(plan, work, model, batch, report)
+                        staged += stage(work, batch.files)
             prove_required(work, report)
+        try:
+            committed = commit(work, make_manifest(work, plan, model, staged, report))
+        except StagedFilesGone:
+            forget_unfinished(source)
+            raise
         forget_unfinished(source)
-        return commit(work, make_manifest(work, plan, model, staged, report))
+        return committed

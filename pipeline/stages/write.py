@@ -40,7 +40,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class _Quant:
+class Quant:
     """One quant's files. Either they stand in `folder` with these `digests`, or they are to be written."""
 
     basis: str
@@ -64,22 +64,14 @@ def write_batch(
         return Batch(
             {path: _entry(plan, VOCABULARY, path, hash_file(path))}, (Output(VOCABULARY.label, (path,)),)
         )
-    planned = {artifact: plan.files[artifact] for artifact in artifacts if artifact.mix}
-    if matrix or plan.scripted:  # The plan had to do without the real matrix, or the real tensors.
-        planned = plan_artifacts(plan, model, list(planned), matrix.matrix if matrix else None)
-    quants = {each: _find_bytes(work, model, matrix, each, files) for each, files in planned.items()}
-    written = _write_quants(plan, model, matrix, [quant for quant in quants.values() if not quant.digests])
+    quants = find_quants(plan, work, model, matrix, artifacts)
+    written = write_quants(plan, model, matrix, [quant for quant in quants.values() if not quant.digests])
     files, outputs, projector = {}, [], None
     for artifact, quant in quants.items():
         outputs.append(Output(artifact.label, tuple(quant.folder / name for name in quant.headers)))
-        types = digest_of([tensor.type for header in quant.headers.values() for tensor in header.tensors])[
-            :16
-        ]
         for path in outputs[-1].paths:
             sha256 = quant.digests.get(path.name) or written.sha256[path]
-            files[path] = _entry(plan, artifact, path, sha256, quant.basis).model_copy(
-                update={"types": types, "weights": _weights_by_type(quant.headers[path.name])}
-            )
+            files[path] = quant_entry(plan, artifact, quant, path.name, sha256)
     if PROJECTOR in artifacts:
         [projector] = (work.scratch / name for name in plan.files[PROJECTOR])
         files[projector] = _entry(plan, PROJECTOR, projector, hash_file(projector))
@@ -95,9 +87,24 @@ def write_batch(
     return Batch(files, tuple(outputs), written.notes, projector, lora)
 
 
+def find_quants(
+    plan: Plan, work: Work, model: MappedModel, matrix: StoredMatrix | None, artifacts: Sequence[Artifact]
+) -> dict[Artifact, Quant]:
+    planned = {artifact: plan.files[artifact] for artifact in artifacts if artifact.mix}
+    if matrix or plan.scripted:  # The plan had to do without the real matrix, or the real tensors.
+        planned = plan_artifacts(plan, model, list(planned), matrix.matrix if matrix else None)
+    return {each: _find_bytes(work, model, matrix, each, files) for each, files in planned.items()}
+
+
+def quant_entry(plan: Plan, artifact: Artifact, quant: Quant, name: str, sha256: str) -> FileEntry:
+    types = digest_of([tensor.type for header in quant.headers.values() for tensor in header.tensors])
+    entry = _entry(plan, artifact, quant.folder / name, sha256, quant.basis)
+    return entry.model_copy(update={"types": types[:16], "weights": _weights_by_type(quant.headers[name])})
+
+
 def _find_bytes(
     work: Work, model: MappedModel, matrix: StoredMatrix | None, artifact: Artifact, files: Files
-) -> _Quant:
+) -> Quant:
     source, current = work.source, derivations(model)
     weighted = matrix.sha256 if matrix and artifact.uses_imatrix else None
     basis = digest_of(
@@ -105,16 +112,16 @@ def _find_bytes(
     )
     earlier = find_earlier(work.releases, artifact.label, basis)
     if not earlier:
-        return _Quant(basis, work.scratch, files)
+        return Quant(basis, work.scratch, files)
     if earlier.equals(files, current):
         files = dict(earlier.headers)  # They name the commit that the files were first made from.
         if isinstance(place := earlier.release.files, FolderFiles):
-            return _Quant(basis, place.folder, files, {entry.name: entry.sha256 for entry in earlier.entries})
-    return _Quant(basis, work.scratch, files, reusable=earlier.tensors(current))
+            return Quant(basis, place.folder, files, {entry.name: entry.sha256 for entry in earlier.entries})
+    return Quant(basis, work.scratch, files, reusable=earlier.tensors(current))
 
 
-def _write_quants(
-    plan: Plan, model: MappedModel, matrix: StoredMatrix | None, quants: Sequence[_Quant]
+def write_quants(
+    plan: Plan, model: MappedModel, matrix: StoredMatrix | None, quants: Sequence[Quant]
 ) -> Written:
     headers, reuse = {}, {}
     for quant in quants:
@@ -149,7 +156,7 @@ def _compensated(
     plan: Plan,
     model: MappedModel,
     matrix: StoredMatrix,
-    quants: Sequence[_Quant],
+    quants: Sequence[Quant],
     existing: Container[tuple[Path, str]],
 ) -> dict[tuple[Path, str], Path]:
     """For each file and tensor that is to be rounded with compensation, where its bytes now are."""

@@ -56,7 +56,7 @@ def prove_mapping(subject: Subject, model: MappedModel, lora: Path | None = None
         return not_run(NAME, f"{error.cause} {error.advice}")
     if code or any(RECURRENT.search(tensor.name) for tensor in model.tensors):
         lengths = replace(lengths, takes_positions=False)
-    plan = plan_proof(model, lengths, subject.memory)
+    plan = plan_proof(model, lengths, subject.memory, subject.proof_disk)
     if not plan.fits:
         return not_run(NAME, plan.description)
     with scratch_folder(subject.scratch) as folder, step("Proving the mapping against transformers"):

@@ -46,26 +46,32 @@ class ProofPlan:
     memory: int = 0
 
 
-def plan_proof(model: MappedModel, lengths: Lengths, memory: int) -> ProofPlan:
-    """Passing a sliding window counts for more than running every layer."""
-    model = model.without_prediction_layers()
-    whole, least = _whole(model), 0
-    for tokens in _token_counts(model, lengths):
-        for part in (whole, *_parts(model)):
-            least = _memory(model, part, tokens)
-            if least <= memory:
-                scope, weights = _scope(model, part), _bytes(model, part)
-                description = f"Will compare {scope}, in F32, with transformers on {tokens:,} tokens."
-                # An excerpt of the source is at most as large as its F32 file.
-                disk = weights * (1 if part == whole else 2) + 2 * _answer_bytes(model, part)
-                return ProofPlan(
-                    description, True, scope, None if part == whole else part, tokens, disk, least
-                )
+def plan_proof(model: MappedModel, lengths: Lengths, memory: int, disk: int | None = None) -> ProofPlan:
+    """With a cap on the `disk`, only a part is run: the whole needs all of the source's files at once."""
+    least = 0
+    for plan in proof_plans(model, lengths):
+        least = plan.memory
+        if plan.memory <= memory and (disk is None or (plan.part and plan.disk <= disk)):
+            return plan
     return ProofPlan(
         f"Even the smallest part of the model needs {least / 2**30:.1f} GiB for the proof, "
         f"and the cap on memory is {memory / 2**30:.1f} GiB. Raise --memory.",
         fits=False,
     )
+
+
+def proof_plans(model: MappedModel, lengths: Lengths) -> Iterator[ProofPlan]:
+    """The best first. Passing a sliding window counts for more than running every layer."""
+    model = model.without_prediction_layers()
+    whole = _whole(model)
+    for tokens in _token_counts(model, lengths):
+        for part in (whole, *_parts(model)):
+            scope, weights = _scope(model, part), _bytes(model, part)
+            description = f"Will compare {scope}, in F32, with transformers on {tokens:,} tokens."
+            # An excerpt of the source is at most as large as its F32 file.
+            disk = weights * (1 if part == whole else 2) + 2 * _answer_bytes(model, part)
+            memory = _memory(model, part, tokens)
+            yield ProofPlan(description, True, scope, None if part == whole else part, tokens, disk, memory)
 
 
 def _whole(model: MappedModel) -> Part:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
@@ -101,12 +102,17 @@ class _Buffers(threading.local):
 
 
 def compare_tensors(
-    model: MappedModel, outputs: Sequence[Output], threads: int, observe: Observer
+    model: MappedModel, outputs: Sequence[Output], threads: int, observe: Observer, shard: Path | None = None
 ) -> list[Check]:
-    """One check for each output. The source is read once for all of them, unless a tensor is in doubt."""
+    """One check for each output. The source is read once for all of them, unless a tensor is in doubt.
+
+    With `shard`, only the tensors in that file have their data compared.
+    """
     tallies = [_Tally(output) for output in outputs]
     mapped = {tensor.name: tensor for tensor in model.tensors}
     by_output = [_pair(mapped, tally) for tally in tallies]
+    if shard:
+        by_output = [[copy for copy in held if copy.tensor.path == shard] for held in by_output]
     copies = defaultdict(list)
     for copy in chain.from_iterable(by_output):
         copies[copy.mapped.name].append(copy)
@@ -221,14 +227,23 @@ def _verdict(tally: _Tally) -> Check:
         name: math.sqrt(tally.errors[name] / energy) if 0 < energy < math.inf else 0.0
         for name, energy in tally.energies.items()
     }
-    worst = max(errors, key=errors.__getitem__)
+    return passed_check(output, errors, tally.compensated)
+
+
+def passed_check(output: Output, errors: Mapping[str, float], compensated: int = 0) -> Check:
+    """`errors` has the relative errors of tensors, by their names."""
+    count, worst = len(output.tensors), max(errors, key=errors.__getitem__, default="")
     summary = f"All {count:,} tensors of {output.quant} hold the weights that ggufpress maps from the source."
-    if tally.compensated:
-        summary += f" In {tally.compensated:,} of them the rounding errors are compensated."
+    if compensated:
+        summary += f" In {compensated:,} of them the rounding errors are compensated."
     return Check(
         name=NAME,
         status="passed",
         summary=summary,
         files=output.names,
-        figures={"tensors": count, "largest_relative_error": round(errors[worst], 6), "in_tensor": worst},
+        figures={
+            "tensors": count,
+            "largest_relative_error": round(errors.get(worst, 0), 6),
+            "in_tensor": worst,
+        },
     )
