@@ -91,7 +91,7 @@ class ImatrixTable(Table):
     file: Annotated[RecipePath | None, Stale("imatrix", "calibration")] = None
     calibration: Annotated[RecipePath | None, Stale("imatrix", "calibration")] = None
     sample: Annotated[bool, Stale("imatrix")] = False
-    sampled_tokens: Annotated[int, Stale("imatrix")] = Field(16384, ge=256)
+    sampled_tokens: Annotated[int | None, Stale("imatrix")] = Field(None, ge=256)
     chunk_tokens: Annotated[int, Stale("imatrix", "calibration")] = Field(512, ge=32)
     chunks: Annotated[int | None, Stale("imatrix", "calibration")] = Field(None, ge=1)
 

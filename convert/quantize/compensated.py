@@ -20,6 +20,8 @@ from .encode import Quantizer
 OWN_DAMPING, COMMON_DAMPING = 0.2, 0.1
 # Beside ggml's own scale, each group tries these factors on it.
 SCALE_FACTORS = (1, 0.88, 0.91, 0.94, 0.96, 0.98, 1.02, 1.04, 1.07)
+# A grid without an offset has one more level below zero than above, so its mirror image is another grid.
+MIRRORED_FACTORS = (-0.9, -0.93, -0.96, -0.99, -1.02, -1.05, -1.08, -1.12)
 LARGEST_UNIT = np.finfo(np.float16).max
 
 
@@ -116,7 +118,9 @@ def _rounded_in_turn(
 def _scales_to_try(layout: BlockLayout, blocks: Bytes) -> tuple[NDArray[Any], Floats]:
     """By group, trial and row: each scale as it is stored, and the step that it gives."""
     unit = blocks[:, layout.unit : layout.unit + 2].copy().view(np.float16)[:, 0].astype(np.float32)
-    factors = np.array(SCALE_FACTORS, np.float32)[:, None]
+    factors = np.array(SCALE_FACTORS if layout.affine else SCALE_FACTORS + MIRRORED_FACTORS, np.float32)[
+        :, None
+    ]
     if layout.scales is None:
         units = (unit * factors).clip(-LARGEST_UNIT, LARGEST_UNIT).astype(np.float16)[None]
         return units, units.astype(np.float32)

@@ -1,4 +1,4 @@
-"""A calibration text that the model writes itself: free text, chats, and text in other languages."""
+"""A calibration text that the model writes itself: free text, chats, other languages and code."""
 
 from collections.abc import Sequence
 from itertools import cycle
@@ -20,7 +20,15 @@ from .scratch import write_scratch_model
 TEXT_TOKENS = 128
 # Of a long default system prompt only the end is kept, or it would be most of the calibration.
 MOST_PROMPT_TOKENS = 48
-QUESTION, OTHER_LANGUAGES = "A question", "prose in other languages"
+QUESTION, PROSE, OTHER_LANGUAGES = "A question", "prose", "prose in other languages"
+USUAL_TOKENS = 16384
+# The second moments of longer rows are still noisy after the usual number of tokens.
+WIDE_ROWS = 2048
+
+
+def default_tokens(model: MappedModel, *, for_moments: bool) -> int:
+    is_wide = any(tensor.shape[-1] > WIDE_ROWS for tensor in model.tensors if len(tensor.shape) > 1)
+    return 2 * USUAL_TOKENS if for_moments and is_wide else USUAL_TOKENS
 
 
 def sample_text(
@@ -47,16 +55,20 @@ def sample_text(
 
 
 def _prompts(tokenizer: Tokenizer, choices: int, tokens: int, count: int) -> list[Sequence[int]]:
-    """Left to itself a model hardly leaves English, and other languages would then lose by the rounding."""
+    """Left to itself a model hardly leaves English prose, and all else would then lose by the rounding."""
     random, added = Random(0), {token.id for token in tokenizer.added_tokens}
     plain, start = [token for token in range(choices) if token not in added], tokenizer.framing[0]
     longest = min(MOST_PROMPT_TOKENS, count)
     opening = _opened_turn(tokenizer)[-longest:]
-    sentences = cycle(tokenizer.encode(list(filter(None, natural_texts()[OTHER_LANGUAGES].splitlines()))))
+    sentences = list(filter(None, natural_texts()[OTHER_LANGUAGES].splitlines()))
+    programs = [text for kind, text in natural_texts().items() if kind not in (PROSE, OTHER_LANGUAGES)]
+    snippets = [snippet for text in programs for snippet in text.split("\n\n")]
+    random.shuffle(snippets)
+    beginnings = {"foreign": cycle(tokenizer.encode(sentences)), "code": cycle(tokenizer.encode(snippets))}
     prompts: list[Sequence[int]] = []
-    for kind in cycle(("free", "chat", "foreign")):
-        if kind == "foreign":
-            prompts.append([*start, *next(sentences)][:longest])
+    for kind in cycle(("free", "chat", "foreign", "code")):
+        if kind in beginnings:
+            prompts.append([*start, *next(beginnings[kind])][:longest] or [random.choice(plain)])
         else:
             prompts.append(opening if kind == "chat" and opening else [*start, random.choice(plain)])
         if (tokens := tokens - len(prompts[-1]) - count) <= 0:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from ...convert.quantize.calibrate import compute_imatrix
-from ...convert.quantize.sampled_text import sample_text
+from ...convert.quantize.sampled_text import default_tokens, sample_text
 from ...core import events
 from ...core.digests import digest_of, hash_file
 from ...core.documents import read_user_text
@@ -104,14 +104,13 @@ def _calibration_text(
         _warn_of_overlap(read_user_text(scored), own)
     if table.calibration and not table.sample:
         return own, None
-    basis = digest_of(model_digest, own, table.sampled_tokens, STAGES["imatrix"])
+    tokens = table.sampled_tokens or default_tokens(model, for_moments=plan.source.recipe.rounding != "ggml")
+    basis = digest_of(model_digest, own, tokens, STAGES["imatrix"])
     kept = plan.source.out / UNFINISHED / f"{basis[:16]}.txt"
     if path := kept if kept.is_file() else _earlier(work.releases, basis):
         return path.read_bytes().decode(), basis
     vocab = vocabulary_keys(subject.metadata)
-    text = sample_text(
-        model, vocab, subject.tokenizer, table.sampled_tokens, scratch=work.scratch, threads=subject.threads
-    )
+    text = sample_text(model, vocab, subject.tokenizer, tokens, scratch=work.scratch, threads=subject.threads)
     text = f"{own}\n\n{text}" if own else text
     write_atomically(kept, text.encode(errors="replace"))
     return text, basis
