@@ -50,6 +50,11 @@ def quantize(tensor_type: str, rows: NDArray[Any], importance: Floats | None = N
     return data
 
 
+def misplaces_groups(tensor_type: str, rows: NDArray[Any]) -> bool:
+    """After 32 zeros, ggml's IQ3_S writes the rest of the block one group too early, which ruins it."""
+    return tensor_type == "IQ3_S" and not rows.reshape(-1, 32).any(axis=1).all()
+
+
 def dequantize(tensor_type: str, data: Bytes, out: Floats | None = None) -> Floats:
     """The weights that `data` holds, in one dimension: at the start of `out`, if they need a buffer."""
     if tensor_type == "F32":

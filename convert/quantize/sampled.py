@@ -35,7 +35,7 @@ class SampledKernels:
             return ggml.quantize(tensor_type, rows)
         from .kernels import catalogue
 
-        if tensor_type not in catalogue.KERNELS:
+        if not catalogue.has_kernel(tensor_type, importance is not None):
             return ggml.quantize(tensor_type, rows, importance)
         data = catalogue.quantize(tensor_type, rows, importance)
         width = rows.shape[1]
@@ -79,6 +79,8 @@ class SampledKernels:
     def _compare(
         self, tensor_type: str, sample: NDArray[Any], importance: Floats | None, ours: Bytes
     ) -> None:
+        if ggml.misplaces_groups(tensor_type, sample):
+            return
         theirs = ggml.quantize(tensor_type, sample, importance)
         with self._lock:
             self._blocks += sample.size // block_weights(tensor_type)

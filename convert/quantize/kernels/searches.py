@@ -10,6 +10,7 @@ from .arithmetic import (
     level,
     nearest,
     quick_level,
+    sum_of_squares,
 )
 from .lanes import Floats, Span, any_lane, float_span, floats, routine, sqrt, to_floats, where
 
@@ -27,6 +28,16 @@ def weigh(x: Span, importance: Span, variance: Floats, count: int, weights: Span
         weights[i] = importance[i] * sqrt(variance + x[i] * x[i])
         total += weights[i]
     return total
+
+
+@routine
+def weigh_block(x: Span, importance: Span, weighted: bool, spread: int, weights: Span) -> None:
+    """The same for 256 weights, with `spread` times their mean square. Without importance, their squares."""
+    if weighted:
+        weigh(x, importance, spread * sum_of_squares(x, 256) / 256, 256, weights)
+    else:
+        for i in range(256):
+            weights[i] = x[i] * x[i]
 
 
 @routine

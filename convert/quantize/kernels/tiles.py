@@ -31,6 +31,8 @@ F32, F16, BF16 = range(3)
 TILE = 256
 
 KERNEL_SIGNATURE = types.void(FLOAT_SPAN, FLOAT_SPAN, INT_SPAN)
+# Every kernel is called with a codebook's address too. In C, a function may ignore its last arguments.
+GRID_KERNEL_SIGNATURE = types.void(*KERNEL_SIGNATURE.args, types.intp)
 
 
 def _words(builder: Any, address: Any, stride: Any) -> list[Any]:
@@ -57,12 +59,12 @@ def _typed_scatter(typing: Any, address: Any, stride: Any, words: Any) -> Any:
     return types.void(types.intp, types.intp, INTS), emit
 
 
-def _typed_call(typing: Any, kernel: Any, x: Any, importance: Any, block: Any) -> Any:
+def _typed_call(typing: Any, kernel: Any, x: Any, importance: Any, block: Any, book: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         kind = ir.FunctionType(ir.IntType(8).as_pointer(), [span.type for span in values[1:]])
         builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
 
-    return types.void(types.intp, *KERNEL_SIGNATURE.args), emit
+    return types.void(types.intp, *GRID_KERNEL_SIGNATURE.args), emit
 
 
 # Four bytes for each lane, `stride` bytes apart.
@@ -99,6 +101,7 @@ def _store(address: int, size: int, block: Span) -> None:
 
 def run_tiles(
     kernel: int,
+    book: int,
     source: int,
     stored: int,
     blocks: int,
@@ -129,7 +132,7 @@ def run_tiles(
             )
         if variances:
             weights[block_weights] = from_bits(_gather(variances + first * 4, 4))
-        _call(kernel, x, weights, block)
+        _call(kernel, x, weights, block, book)
         _store(target + first * block_bytes, block_bytes, block)
 
 

@@ -14,7 +14,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from safetensors import safe_open
 
+from ggufpress.convert.quantize.encode import LARGEST_QUANTIZED
 from ggufpress.convert.quantize.kernels.catalogue import KERNELS
+from ggufpress.convert.quantize.kernels.codebooks import GRIDS
+from ggufpress.convert.quantize.sampled import SampledKernels
 from ggufpress.runtime import ggml
 from support.blocks import IMPORTANCE, SHAPES, assert_same_blocks, hard_rows
 from support.parts import ROOT, SMOLLM2, hub_folder
@@ -24,6 +27,7 @@ pytestmark = pytest.mark.skipif(
 )
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs an x86-64 processor")
 
+EVEN_GRIDS = [tensor_type for tensor_type in KERNELS if tensor_type not in GRIDS]
 # From float32's denormals, past ggml's threshold for zero and F16's range, to where squares overflow.
 EXPONENTS = [0, -2, -45, -42, -39, -38, -37, -22, -19, -15, -14, -7, -5, 2, 4, 5, 7, 12, 19, 37]
 
@@ -50,7 +54,7 @@ def test_hard_weights(seed, height, kinds, exponents, run, dtype, importance):
     random, largest = np.random.default_rng(seed), float(ml_dtypes.finfo(dtype).max)
     rows = hard_rows(random, (height, 512), kinds, exponents, run).clip(-largest, largest).astype(dtype)
     weights = IMPORTANCE[importance](random, 512).astype(np.float32)
-    for tensor_type in KERNELS:
+    for tensor_type in EVEN_GRIDS:
         assert_same_blocks(tensor_type, rows)
         assert_same_blocks(tensor_type, rows, weights)
 
@@ -61,9 +65,36 @@ def test_hard_weights(seed, height, kinds, exponents, run, dtype, importance):
     importance=arrays(np.float32, 256, elements=st.floats(0, 2.0**66, width=32)),
 )
 def test_any_finite_floats(rows, importance):
-    for tensor_type in KERNELS:
+    for tensor_type in EVEN_GRIDS:
         assert_same_blocks(tensor_type, rows)
         assert_same_blocks(tensor_type, rows, importance)
+
+
+@pytest.mark.parametrize("tensor_type", GRIDS)
+def test_hard_weights_on_grids(tensor_type):
+    """Up to the size at which a build refuses weights. Beyond it, ggml aborts on these types."""
+    for seed in range(60):
+        random = np.random.default_rng(seed)
+        kinds = random.choice(list(SHAPES), 1 + seed % 2)
+        exponents = random.choice([0, -2, *EXPONENTS[:-3]], random.integers(1, 3))
+        rows = hard_rows(random, (16, 256), kinds, exponents, random.choice([16, 32, 256]))
+        rows = rows.clip(-LARGEST_QUANTIZED, LARGEST_QUANTIZED).astype(
+            ml_dtypes.bfloat16 if seed % 3 else np.float32
+        )
+        assert_same_blocks(tensor_type, rows)
+        assert_same_blocks(
+            tensor_type, rows, IMPORTANCE[random.choice(list(IMPORTANCE))](random, 256).astype(np.float32)
+        )
+
+
+def test_iq3_s_keeps_the_weights_after_32_zeros_which_ggml_loses():
+    rows = np.random.default_rng(0).normal(size=(16, 256)).astype(np.float32)
+    rows[:, 32:64] = 0
+    ours, theirs = (
+        np.square(ggml.dequantize("IQ3_S", quantizer("IQ3_S", rows, None)) - rows.reshape(-1)).mean()
+        for quantizer in (SampledKernels(), ggml.quantize)
+    )
+    assert ours < 0.05 < 1 < theirs
 
 
 def test_block_scales_round_to_f16_as_ggmls_do():
@@ -84,12 +115,12 @@ def compare_in_child(*kernels, **environment):
 
 @on_x86
 def test_the_avx2_build():
-    compare_in_child("Q4_K", "Q6_K+", "IQ4_NL", NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="")
+    compare_in_child("Q4_K", "Q6_K+", "IQ4_NL", "IQ3_XXS+", NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="")
 
 
 @pytest.mark.parametrize("lanes", [4, 8])
 def test_one_register_of_neon_or_avx2_gives_the_bytes_of_sixteen_lanes(lanes):
-    compare_in_child("Q5_K", GGUFPRESS_LANES=str(lanes))
+    compare_in_child("Q5_K", "IQ2_XXS+", GGUFPRESS_LANES=str(lanes))
 
 
 def test_the_cache_lies_outside_the_package_and_goes_stale_with_any_kernel_file(tmp_path):
