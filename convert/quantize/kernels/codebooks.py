@@ -4,9 +4,10 @@ These types store 4 or 8 weights together, as the index of a point on a grid. A 
 coordinates 1, 3, 5 and so on, in a nibble each. A pattern is any row of levels, on the grid or not, packed
 in 2 or 3 bits each. The table has three parts:
 
-- For each pattern its point, or, if it has none, minus the place of its neighbours.
+- For each pattern its point, or, if it has none, the sign bit with the place and the number of the vectors
+  that hold its neighbours.
 - For each pattern that has a point, that point's index.
-- The neighbours: a count, then the points, nearest first. The last is repeated to fill whole vectors.
+- The neighbours: their points, nearest first. The last is repeated to fill whole vectors.
 """
 
 from functools import cache
@@ -17,7 +18,8 @@ from numpy.typing import NDArray
 
 from .lanes import LANES
 
-PATTERNS = 1 << 16
+PATTERNS, MOST_NEIGHBOURS = 1 << 16, 512
+OFF_GRID, COUNT_BITS = -(1 << 31), 8
 # Each type's grid, and within how many distinct distances of a pattern ggml looks for a point.
 GRIDS = {
     "IQ1_S": (quants.IQ1_S, 3),
@@ -50,7 +52,8 @@ def codebook(tensor_type: str) -> NDArray[np.int32]:
         near = np.flatnonzero(distances <= np.flatnonzero(np.bincount(distances))[shells - 1])
         neighbours = points[near[np.argsort(distances[near], kind="stable")]].tolist()
         neighbours += neighbours[-1:] * (-len(neighbours) % LANES)
-        entries[key] = -place
-        lists.append(np.array([len(neighbours), *neighbours], np.int32))
+        entries[key] = OFF_GRID | place // LANES << COUNT_BITS | len(neighbours) // LANES
+        lists.append(np.array(neighbours, np.int32))
         place += len(lists[-1])
+    assert max(map(len, lists)) <= MOST_NEIGHBOURS
     return np.concatenate([entries, indices, *lists])

@@ -201,6 +201,7 @@ def fit_scales(x: Span, weights: Span, count: int, top: int, levels: Span) -> Fl
         sum_xl += weights[i] * x[i] * step
         sum_ll += weights[i] * step * step
     for _ in range(REFINEMENT_PASSES):
+        moved = False
         for i in range(count):
             weight, old = weights[i], to_floats(levels[i])
             rest_xl, rest_ll = sum_xl - weight * x[i] * old, sum_ll - weight * old * old
@@ -208,8 +209,11 @@ def fit_scales(x: Span, weights: Span, count: int, top: int, levels: Span) -> Fl
             new_xl, new_ll = rest_xl + weight * x[i] * new, rest_ll + weight * new * new
             better = (rest_xl > 0) & (rest_ll > 0) & (new != old)
             better &= new_xl * new_xl * sum_ll > sum_xl * sum_xl * new_ll
-            levels[i] = where(better, nearest(new) & 0xFF, levels[i])
-            sum_xl, sum_ll = where(better, new_xl, sum_xl), where(better, new_ll, sum_ll)
+            if any_lane(better):
+                levels[i], moved = where(better, nearest(new) & 0xFF, levels[i]), True
+                sum_xl, sum_ll = where(better, new_xl, sum_xl), where(better, new_ll, sum_ll)
+        if not moved:
+            break
     empty = peak < GROUP_EPSILON
     for i in range(count):
         levels[i] = where(empty, 0, levels[i])

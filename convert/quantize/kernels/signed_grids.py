@@ -5,25 +5,19 @@ weights are rounded to a pattern, which is replaced by a neighbour if it is off 
 explains most gets its scale fitted by least squares, and is rounded once more with that.
 """
 
-from .arithmetic import GROUP_EPSILON, at_least, largest, level, put_bits, put_half, sum_of_squares
-from .lanes import Floats, Ints, Span, float_span, floats, int_span, ints, routine, sqrt, where
-from .neighbours import (
-    LOWEST_POINT,
-    NO_OFFSET,
-    TERMS,
-    coordinate,
-    follow_points,
-    index_of,
-    level_bits,
-    nearest_points,
-    start_following,
-)
+from .arithmetic import GROUP_EPSILON, at_least, extreme, largest, level, put_bits, put_half, sum_of_squares
+from .following import KNOWN, PAIR, SCRATCH, TERMS, follow_points, start_following
+from .lanes import Floats, Ints, Span, any_lane, float_span, floats, int_span, ints, routine, sqrt, where
+from .neighbours import LOWEST_POINT, NO_OFFSET, coordinate, index_of, level_bits, nearest_points
 from .searches import LARGEST_GROUP, fit_scales, weigh_block
 from .single_lanes import look_up
 
 SUPER_BLOCK, SIGNS_PER_BYTE, MOST_POINTS, MOST_GROUPS = 256, 8, 64, 16
 COARSE_EPSILON, SMALLEST_FLOAT = 1e-8, 1e-45
-ALL_TERMS = 8 * TERMS
+# A weight whose sign is wrong may be larger than the peak, and is tame up to this many times that.
+TAME_RATIO = 1e5
+PAIRS = 4
+ALL_TERMS = PAIRS * TERMS + SCRATCH
 # Which points are rounded again with the fitted scale.
 REFIT_OFF_GRID, REFIT_ALL_IF_ANY_OFF_GRID, REFIT_ALL = range(3)
 
@@ -50,10 +44,18 @@ def _split_signs(x: Span, weights: Span, even: bool, magnitudes: Span) -> Ints:
 
 
 @routine
-def _entries(book: int, x: Span, axes: int, inverse: Floats) -> Ints:
+def _entries(book: int, x: Span, axes: int, inverse: Floats, tame: bool) -> Ints:
+    """For `tame` values ggml's rounding cannot wrap around, so two comparisons tell three levels apart."""
     pattern = ints(0)
-    for axis in range(axes):
-        pattern |= level(0.5 * (inverse * x[axis] - 1), 0, 2 if axes == 8 else 7) << level_bits(axes) * axis
+    if tame and axes == 8:
+        for axis in range(axes - 1, -1, -1):
+            place = inverse * x[axis]
+            pattern = (pattern << 2) + where(place > 2, ints(1), 0) + where(place < 4, 0, ints(1))
+    else:
+        for axis in range(axes):
+            pattern |= (
+                level(0.5 * (inverse * x[axis] - 1), 0, 2 if axes == 8 else 7) << level_bits(axes) * axis
+            )
     return look_up(book, pattern)
 
 
@@ -89,20 +91,33 @@ def _fit(
     roots, terms, known, tried = float_span(LARGEST_GROUP), float_span(ALL_TERMS), int_span(16), int_span(8)
     for i in range(count):
         roots[i] = sqrt(weights[i])
+    for pair in range(count // axes // PAIR):
+        at = PAIR * axes * pair
+        start_following(x + at, roots + at, axes, 1.25 * peak, terms + TERMS * pair, known + KNOWN * pair)
     for k in range(count // axes):
-        start_following(x + k * axes, roots + k * axes, axes, 1.25 * peak, terms + TERMS * k, known + 2 * k)
         points[k] = ints(LOWEST_POINT)
 
     off_grid = ints(-1 if refit == REFIT_ALL_IF_ANY_OFF_GRID else 0)
-    best = floats(0)
+    best, tame = floats(0), not any_lane(~(abs(extreme(x, count)) / peak < TAME_RATIO) & (peak > 0))
     for trial in range(-reach, reach + 1):
         inverse, tried_off_grid = (top + floats(step) * trial) / peak, ints(0)
         for k in range(count // axes):
-            at = k * axes
-            entries = _entries(book, x + at, axes, inverse)
-            tried_off_grid |= where(entries < 0, ints(1 << k), 0)
-            tried[k] = follow_points(
-                book, entries, x + at, roots + at, axes, 1 / inverse, terms + TERMS * k, known + 2 * k
+            tried[k] = _entries(book, x + k * axes, axes, inverse, tame)
+            tried_off_grid |= where(tried[k] < 0, ints(1 << k), 0)
+        for pair in range(count // axes // PAIR):
+            at, own_terms, own_known = PAIR * axes * pair, terms + TERMS * pair, known + KNOWN * pair
+            scratch = terms + PAIRS * TERMS
+            follow_points(
+                book,
+                tried + PAIR * pair,
+                x + at,
+                roots + at,
+                axes,
+                inverse,
+                1 / inverse,
+                own_terms,
+                own_known,
+                scratch,
             )
         sum_xq, sum_qq = _sums(x, weights, tried, count, axes)
         better = (sum_qq > 0) & (sum_xq * sum_xq > best * sum_qq)
@@ -116,7 +131,7 @@ def _fit(
     off_grid = where(scale > 0, off_grid, 0)
     for k in range(count // axes):
         at = k * axes
-        entries = where(off_grid >> k & 1 == 1, _entries(book, x + at, axes, 1 / scale), points[k])
+        entries = where(off_grid >> k & 1 == 1, _entries(book, x + at, axes, 1 / scale, False), points[k])
         points[k] = nearest_points(book, entries, x + at, roots + at, axes, scale, floats(NO_OFFSET))
     sum_xq, sum_qq = _sums(x, weights, points, count, axes)
     return where((off_grid != 0) & (sum_qq > 0), sum_xq / sum_qq, scale)
