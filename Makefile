@@ -27,7 +27,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: help install install-reference install-publishing test lint fuzz bench bench-quality conformance coverage mutants watch republish $(RECIPES) $(RECIPES:%=publish-%)
+.PHONY: help install install-reference install-publishing test lint fuzz bench bench-quality conformance coverage configs mutants watch republish $(RECIPES) $(RECIPES:%=publish-%)
 .DELETE_ON_ERROR:
 
 help:
@@ -40,6 +40,7 @@ help:
 	@echo 'make bench-quality               measure KL against that of llama-quantize'
 	@echo 'make conformance TOKENIZERS=DIR  gate each tokenizer in a folder'
 	@echo 'make coverage                    prove a tiny model of every type, and write the table'
+	@echo 'make configs ARGS=FILES          build a tiny random model under each published config.json'
 	@echo 'make mutants                     plant faults, and count those that the gate catches'
 	@echo 'make fuzz                        fuzz each of our parsers for ten minutes'
 	@echo 'RUNTIME=DIR builds and judges with a llama.cpp of your own, and compiles nothing.'
@@ -88,6 +89,9 @@ mutants: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 
 coverage: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	OMP_NUM_THREADS=1 PYTHONPATH=benchmarks:tests $(BIN)/python -m model_types $(ARGS)
+
+configs: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp $(ENGINE)
+	PYTHONPATH=tests $(BIN)/python benchmarks/published_configs.py $(ARGS)
 
 fuzz: $(VENV)/.reference $(VENV)/.fuzz
 	for parser in gguf safetensors pickle imatrix; do \

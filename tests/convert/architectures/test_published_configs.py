@@ -15,6 +15,7 @@ from ggufpress.validate.mapping.lengths import source_lengths
 from ggufpress.validate.mapping.plan import plan_proof
 from support.packed_models import compressed_tensors_config
 from support.proofs import mapped
+from support.shrunk import shrunk_checkpoint
 from support.tiny_models import write_json
 
 INT4 = compressed_tensors_config("pack-quantized", type="int", num_bits=4, strategy="group", group_size=32)
@@ -102,6 +103,12 @@ CONFIGS = {
         "qk_norm_type": "per_layer",
         "use_routing_bias": True,
         "use_mtp": True,
+        "attn_type_list": [1] * 62,
+        "num_hidden_layers": 62,
+        "num_mtp_modules": 3,
+        "mtp_transformer_layers": 1,
+        "scoring_func": "sigmoid",
+        "shared_intermediate_size": 0,
     },
     "nemotron_h": {
         "hybrid_override_pattern": "MEMEM*EME",
@@ -111,6 +118,10 @@ CONFIGS = {
         "rope_theta": 10000,
         "routed_scaling_factor": 2.5,
         "rescale_prenorm_residual": True,
+        "attention_head_dim": 128,
+        "time_step_limit": [0.0, math.inf],
+        "time_step_rank": 512,
+        "mamba_ssm_cache_dtype": "float32",
         "sliding_window": None,
     },
     "lfm2": {
@@ -119,6 +130,10 @@ CONFIGS = {
         "block_use_swiglu": True,
         "full_attn_idxs": [2, 5],
         "use_pos_enc": True,
+        "block_norm_eps": 1e-5,
+        "conv_use_xavier_init": True,
+        "num_heads": 32,
+        "tie_embedding": True,
     },
     "olmo2": {"rope_scaling": None, "rope_theta": 500000},
     "olmo3": {
@@ -210,6 +225,20 @@ def test_passes_the_config_and_goes_on_to_the_weights(model_type, tmp_path):
     write_json(tmp_path / "config.json", CONFIGS[model_type] | {"model_type": model_type})
     with pytest.raises(SourceError, match="has no weights"):
         mapped(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["minimax_m2", "olmo3"])
+def test_goes_on_through_tiny_weights(model_type, tmp_path):
+    """As `make configs` does with whole files."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 1536, "num_hidden_layers": 62, "vocab_size": 100_000}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 8, "eos_token_id": 99_000}
+    sizes |= (
+        {"head_dim": 128, "num_local_experts": 256, "bos_token_id": 99_001}
+        if model_type == "minimax_m2"
+        else {}
+    )
+    model = mapped(shrunk_checkpoint(tmp_path, sizes | CONFIGS[model_type] | {"model_type": model_type}))
+    assert {tensor.name: tensor.shape for tensor in model.tensors}["blk.3.attn_k.weight"][0] == 2 * 128
 
 
 @dataclass
