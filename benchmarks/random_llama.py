@@ -10,28 +10,11 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WIDTH, HIDDEN, HEADS, KV_HEADS, TOKENS = 2048, 8192, 32, 8, 49152
-KV_WIDTH = WIDTH // HEADS * KV_HEADS
-ENDS = {"model.embed_tokens": (TOKENS, WIDTH), "model.norm": (WIDTH,)}
-LAYER = {
-    "input_layernorm": (WIDTH,),
-    "self_attn.q_proj": (WIDTH, WIDTH),
-    "self_attn.k_proj": (KV_WIDTH, WIDTH),
-    "self_attn.v_proj": (KV_WIDTH, WIDTH),
-    "self_attn.o_proj": (WIDTH, WIDTH),
-    "post_attention_layernorm": (WIDTH,),
-    "mlp.gate_proj": (HIDDEN, WIDTH),
-    "mlp.up_proj": (HIDDEN, WIDTH),
-    "mlp.down_proj": (WIDTH, HIDDEN),
-}
+WIDTH, HEAD, TOKENS = 2048, 64, 49152
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "dtype": "bfloat16",
-    "hidden_size": WIDTH,
-    "intermediate_size": HIDDEN,
-    "num_attention_heads": HEADS,
-    "num_key_value_heads": KV_HEADS,
     "vocab_size": TOKENS,
     "max_position_embeddings": 8192,
     "rms_norm_eps": 1e-5,
@@ -43,15 +26,34 @@ CONFIG = {
 POOL = 1 << 27
 
 
-def weight_count(layers):
-    return int(sum(map(np.prod, ENDS.values())) + layers * sum(map(np.prod, LAYER.values())))
+def shards_of(layers, width):
+    """The shapes of the tensors in each file."""
+    layer = {
+        "input_layernorm": (width,),
+        "self_attn.q_proj": (width, width),
+        "self_attn.k_proj": (width // 4, width),
+        "self_attn.v_proj": (width // 4, width),
+        "self_attn.o_proj": (width, width),
+        "post_attention_layernorm": (width,),
+        "mlp.gate_proj": (4 * width, width),
+        "mlp.up_proj": (4 * width, width),
+        "mlp.down_proj": (width, 4 * width),
+    }
+    ends = {"model.embed_tokens": (TOKENS, width), "model.norm": (width,)}
+    return [ends, *({f"model.layers.{n}.{name}": layer[name] for name in layer} for n in range(layers))]
 
 
-def write_checkpoint(folder: Path, layers: int) -> Path:
+def weight_count(layers, width=WIDTH):
+    return int(sum(np.prod(shape) for shard in shards_of(layers, width) for shape in shard.values()))
+
+
+def write_checkpoint(folder: Path, layers: int, width: int = WIDTH) -> Path:
     folder.mkdir(parents=True)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download(TOKENIZER, name), folder / name)
-    (folder / "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": layers}))
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 4 * width}
+    sizes |= {"num_attention_heads": width // HEAD, "num_key_value_heads": width // HEAD // 4}
+    (folder / "config.json").write_text(json.dumps(CONFIG | sizes))
     random = np.random.default_rng(0)
     # Drawing billions of numbers would take minutes, so each matrix is another stretch of one pool.
     pool = (0.02 * random.standard_normal(POOL, np.float32)).astype(ml_dtypes.bfloat16)
@@ -62,7 +64,7 @@ def write_checkpoint(folder: Path, layers: int) -> Path:
             pool[start : start + np.prod(shape)].reshape(shape) if shape[1:] else np.ones(shape, pool.dtype)
         )
 
-    shards = [ENDS, *({f"model.layers.{n}.{name}": LAYER[name] for name in LAYER} for n in range(layers))]
+    shards = shards_of(layers, width)
     index = {}
     for number, shapes in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"

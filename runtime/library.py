@@ -16,6 +16,8 @@ GPU_LAYERS = "GGUFPRESS_CHILD_GPU_LAYERS"
 # A backend that is linked in looks for its devices as soon as ggml is used, which can take seconds.
 NO_GPU = {"GGML_DISABLE_VULKAN": "1", "CUDA_VISIBLE_DEVICES": "", GPU_LAYERS: "0"}
 
+# ggml's threads wait for each other after every operation. OpenMP would spin for milliseconds each time.
+SPINS_BEFORE_SLEEP = 3000
 _logs: list[list[str]] = []
 
 
@@ -28,7 +30,10 @@ def runtime_child(*, may_use_gpu: bool = False) -> Child:
     """A process for calls into libllama, which aborts on some inputs."""
     devices = {GPU_LAYERS: str(gpu_layers())} if may_use_gpu and gpu_layers() else NO_GPU
     # numpy would start a thread for each core, which takes longer than many a child lives.
-    return Child("llama.cpp", env={"OPENBLAS_NUM_THREADS": "1", VARIABLE: current_runtime().place, **devices})
+    threads = {"OPENBLAS_NUM_THREADS": "1"}
+    if not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}:
+        threads["GOMP_SPINCOUNT"] = str(SPINS_BEFORE_SLEEP)
+    return Child("llama.cpp", env={**threads, VARIABLE: current_runtime().place, **devices})
 
 
 def gpu_name() -> str:

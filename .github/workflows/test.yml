@@ -39,3 +39,18 @@ jobs:
       - uses: ./.github/actions/prepare
       - run: make test ARGS='tests/core tests/text/chat tests/runtime/test_model.py tests/runtime/test_install.py'
       - run: make smollm2-135m-instruct
+
+  # Compilers for ARM fuse multiply and add. Built without that, ggml must give the kernels' bytes on NEON too.
+  arm:
+    runs-on: ubuntu-24.04-arm
+    timeout-minutes: 60
+    env:
+      WHEELS: ""
+      PIP_NO_CACHE_DIR: "1"
+      CMAKE_ARGS: -DLLAVA_BUILD=OFF -DCMAKE_C_FLAGS=-ffp-contract=off
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: ./.github/actions/prepare
+      - run: make test ARGS='tests/convert/quantize -k "real_weights or on_grids or equals_llama_quantize"'

@@ -4,6 +4,7 @@ import math
 import threading
 import zlib
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -95,3 +96,13 @@ class SampledKernels:
         errors = [(weights * (ggml.dequantize(tensor_type, d) - values) ** 2).sum() for d in (ours, theirs)]
         with self._lock:
             self._differing[tensor_type].append((errors[0], errors[1]))
+
+
+def compile_kernels(wanted: Iterable[tuple[str, bool]]) -> None:
+    """For these types, each with or without importance values."""
+    from .kernels import catalogue
+
+    rows = np.ones((1, 256), np.float32)
+    for tensor_type, weighted in wanted:
+        if catalogue.has_kernel(tensor_type, weighted):
+            catalogue.quantize(tensor_type, rows, rows[0] if weighted else None)

@@ -92,8 +92,14 @@ def write_files(
 
 
 def choose_quantizer(model: MappedModel, kernels: Kernels, sampled: SampledKernels) -> Quantizer:
-    large = sum(math.prod(tensor.shape) for tensor in model.tensors) >= KERNELS_FROM_WEIGHTS
-    return sampled if kernels == "numba" and large else ggml.quantize
+    return sampled if uses_kernels(model, kernels) else ggml.quantize
+
+
+def uses_kernels(model: MappedModel, kernels: Kernels) -> bool:
+    return (
+        kernels == "numba"
+        and sum(math.prod(tensor.shape) for tensor in model.tensors) >= KERNELS_FROM_WEIGHTS
+    )
 
 
 def _tasks(

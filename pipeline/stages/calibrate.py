@@ -24,6 +24,7 @@ from ..release.inputs import STAGES, recipe_inputs
 from ..release.reuse import derivations
 from ..release.stored import Release
 from ..source import Source
+from .download import download_weights
 from .find_work import Work
 from .plan import Plan
 
@@ -47,7 +48,7 @@ def calibrate(plan: Plan, work: Work, model: MappedModel | None) -> StoredMatrix
     if not model or not plan.uses_imatrix:
         return None
     source, path = plan.source, work.scratch / plan.imatrix_name
-    source.fetch_weights(model)
+    download_weights(plan, model)
     if file := source.recipe.imatrix.file:
         return _stored(read_imatrix(file), path, None, {})
     model_digest = [

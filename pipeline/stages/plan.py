@@ -135,6 +135,7 @@ def open_plan(source: Source, artifacts: Sequence[Artifact], scratch: Path) -> I
             architecture=architecture,
             rows=model.embedding_rows if model else embedding_rows(source.files),
             vocab_only=source.options.vocab_only,
+            files=source.files,
         )
         metadata = {
             "general.architecture": string(architecture),

@@ -7,6 +7,9 @@ from itertools import chain
 from pathlib import Path
 
 from ...convert.checkpoint.config import UnmappedSettingError
+from ...core import events
+from ...core.cache import read_cached, write_cached
+from ...core.digests import digest_of
 from ...core.files import write_atomically
 from ...formats.manifest import encode_record
 from ...formats.mapped import MappedModel
@@ -14,7 +17,6 @@ from ...formats.report import Check, GateError, Report, not_run
 from ...hub.report_page import render_report
 from ...validate.definition import Stage
 from ...validate.gate import (
-    BEFORE_WEIGHTS,
     is_installed,
     make_report,
     require_pass,
@@ -27,8 +29,10 @@ from ...validate.gate import (
 )
 from ...validate.quants.streamed import checks_not_run
 from ...validate.subject import Subject
+from ...validate.vocab.remembered import verdict_key
 from ..release.artifact import PROJECTOR
 from ..release.documents import REPORT_HTML, REPORT_JSON
+from .download import download_weights
 from .find_work import Work
 from .plan import Plan
 from .projector import optional_unless_asked, projector_name, write_projector_of
@@ -40,7 +44,22 @@ FAILED = "failed"
 def prove_vocabulary(plan: Plan, work: Work) -> Report:
     """Needs no tensor, so it can refuse a source before its weights are downloaded."""
     report = make_report(plan.source.origin.id, (), (), plan.notes)
-    return _add(report, work, plan.subject, BEFORE_WEIGHTS)
+    if not work.gated:
+        return report
+    return add_checks(report, work, [*_vocabulary_checks(plan.subject), *run_checks(plan.subject, ["chat"])])
+
+
+def _vocabulary_checks(subject: Subject) -> Sequence[Check]:
+    """Those of a sibling model, if the same header passed for the same tokenizer in the same runtimes."""
+    others = [runtime.name for runtime in subject.other_runtimes]
+    key = digest_of(verdict_key(subject.files, subject.vocab_source, subject.metadata), others)
+    if known := read_cached("vocabularies", key):
+        events.note("This very vocabulary has been proved before.")
+        return [Check.model_validate(check) for check in known]
+    checks = run_checks(subject, ["vocabulary"])
+    if all(check.status in ("passed", "limited") for check in checks):
+        write_cached("vocabularies", key, [check.model_dump(mode="json") for check in checks])
+    return checks
 
 
 def make_projector(plan: Plan, work: Work, model: MappedModel | None, report: Report) -> Report:
@@ -66,7 +85,7 @@ def prove_mapping(plan: Plan, work: Work, model: MappedModel | None, report: Rep
     if not model:
         return report.model_copy(update={"checks": with_unreached(report.checks, "The file has no tensors.")})
     if work.gated:
-        plan.source.fetch_weights(model)
+        download_weights(plan, model)
     report = _add(report, work, replace(plan.subject, model=model), ["mapping"])
     if work.gated and isinstance(plan.source.native_refusal, UnmappedSettingError):
         # The converter passes over many a setting in silence.

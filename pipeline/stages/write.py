@@ -24,6 +24,7 @@ from ..release.artifact import LORA, PROJECTOR, VOCABULARY, Artifact
 from ..release.inputs import STAGES, file_inputs, recipe_inputs
 from ..release.reuse import derivations, find_earlier
 from .calibrate import StoredMatrix
+from .download import download_weights
 from .find_work import Work
 from .plan import Files, Plan, plan_artifacts
 
@@ -136,7 +137,7 @@ def write_quants(
     if reuse:
         events.note(f"Reusing the bytes of {len(reuse)} of {total} tensors.")
     if len(reuse) < total:
-        plan.source.fetch_weights(model)
+        download_weights(plan, model)
     rounded = _compensated(plan, model, matrix, quants, reuse.keys()) if matrix else {}
     options, imatrix = plan.source.options, matrix.matrix if matrix else None
     written = write_files(

@@ -21,6 +21,8 @@ NEGATED_GROUP = 6
 KEEP_NOTHING = ("IQ1_S", "IQ1_M")
 # Another converter may fold a factor into a tensor with another rounding, or pass it through F16.
 RELATIVE_TIE, SMALLEST_SIGNED = 1e-5, 2.0**-23
+# So many at a time stay in the processor's cache, and their temporaries cost no page faults.
+CACHED_WEIGHTS = 1 << 15
 
 
 class SourceOrder:
@@ -28,14 +30,20 @@ class SourceOrder:
         self.rows = rows
 
     @cached_property
-    def _slopes(self) -> Floats:
-        """From each weight to the next: 1 if it rises, -1 if it falls, 0 for a tie or another scale."""
+    def _steps(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Whether each weight rises to the next, and whether it falls.
+
+        A tie or another scale does neither.
+        """
         weights = self.rows.reshape(-1)
-        steps = np.zeros_like(weights)
-        np.subtract(weights[1:], weights[:-1], out=steps[:-1])
-        steps[GROUP_WEIGHTS - 1 :: GROUP_WEIGHTS] = 0
-        tie = RELATIVE_TIE * np.abs(weights)
-        return np.subtract(steps > tie, steps < -tie, dtype=np.float32)
+        rises, falls = np.zeros((2, weights.size), np.bool_)
+        for start in range(0, weights.size, CACHED_WEIGHTS):
+            some = weights[start : start + CACHED_WEIGHTS]
+            steps, tie = some[1:] - some[:-1], RELATIVE_TIE * np.abs(some[:-1])
+            np.greater(steps, tie, out=rises[start : start + steps.size])
+            np.less(steps, -tie, out=falls[start : start + steps.size])
+        rises[GROUP_WEIGHTS - 1 :: GROUP_WEIGHTS] = falls[GROUP_WEIGHTS - 1 :: GROUP_WEIGHTS] = False
+        return rises, falls
 
     def broken_rows(self, tensor_type: str, stored: Floats) -> NDArray[np.intp]:
         """The rows of `stored` that no rounding of the source's gives."""
@@ -43,10 +51,15 @@ class SourceOrder:
             return np.empty(0, np.intp)
         if tensor_type in FLIPPED_SIGNS:
             return self._with_other_signs(stored, FLIPPED_SIGNS[tensor_type])
-        steps = np.zeros_like(stored)
-        np.subtract(stored[1:], stored[:-1], out=steps[:-1])
-        steps *= self._slopes
-        return np.flatnonzero(steps.reshape(self.rows.shape).min(axis=1) < 0)
+        (rises, falls), found = self._steps, [np.empty(0, np.intp)]
+        for start in range(0, stored.size, CACHED_WEIGHTS):
+            some = stored[start : start + CACHED_WEIGHTS]
+            here = slice(start, start + some.size - 1)
+            swapped = (some[1:] < some[:-1]) & rises[here]
+            swapped |= (some[1:] > some[:-1]) & falls[here]
+            if swapped.any():
+                found.append(np.unique((start + np.flatnonzero(swapped)) // self.rows.shape[1]))
+        return np.unique(np.concatenate(found))
 
     def _with_other_signs(self, stored: Floats, allowed: int) -> NDArray[np.intp]:
         weights = self.rows.reshape(-1)

@@ -1,37 +1,57 @@
 """Choosing the header keys of a vocabulary, and saying what was chosen."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
-from ...convert.vocab.encoding import LSTRIP_IN_PRE, lacks_bytes
+from ...convert.vocab.encoding import LSTRIP_IN_PRE, Encoding, lacks_bytes
 from ...convert.vocab.entries import visible_tokens, vocab_entries
 from ...convert.vocab.metadata import vocab_metadata
 from ...convert.vocab.size import PLACEHOLDER, fit_size, list_tokens, tokens_in_use
+from ...core.cache import read_cached, write_cached
 from ...core.errors import SourceError
 from ...core.events import step
+from ...core.source import SourceFiles
 from ...core.tokenizer import Definition
 from ...formats import vocab as keys
 from ...formats.header import Header
 from ...formats.header_reader import MAX_ARRAY_ITEMS
 from ...formats.vocab import VocabChoice
 from .pair import VocabSource
-from .search import Candidate, best_candidate
+from .remembered import vocabulary_key
+from .search import best_candidate
 
 # Room for a character map, and for settings that differ by layer.
 OTHER_ARRAY_ITEMS = 400_000
 
 
 def choose_vocab(
-    source: VocabSource, *, name: str, architecture: str, rows: int | None, vocab_only: bool
+    source: VocabSource,
+    *,
+    name: str,
+    architecture: str,
+    rows: int | None,
+    vocab_only: bool,
+    files: SourceFiles | None = None,
 ) -> VocabChoice:
-    """The best encoding found, even if it has faults: the gate reports those."""
+    """The best encoding found, even if it has faults: the gate reports those.
+
+    With the source's `files`, a choice without faults is kept for the models that share this vocabulary.
+    """
     tokenizer, table, roles = source.tokenizer, source.table, source.roles
     size, size_notes = fit_size(tokenizer, table, roles, rows, vocab_only)
     _require_room(tokenizer.definition, size)
     with step("Choosing the vocabulary's encoding"):
         entries = vocab_entries(tokenizer, table, roles, size)
-        best = best_candidate(source, entries, architecture)
-        metadata = vocab_metadata(tokenizer, entries, best.encoding, roles, name)
-    notes = (*size_notes, *_disclosures(source, best, Header(metadata), name), *_hidden_tokens(source, size))
+        key = vocabulary_key(files, source, architecture, size) if files else None
+        if key and (known := read_cached("encodings", key)):
+            encoding, exact = Encoding(**known["encoding"]), known["exact"]
+        else:
+            best = best_candidate(source, entries, architecture)
+            encoding, exact = best.encoding, best.exact
+            if key and best.passed:
+                write_cached("encodings", key, {"encoding": asdict(encoding), "exact": exact})
+        metadata = vocab_metadata(tokenizer, entries, encoding, roles, name)
+    notes = (*size_notes, *_disclosures(source, exact, Header(metadata), name), *_hidden_tokens(source, size))
     return VocabChoice(metadata, notes)
 
 
@@ -47,7 +67,7 @@ def _require_room(definition: Definition, size: int) -> None:
         )
 
 
-def _disclosures(source: VocabSource, best: Candidate, header: Header, name: str) -> Iterator[str]:
+def _disclosures(source: VocabSource, exact: bool, header: Header, name: str) -> Iterator[str]:
     pre, definition = header.get(keys.PRE), source.tokenizer.definition
     if source.table.pre:
         caution = (
@@ -55,7 +75,7 @@ def _disclosures(source: VocabSource, best: Candidate, header: Header, name: str
         )
         yield f"The pre-tokenizer is {pre}, as the recipe asks.{caution}"
     elif definition.kind == "byte_bpe":
-        if best.exact:
+        if exact:
             yield f"Of llama.cpp's pre-tokenizers, the file uses {pre}, which splits text as the source does."
         else:
             yield (

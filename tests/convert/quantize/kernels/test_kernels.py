@@ -23,7 +23,8 @@ from support.blocks import IMPORTANCE, SHAPES, assert_same_blocks, hard_rows
 from support.parts import ROOT, SMOLLM2, hub_folder
 
 pytestmark = pytest.mark.skipif(
-    ggml.fuses_multiply_add(), reason="this ggml's bytes differ from other builds'"
+    ggml.fuses_multiply_add() and not os.environ.get("CI"),
+    reason="this ggml's bytes differ from other builds'",
 )
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs an x86-64 processor")
 

@@ -1,0 +1,69 @@
+"""Keys under which the work on a vocabulary is cached, for sibling models that have the very same one."""
+
+import hashlib
+import sys
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from ...convert.checkpoint.select import config_files
+from ...convert.vocab.encoding import TRIGGERS
+from ...core.digests import digest_of, file_stamp, hash_file
+from ...core.documents import read_json
+from ...core.source import SourceFiles
+from ...formats import vocab as keys
+from ...formats.header import Header, Metadata, encode_entry
+from ...runtime.choice import current_runtime
+from ...text.tokenizer_files import tokenizer_files
+from .pair import VocabSource
+
+PACKAGE = Path(__file__).parents[2]
+# All of our code and texts that a choice of encoding or a verdict on it depends on.
+CODE = (
+    "core",
+    "formats",
+    "runtime",
+    "text",
+    "convert/vocab",
+    "validate/vocab",
+    "validate/limits",
+    "validate/checks",
+)
+LIBRARIES = ("tokenizers", "transformers", "sentencepiece", "tiktoken", "regex")
+MODEL_KEYS = ("model_type", "tokenizer_class")
+
+
+def vocabulary_key(files: SourceFiles, source: VocabSource, architecture: str, size: int) -> str:
+    """The model's name, its weights and the rest of its config take no part."""
+    names = {*tokenizer_files(files.sizes), *(name for name in files.sizes if name.endswith(".py"))}
+    config, tokenizer, roles, options = (
+        read_json(files, "config.json"),
+        source.tokenizer,
+        source.roles,
+        source.options,
+    )
+    return digest_of(
+        {name: files.digest(name) for name in names - {*config_files(files.sizes)}},
+        [config.get(key) for key in MODEL_KEYS],
+        [tokenizer.reference, tokenizer.framing, dict(tokenizer.special_ids), dict(tokenizer.templates)],
+        [source.table.model_dump(), dict(roles.special_ids), sorted(roles.visible), sorted(roles.in_use)],
+        [options.seed, options.corpus, options.chats, options.deep, architecture, size],
+        [current_runtime().name, file_stamp(current_runtime().library.stat()), _judges()],
+    )
+
+
+def verdict_key(files: SourceFiles, source: VocabSource, metadata: Metadata) -> str:
+    """Also holds all that llama.cpp reads of the header. Of the name, that is some words."""
+    header, written = Header(metadata), hashlib.sha256()
+    for key in sorted(key for key in metadata if key.startswith(keys.PREFIX)):
+        written.update(encode_entry(key, metadata[key]))
+    name = str(header.get(keys.NAME, "")).lower()
+    of_source = vocabulary_key(files, source, str(header.get("general.architecture")), 0)
+    return digest_of(of_source, written.hexdigest(), TRIGGERS.findall(name))
+
+
+@cache
+def _judges() -> str:
+    paths = [path for folder in CODE for path in sorted((PACKAGE / folder).rglob("*"))]
+    ours = [hash_file(path) for path in paths if path.suffix in (".py", ".txt", ".json")]
+    return digest_of(ours, [version(library) for library in LIBRARIES], sys.version)
