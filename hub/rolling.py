@@ -25,7 +25,7 @@ class RollingCopies:
 
     def read(self, name: str, offset: int, length: int) -> bytes:
         with self._lock:
-            self._held[name] = self._held.pop(name, None) or self._fetch(name)
+            self._held[name] = self._held.pop(name) if name in self._held else self._fetch(name)
             return read_range(self._held[name][1], offset, length)
 
     def _fetch(self, name: str) -> tuple[Path, Path]:

@@ -1,7 +1,6 @@
 """A source at one commit, with its recipe and the command's options: where every command begins."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -30,7 +29,7 @@ from ..formats.file_names import file_stem
 from ..formats.manifest import Origin
 from ..formats.mapped import MappedModel
 from ..formats.quants import fitted_name
-from ..formats.source_card import SourceCard, read_source_card
+from ..formats.source_card import SourceCard
 from ..hub.files import HubFiles, open_repository
 from ..recipes.catalogue import Found, find_source
 from ..recipes.quant_tables import PUBLISHED_TOKENS
@@ -50,6 +49,7 @@ from ..validate.gate import is_installed, require_known_checks
 from ..validate.subject import Subject
 from ..validate.vocab.probes import ProbeOptions
 from .fine_tune import Base, as_trained, new_tokens
+from .model_card import described, lineage_of
 from .options import Options, PathLike
 from .overrides import changed_chats, overrides_in_words, read_own_template
 
@@ -106,46 +106,10 @@ class Source:
 
     @cached_property
     def card(self) -> SourceCard:
-        """What our own card and headers say of the model."""
-        card, own = read_source_card(self.files), self.recipe.card
-        if (
-            isinstance(self.files, AdaptedFiles)
-            and (of_adapter := read_source_card(self.files.adapter)).license
-        ):
-            card = replace(
-                card, **{key: value for key, value in vars(of_adapter).items() if key.startswith("license")}
-            )
-        if own.license:
-            card = replace(card, license=own.license, license_name=None, license_link=None)
-        card = replace(
-            card,
-            license=card.license and card.license.lower(),  # The Hub knows its licences in lower case alone.
-            license_name=own.license_name or card.license_name,
-            license_link=own.license_link or card.license_link,
-            pipeline_tag=own.pipeline_tag or card.pipeline_tag,
-            language=own.language or card.language,
-            tags=tuple(dict.fromkeys([*card.tags, *own.tags])),
-            quantized_by=own.quantized_by
-            or str(self.recipe.metadata.get("general.quantized_by", ""))
-            or None,
+        named, adapter_only = self.recipe.card.base_model, self.options.adapter_only
+        return described(
+            self.files, self.recipe, lineage_of(self.origin, self.base, named, adapter_only=adapter_only)
         )
-        base, relation = self._lineage()
-        return replace(card, base_model=(base,) if base else (), relation=own.base_model_relation or relation)
-
-    def _lineage(self) -> tuple[str | None, str]:
-        """The Hub's `base_model` and `base_model_relation`. Only the source itself is merely quantized."""
-        named = self.recipe.card.base_model
-        if self.options.adapter_only:
-            return named or (self.base and self.base.repo) or None, "adapter"
-        if self.origin.commit:
-            named = named or self.origin.id
-            return named, "quantized" if named.lower() == self.origin.id.lower() else "finetune"
-        if named := named or (self.base and self.base.repo) or None:
-            is_copy = re.fullmatch(
-                rf"{re.escape(named.rpartition('/')[2])}|[0-9a-f]{{40}}", self.origin.id, re.IGNORECASE
-            )
-            return named, "quantized" if is_copy and not self.base else "finetune"
-        return None, "quantized"
 
     @cached_property
     def runtimes(self) -> tuple[Runtime, ...]:

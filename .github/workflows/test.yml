@@ -44,13 +44,13 @@ jobs:
   arm:
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 60
-    env:
-      WHEELS: ""
-      PIP_NO_CACHE_DIR: "1"
-      CMAKE_ARGS: -DLLAVA_BUILD=OFF -DCMAKE_C_FLAGS=-ffp-contract=off
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
       - uses: ./.github/actions/prepare
       - run: make test ARGS='tests/convert/quantize -k "real_weights or on_grids or equals_llama_quantize"'
+        env:
+          WHEELS: ""
+          PIP_NO_CACHE_DIR: "1"
+          CMAKE_ARGS: -DLLAVA_BUILD=OFF -DCMAKE_C_FLAGS=-ffp-contract=off

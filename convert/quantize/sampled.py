@@ -3,23 +3,31 @@
 import math
 import threading
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...core.digests import digest_of, file_stamp
 from ...core.errors import AccessError
 from ...core.events import note
+from ...core.files import write_atomically
 from ...formats.tensor_types import block_weights, byte_count
 from ...runtime import ggml
+from ...runtime.choice import current_runtime
 from ...runtime.ggml import Bytes, Floats
+from .kernels.storage import kernel_root
 
 SAMPLE_WEIGHTS = 512
 # Fusing tips near ties either way: that can double one sample's error, and evens out over many.
 FUSED_ERROR_RATIO = 1.1
 FUSED_ERROR_SPREAD = 3
+# ggml takes seconds to build the tables of IQ1 and IQ2. A type that quantizes fewer weights than this is held
+# to the bytes that ggml once gave for a fixed probe instead.
+SLOW_TO_START, SAMPLED_FROM_WEIGHTS = ("IQ1", "IQ2"), 1 << 28
+PROBE_SHAPE = (32, 512)
 FALLBACK = "Run again with --kernels ggml, and please report this with the name of your processor."
 
 
@@ -29,6 +37,7 @@ class SampledKernels:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._blocks = 0
+        self._weights: Counter[tuple[str, bool]] = Counter()
         self._differing: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
     def __call__(self, tensor_type: str, rows: NDArray[Any], importance: Floats | None) -> Bytes:
@@ -39,6 +48,14 @@ class SampledKernels:
         if not catalogue.has_kernel(tensor_type, importance is not None):
             return ggml.quantize(tensor_type, rows, importance)
         data = catalogue.quantize(tensor_type, rows, importance)
+        if tensor_type.startswith(SLOW_TO_START):
+            with self._lock:
+                before = self._weights[tensor_type, importance is not None]
+                self._weights[tensor_type, importance is not None] += rows.size
+            if not before:
+                self._probe(tensor_type, importance is not None)
+            if before < SAMPLED_FROM_WEIGHTS:
+                return data
         width = rows.shape[1]
         whole_row = importance is not None and tensor_type in catalogue.ROW_VARIANCE_TYPES
         count = width if whole_row else min(SAMPLE_WEIGHTS, width)
@@ -77,6 +94,25 @@ class SampledKernels:
         note(disclosure)
         return (disclosure,)
 
+    def _probe(self, tensor_type: str, weighted: bool) -> None:
+        from .kernels import catalogue
+
+        random = np.random.default_rng(0)
+        rows = random.standard_t(5, PROBE_SHAPE).astype(np.float32)
+        importance = random.lognormal(0, 2, PROBE_SHAPE[1]).astype(np.float32) if weighted else None
+        ours = catalogue.quantize(tensor_type, rows, importance)
+        stamp = file_stamp(current_runtime().ggml_library.stat())
+        kept = kernel_root() / "probes" / digest_of(tensor_type, weighted, stamp)[:16]
+        with suppress(OSError):
+            if kept.read_bytes() == ours.tobytes():
+                with self._lock:
+                    self._blocks += rows.size // block_weights(tensor_type)
+                return
+        for row, own in zip(rows, ours.reshape(len(rows), -1), strict=True):
+            self._compare(tensor_type, row[None], importance, own)
+        with suppress(OSError):
+            write_atomically(kept, ggml.quantize(tensor_type, rows, importance).tobytes())
+
     def _compare(
         self, tensor_type: str, sample: NDArray[Any], importance: Floats | None, ours: Bytes
     ) -> None:
@@ -96,13 +132,3 @@ class SampledKernels:
         errors = [(weights * (ggml.dequantize(tensor_type, d) - values) ** 2).sum() for d in (ours, theirs)]
         with self._lock:
             self._differing[tensor_type].append((errors[0], errors[1]))
-
-
-def compile_kernels(wanted: Iterable[tuple[str, bool]]) -> None:
-    """For these types, each with or without importance values."""
-    from .kernels import catalogue
-
-    rows = np.ones((1, 256), np.float32)
-    for tensor_type, weighted in wanted:
-        if catalogue.has_kernel(tensor_type, weighted):
-            catalogue.quantize(tensor_type, rows, rows[0] if weighted else None)

@@ -201,3 +201,24 @@ def test_an_error_is_one_json_document_too(source):
 def test_the_api_refuses_a_mistyped_keyword(source):
     with pytest.raises(pipeline.UsageError, match="Did you mean quants"):
         pipeline.build(source, quant=["Q8_0"])
+
+
+def test_a_sibling_gets_the_verdict_on_its_vocabulary_and_a_changed_one_does_not(
+    source, bare_machine, monkeypatch
+):
+    monkeypatch.setenv("GGUFPRESS_CACHE", str(source.parent / "cache"))
+
+    def proved_anew(folder, *options):
+        result = run("build", folder, "--quant", "Q8_0", "--json", *options)
+        checks = [check for check in json.loads(result.stdout)["checks"] if check["name"] == "token_ids"]
+        return "has been proved before" not in result.stderr, checks
+
+    was_proved, checks = proved_anew(source)
+    sibling = write_source(source.parent / "sibling", seed=1)
+    assert was_proved and proved_anew(sibling) == (False, checks)
+    assert proved_anew(sibling, "--seed", 1)[0]
+    tokenizer = json.loads((sibling / "tokenizer.json").read_text())
+    edit_json(
+        sibling / "tokenizer.json", model=tokenizer["model"] | {"merges": tokenizer["model"]["merges"][:-1]}
+    )
+    assert proved_anew(sibling)[0]

@@ -35,7 +35,7 @@ GRIDS = {
 @cache
 def codebook(tensor_type: str) -> NDArray[np.int32]:
     format_, shells = GRIDS[tensor_type]
-    format_.init_grid()
+    format_.init_grid()  # type: ignore[no-untyped-call]
     values, levels = np.unique(np.asarray(format_.grid), return_inverse=True)
     grid = levels.reshape(format_.grid_shape)
     axes = np.arange(grid.shape[1])

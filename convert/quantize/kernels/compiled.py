@@ -12,20 +12,17 @@ from typing import Any
 import numba
 from llvmlite import binding
 
-from ....core.cache import cache_folder
-from ....core.digests import digest_of, hash_file
+from ....core.digests import digest_of
 from .lanes import LANES
+from .storage import kernel_root, source_digest
 
 COMPILING = threading.Lock()
 
 
 @cache
 def kernel_folder() -> Path:
-    """numba notices a change only in a function's own file, so the name depends on all of these files."""
-    sources = [hash_file(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
     processor = numba.config.CPU_NAME or binding.get_host_cpu_name(), numba.config.CPU_FEATURES
-    root = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder("kernels"))
-    return root / digest_of(sources, processor, LANES, numba.__version__)[:16]
+    return kernel_root() / digest_of(source_digest(), processor, LANES)[:16]
 
 
 @cache

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ggufpress.convert.quantize import sampled
 from ggufpress.convert.quantize.kernels import catalogue
 from ggufpress.convert.quantize.sampled import SampledKernels
 from ggufpress.core.errors import AccessError
@@ -48,3 +49,25 @@ def test_beside_a_ggml_that_fuses_the_error_is_compared_and_disclosed(monkeypatc
     kernels("Q4_K", ROWS, None)
     with pytest.raises(AccessError, match="loses more"):
         kernels.finish()
+
+
+@pytest.mark.skipif(ggml.fuses_multiply_add(), reason="this ggml's bytes differ from other builds'")
+def test_a_type_whose_tables_are_slow_is_held_to_what_ggml_once_gave(monkeypatch, tmp_path):
+    monkeypatch.setattr(sampled, "kernel_root", lambda: tmp_path)
+    SampledKernels()("IQ2_XXS", ROWS, IMPORTANCE)
+    with monkeypatch.context() as without_ggml:
+        without_ggml.setattr(ggml, "quantize", None)
+        SampledKernels()("IQ2_XXS", ROWS, IMPORTANCE)
+
+    right = catalogue.quantize
+    monkeypatch.setattr(catalogue, "quantize", lambda kind, rows, weights: right(kind, rows * 1.01, weights))
+    with pytest.raises(AccessError, match="IQ2_XXS"):
+        SampledKernels()("IQ2_XXS", ROWS, IMPORTANCE)
+
+    # In a large model the weights themselves are sampled too.
+    monkeypatch.setattr(SampledKernels, "_probe", lambda *_: None)
+    monkeypatch.setattr(sampled, "SAMPLED_FROM_WEIGHTS", ROWS.size)
+    kernels = SampledKernels()
+    kernels("IQ2_XXS", ROWS, IMPORTANCE)
+    with pytest.raises(AccessError, match="IQ2_XXS"):
+        kernels("IQ2_XXS", ROWS, IMPORTANCE)
