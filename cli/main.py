@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from ..core.plugins import load_modules
+from ..core.processes import collect_garbage_rarely
 
 
 @click.group(
@@ -23,6 +24,8 @@ def main() -> None:
     """
     # In the C locale, Python may be unable to spell a file's name. Its mode can be set only at the start.
     is_program = Path(sys.argv[0]).name == "ggufpress" or "ggufpress.cli" in sys.orig_argv
+    if is_program:
+        collect_garbage_rarely()
     if is_program and sys.getfilesystemencoding() == "ascii":
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
 

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from .errors import GgufpressError
-from .processes import end_descendants
+from .processes import collect_garbage_rarely, end_descendants
 
 
 def _end_with_parent(lifeline: int) -> None:
@@ -44,6 +44,7 @@ def _answer(request: bytes) -> tuple[str, Any]:
 
 
 def serve(connection: "Connection[Any, Any]", codec: str) -> None:
+    collect_garbage_rarely()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ["GGML_NO_BACKTRACE"] = "1"  # ggml would attach a debugger when it aborts.
     threading.Thread(target=_end_with_parent, args=[os.dup(0)], daemon=True).start()

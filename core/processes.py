@@ -1,5 +1,6 @@
-"""Ending the programs that a child started."""
+"""Tending a process: its descendants, and its garbage collector."""
 
+import gc
 from contextlib import suppress
 
 
@@ -11,3 +12,8 @@ def end_descendants(pid: int) -> None:
         for descendant in psutil.Process(pid).children(recursive=True):
             with suppress(psutil.Error):
                 descendant.kill()
+
+
+def collect_garbage_rarely() -> None:
+    """Imports and vocabularies make many lasting objects, which Python would search again and again."""
+    gc.set_threshold(50_000)

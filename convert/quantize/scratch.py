@@ -29,4 +29,11 @@ def estimated_size(model: MappedModel, quant: str) -> int:
 def write_scratch_model(model: MappedModel, vocab: Metadata, quant: str, path: Path, threads: int) -> None:
     tensors = plan_types(model, [Mix(quant, quant)])[quant]
     files = {path: Header({**vocab, **model.metadata}, tensors)}
-    write_files(model, files, threads=threads, kernels="ggml", title=f"Writing a scratch file in {quant}")
+    write_files(
+        model,
+        files,
+        threads=threads,
+        kernels="ggml",
+        title=f"Writing a scratch file in {quant}",
+        hashed=False,
+    )

@@ -14,10 +14,10 @@ Piece = bytes | memoryview
 class Sink:
     """The thread that brings the next piece writes it, with all that waited for it. No thread waits."""
 
-    def __init__(self, path: Path, header: Header) -> None:
+    def __init__(self, path: Path, header: Header, *, hashed: bool = True) -> None:
         self.path = path
         self.header = header
-        self._hash = hashlib.sha256()
+        self._hash = hashlib.sha256() if hashed else None
         self._lock = threading.Lock()
         self._waiting: dict[int, Piece] = {}
         self._position = 0
@@ -37,10 +37,10 @@ class Sink:
                 ready = self._waiting.pop(self._position, None)
 
     def finish(self) -> str:
-        """The SHA-256 of the complete file."""
+        """The SHA-256 of the complete file, or nothing if it is not hashed."""
         if self._waiting or self._position != self.header.data_size:
             raise ValueError(f"the tensors of {self.path.name} leave a gap at byte {self._position}")
-        return self._hash.hexdigest()
+        return self._hash.hexdigest() if self._hash else ""
 
     def _write(self, piece: Piece, mode: str) -> None:
         # Opened anew each time, since a large model has more shards than a process has descriptors.
@@ -52,4 +52,5 @@ class Sink:
                 f"{self.path} cannot be written: {error.strerror}.",
                 "Free some space or fix the folder's permissions, or choose another folder with --out.",
             ) from None
-        self._hash.update(piece)
+        if self._hash:
+            self._hash.update(piece)

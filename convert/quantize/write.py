@@ -63,6 +63,7 @@ def write_files(
     imatrix: ImportanceMatrix | None = None,
     reuse: Mapping[tuple[Path, str], RangeReader] = MappingProxyType({}),
     title: str = "Writing tensors",
+    hashed: bool = True,
 ) -> Written:
     """Write each header with its tensors, which are laid out in the model's order.
 
@@ -70,7 +71,7 @@ def write_files(
     gives bytes that exist already. After an error the files are incomplete: write them in a staging folder.
     """
     importance = usable_importance(model, imatrix) if imatrix else {}
-    sinks = [Sink(path, header) for path, header in files.items()]
+    sinks = [Sink(path, header, hashed=hashed) for path, header in files.items()]
     slots = defaultdict(list)
     for sink in sinks:
         for info in sink.header.tensors:

@@ -152,7 +152,11 @@ def write_f32(model: MappedModel, vocab: Metadata, path: Path, threads: int) -> 
     metadata = {**(vocab or bare_vocabulary(model)), **model.metadata}
     tensors = lay_out(TensorInfo(tensor.name, tensor.shape, "F32") for tensor in model.tensors)
     write_files(
-        model, {path: Header(metadata, tensors)}, threads=threads, title="Writing a scratch file in F32"
+        model,
+        {path: Header(metadata, tensors)},
+        threads=threads,
+        title="Writing a scratch file in F32",
+        hashed=False,
     )
 
 

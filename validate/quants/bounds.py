@@ -243,7 +243,7 @@ def _segment_energies(values: Floats) -> Floats:
     if spare := -values.size % SEGMENT_WEIGHTS:
         values = np.pad(values, (0, spare))
     segments = values.reshape(-1, SEGMENT_WEIGHTS)
-    energies: Floats = np.einsum("ij,ij->i", segments, segments)
+    energies: Floats = np.vecdot(segments, segments)
     return energies
 
 
