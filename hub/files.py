@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from ..core import events
 from ..core.digests import file_digest
-from ..core.errors import AccessError, failed_access
+from ..core.errors import AccessError, UsageError, failed_access
 from ..core.source import read_range, require_file
 from .client import ask, explained, hub_api, hub_session
 from .rolling import RollingCopies
@@ -57,6 +57,8 @@ class HubFiles:
     def fetch(self, name: str) -> Path:
         require_file(self, name)
         if not self.cached(name):
+            if self.is_streamed(name):
+                raise UsageError("That needs all of the source's weights on the disk.", "Raise --max-disk.")
             self._fetched[name] = self._download(name)
         return self._fetched[name]
 

@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -34,12 +34,20 @@ DISK_BLOCK = 4096
 
 @dataclass(frozen=True)
 class Stream:
-    """When one shard is made at a time: the bytes of disk for source files, and for the proof or a shard."""
+    """Bytes of disk when one shard is made at a time.
+
+    The proof's room later holds a shard, and more source.
+    """
 
     source_room: int
     proof_room: int
+    largest_shard: int
     # The headers of all shards, and the projector.
     held: int
+
+    @property
+    def source_room_after_proof(self) -> int:
+        return self.source_room + self.proof_room - self.largest_shard
 
 
 @dataclass(frozen=True)
@@ -73,14 +81,11 @@ class DiskPlan:
     def stream(self, max_disk: int | None) -> Stream | None:
         """None unless only streaming fits.
 
-        Spare room saves downloads, and lets the proof run a larger part.
+        Spare room lets the proof run a larger part, and saves downloads.
         """
         if not (max_disk and self.least_stream and self.smallest <= max_disk < self._for_whole_quants):
             return None
-        spare = max_disk - self.smallest
-        for_source = min(spare // 2, self.download - self.least_stream.source_room)
-        least = self.least_stream
-        return Stream(least.source_room + for_source, least.proof_room + spare - for_source, least.held)
+        return replace(self.least_stream, proof_room=self.least_stream.proof_room + max_disk - self.smallest)
 
     def batches(self, max_disk: int | None) -> list[tuple[Artifact, ...]]:
         """Few batches, as each reads the source again: the largest quant goes to the first that has room."""
@@ -181,9 +186,9 @@ def _least_stream(plan: Plan, downloads: Sequence[int]) -> Stream | None:
         len(encode_header(header)) + DISK_BLOCK for files in plan.files.values() for header in files.values()
     )
     # Threads that work side by side may read two source files.
-    return Stream(
-        sum(sorted(downloads)[-2:]), max(min(parts), *plan.file_sizes().values()), headers + projector
-    )
+    towers = 4 * projector  # The projector's proof copies their tensors, which may be F32 where it is Q8_0.
+    shard = max(plan.file_sizes().values())
+    return Stream(sum(sorted(downloads)[-2:]), max(min(parts), shard, towers), shard, headers + projector)
 
 
 def can_stream(source: Source, artifacts: Iterable[Artifact]) -> bool:

@@ -17,7 +17,7 @@ from .prove import (
     prove_vocabulary,
 )
 from .reserve import reserve
-from .stream import stream_files, weights_in_turns
+from .stream import proving_within, stream_files
 from .write import write_batch
 
 
@@ -36,22 +36,21 @@ def _run(source: Source, gated: bool, to: str | None) -> Committed:
             return commit(work, None)
         with failure_reported(source.out), open_plan(source, work.artifacts, work.scratch) as plan:
             batches, stream = reserve(plan, work)
-            with weights_in_turns(plan, work.scratch, stream) as plan:
+            with proving_within(plan, work, stream) as plan:
                 report = prove_vocabulary(plan, work)
                 model = load_model(plan)
                 report = make_projector(plan, work, model, report)
                 report = prove_mapping(plan, work, model, report)
                 matrix = calibrate(plan, work, model)
                 plan = fit(plan, work, model, matrix)
-                staged = stage(work, matrix.files if matrix else {})
-                for artifacts in batches:
-                    if stream and model:
-                        sent, report = stream_files(plan, work, model, matrix, report)
-                        staged += sent
-                    else:
-                        batch = write_batch(plan, work, model, matrix, artifacts)
-                        report = prove_files(plan, work, model, batch, report)
-                        staged += stage(work, batch.files)
+            staged = stage(work, matrix.files if matrix else {})
+            if stream and model:
+                sent, report = stream_files(plan, work, model, matrix, report, stream)
+                staged += sent
+            for artifacts in () if stream else batches:
+                batch = write_batch(plan, work, model, matrix, artifacts)
+                report = prove_files(plan, work, model, batch, report)
+                staged += stage(work, batch.files)
             prove_required(work, report)
         try:
             committed = commit(work, make_manifest(work, plan, model, staged, report))

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 
 from ...convert.quantize.write import Written
 from ...core import events
@@ -17,8 +16,8 @@ from ...formats.mapped import MappedModel
 from ...formats.output import Output, write_hollow
 from ...formats.report import Check, Record, Report
 from ...hub.destination import changed_after_gate
-from ...validate.quants.streamed import NOTE, read_back_of_all, read_back_shard
-from ..release.artifact import Artifact
+from ...validate.quants.streamed import NOTE, PROJECTOR_NOTE, read_back_of_all, read_back_shard
+from ..release.artifact import PROJECTOR, Artifact
 from ..release.inputs import file_inputs, verdict_inputs
 from ..release.reuse import derivations
 from .calibrate import UNFINISHED, StoredMatrix
@@ -40,24 +39,31 @@ class SentShard(Record):
 
 
 @contextmanager
-def weights_in_turns(plan: Plan, scratch: Path, stream: Stream | None) -> Iterator[Plan]:
-    """The plan to go on with. With a `stream`, the source's weight files come and go as they are read."""
+def proving_within(plan: Plan, work: Work, stream: Stream | None) -> Iterator[Plan]:
+    """The plan to go on with. With a `stream`, the proofs get their share of the disk."""
     if not stream:
         yield plan
         return
     events.warn("The disk holds no whole model, so each shard is made and sent alone, and no quant is run.")
+    notes = (*plan.notes, NOTE, *([PROJECTOR_NOTE] if PROJECTOR in plan.files else []))
+    with _weights_in_turns(plan, work, stream.source_room):
+        yield replace(plan, subject=replace(plan.subject, proof_disk=stream.proof_room), notes=notes)
+
+
+@contextmanager
+def _weights_in_turns(plan: Plan, work: Work, room: int) -> Iterator[None]:
+    """The source's weight files come and go as they are read."""
     wanted = missing_weights(plan)
     with ExitStack() as stack:
-        folder = stack.enter_context(scratch_folder(scratch))
+        folder = stack.enter_context(scratch_folder(work.scratch))
         for repository in {id(files): files for files, _ in wanted}.values():
             names = [name for files, name in wanted if files is repository]
-            stack.enter_context(repository.streaming(names, folder, stream.source_room))
-        subject = replace(plan.subject, proof_disk=stream.proof_room)
-        yield replace(plan, subject=subject, notes=(*plan.notes, NOTE))
+            stack.enter_context(repository.streaming(names, folder, room))
+        yield
 
 
 def stream_files(
-    plan: Plan, work: Work, model: MappedModel, matrix: StoredMatrix | None, report: Report
+    plan: Plan, work: Work, model: MappedModel, matrix: StoredMatrix | None, report: Report, stream: Stream
 ) -> tuple[tuple[FileEntry, ...], Report]:
     """What was staged, and the report. All that the headers can show is checked before the first upload."""
     quants = find_quants(plan, work, model, matrix, list(plan.files))
@@ -74,10 +80,11 @@ def stream_files(
     staged = list(stage(work, extras.files))
 
     shards: dict[str, SentShard] = {}
-    for artifact, name in _in_source_order(model, quants):
-        quant = quants[artifact]
-        shards[name] = _send(plan, work, model, matrix, artifact, quant, name, report)
-        staged.append(quant_entry(plan, artifact, quant, name, shards[name].sha256))
+    with _weights_in_turns(plan, work, stream.source_room_after_proof):
+        for artifact, name in _in_source_order(model, quants):
+            quant = quants[artifact]
+            shards[name] = _send(plan, work, model, matrix, artifact, quant, name, report)
+            staged.append(quant_entry(plan, artifact, quant, name, shards[name].sha256))
 
     notes = (*report.notes, *(note for shard in shards.values() for note in shard.notes))
     report = report.model_copy(update={"notes": tuple(dict.fromkeys(notes))})

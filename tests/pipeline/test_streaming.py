@@ -10,7 +10,9 @@ import pytest
 
 from ggufpress.convert.quantize import sink
 from support.press import UNPROVED, run, run_json, start, statuses
+from support.seeing_models import ROWS, add_processor, seeing_model
 from support.tiny_models import add_tokenizer, tiny_model
+from tests.support.tiny_models import family_settings, randomized
 
 SOURCE, REPO = "lab/deep", "me/deep"
 ARGUMENTS = (
@@ -115,6 +117,21 @@ def test_a_killed_run_goes_on_without_sending_a_shard_twice(hub, size, transport
     }
     assert listed == {name: hub.repos[REPO].files[name] for name in shards_on(hub)}
     assert len(hub.requests(UPLOADS)) == len(listed)
+
+
+def test_a_projector_is_proved_within_the_smallest_disk(hub, tmp_path, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = family_settings("qwen3_vl_text", 256) | {"model_type": "qwen3_vl_text", "num_hidden_layers": 12}
+    model = seeing_model("qwen3_vl", text | {"vocab_size": ROWS, "eos_token_id": 2}, out_hidden_size=256)
+    randomized(model, "qwen3_vl").save_pretrained(
+        folder := tmp_path_factory.mktemp("seeing"), max_shard_size="2MB"
+    )
+    hub.put(SOURCE, add_processor(folder, "qwen3_vl"))
+    forecast = run_json("check", *ARGUMENTS[:7])
+    with disk_used(tmp_path) as used:
+        report = run_json("publish", *ARGUMENTS, "--max-disk", forecast["smallest_disk"])["report"]
+    assert max(used) <= forecast["smallest_disk"] < forecast["download"] / 2
+    assert statuses(report)["projector_outputs"] == statuses(report)["projector_loads"] == "passed"
 
 
 def test_shards_that_the_hub_has_dropped_are_sent_again(hub, size, bare_machine):

@@ -34,6 +34,8 @@ def prediction_outputs(subject: Subject) -> list[Check]:
     assert model
     if model.packing or model.adapted or memory_needed(files) > subject.memory:
         return [not_run(NAME, "The source is packed, an adapter, or too large for the memory allowed.")]
+    if subject.proof_disk:
+        return [not_run(NAME, "The disk does not hold the whole source.")]
     given = Input(tuple(subject.encode(builtin_prose())[:TOKENS]))
     with scratch_folder(subject.scratch) as folder, step("Proving the prediction layer"):
         stage(files, folder / "source", hollow=False)

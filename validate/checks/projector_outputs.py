@@ -1,10 +1,8 @@
 """libmtmd against transformers: the weights on an image that neither side resizes, then the rest apart."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,15 +14,15 @@ from ...convert.script.staging import write_settings
 from ...core.child import ChildFailed
 from ...core.errors import SourceError
 from ...core.events import step
-from ...core.files import scratch_folder, write_file
-from ...formats.header import Header, Metadata, encode_header
-from ...formats.mapped import MappedModel
-from ...formats.output import Output
+from ...core.files import scratch_folder
+from ...formats.header import Header
+from ...formats.output import Output, write_hollow
 from ...formats.report import Check, Example, Limit, not_run
 from ...runtime.choice import using
 from ...runtime.library import runtime_child
 from ...runtime.vision import Multimodal, Seen, find_multimodal, see
 from ..definition import CheckDefinition
+from ..mapping.excerpt import write_towers
 from ..mapping.reference import read_checkpoint, reference_child
 from ..mapping.reference_vision import Expected, expected
 from ..metrics import cosines
@@ -150,15 +148,20 @@ def _verdict(native: Trial, others: Sequence[Trial], bound: float, names: tuple[
 def _trials(subject: Subject, multimodal: Multimodal, projector: Output) -> Iterator[Callable[[Size], Trial]]:
     files, model = subject.files, subject.model
     assert model
-    source = read_checkpoint(model.kind, files, model.weight_files)
+    source = read_checkpoint(model.kind, files, () if subject.proof_disk else model.weight_files)
     with (
         scratch_folder(subject.scratch) as folder,
         reference_child() as reference,
         using(multimodal.runtime),
         runtime_child() as runtime,
     ):
+        if subject.proof_disk:
+            source = replace(source, paths=(write_towers(model, files, folder / "towers.safetensors"),))
         write_settings(files, folder / "settings")
-        _write_hollow(model, subject.metadata, folder / "text.gguf")
+        # libmtmd needs the text model's vocabulary and width, and none of its weights.
+        write_hollow(
+            folder / "text.gguf", Header(subject.metadata, plan_types(model, [Mix("Q8_0", "Q8_0")])["Q8_0"])
+        )
 
         def attempt(size: Size) -> Trial:
             image = picture(*size)
@@ -179,13 +182,6 @@ def _trials(subject: Subject, multimodal: Multimodal, projector: Output) -> Iter
             return Trial(size, wanted, seen, cosine)
 
         yield attempt
-
-
-def _write_hollow(model: MappedModel, metadata: Metadata, path: Path) -> None:
-    """libmtmd needs the text model's vocabulary and width. Its tensors are a hole that takes no disk."""
-    header = Header(metadata, plan_types(model, [Mix("Q8_0", "Q8_0")])["Q8_0"])
-    write_file(path, start := encode_header(header))
-    os.truncate(path, len(start) + header.data_size)
 
 
 def picture(width: int, height: int) -> NDArray[np.uint8]:

@@ -19,7 +19,7 @@ from ...convert.checkpoint.containers import read_stored
 from ...convert.checkpoint.defaults import resolve_config
 from ...convert.checkpoint.select import config_files, embedding_rows
 from ...convert.checkpoint.stored import Stored
-from ...convert.checkpoint.weights import NOT_TEXT, plain_name
+from ...convert.checkpoint.weights import NOT_TEXT, OTHER_SENSES, plain_name
 from ...convert.lora import write_lora
 from ...convert.mapping.families import text_config
 from ...core.documents import read_json
@@ -63,11 +63,25 @@ def write_excerpt(model: MappedModel, files: SourceFiles, part: Part, folder: Pa
         for tensor in read_stored(files, model.weight_files)
         if (cut := _cut(tensor, model, part))
     ]
-    with writing(folder), (folder / "model.safetensors").open("wb") as file:
+    _write_tensors(files, kept, folder / "model.safetensors")
+    return OverlaidFiles(files.label, places_in(FolderFiles(folder)))
+
+
+def write_towers(model: MappedModel, files: SourceFiles, path: Path) -> Path:
+    """The source's tensors that are not the text model's, as they are."""
+    stored = read_stored(files, model.weight_files)
+    _write_tensors(
+        files, [(each, each) for each in stored if re.fullmatch(OTHER_SENSES, plain_name(each.name))], path
+    )
+    return path
+
+
+def _write_tensors(files: SourceFiles, kept: Sequence[tuple[Stored, Stored]], path: Path) -> None:
+    """Each tensor comes with the name and the shape that it is cut to."""
+    with writing(path.parent), path.open("wb") as file:
         file.write(_safetensors_header([cut for _, cut in kept]))
         for tensor, cut in kept:
             file.writelines(_leading_bytes(files, tensor, cut.shape))
-    return OverlaidFiles(files.label, places_in(FolderFiles(folder)))
 
 
 def bound_to(model: MappedModel, excerpt: MappedModel, part: Part) -> MappedModel:

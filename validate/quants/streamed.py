@@ -17,9 +17,9 @@ NOTE = (
     "Each shard was "
     "read back against the source, the headers were checked, "
     "and the mapping was proved on a part of the model. "
-    "No quant was run, and a projector was loaded beside the headers alone. "
-    "`ggufpress validate` can run them on a larger disk."
+    "No quant was run."
 )
+PROJECTOR_NOTE = "The projector was loaded beside the headers of the text model, without its weights."
 
 
 def checks_not_run(subject: Subject) -> list[Check]:
