@@ -27,7 +27,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: help install install-reference install-publishing test lint fuzz bench bench-quality conformance coverage configs mutants watch republish $(RECIPES) $(RECIPES:%=publish-%)
+.PHONY: help install install-reference install-publishing test test-long lint fuzz bench bench-quality conformance coverage configs mutants watch republish $(RECIPES) $(RECIPES:%=publish-%)
 .DELETE_ON_ERROR:
 
 help:
@@ -36,6 +36,7 @@ help:
 	@echo 'make watch, make republish       list what is stale; publish it'
 	@echo 'make install, install-reference  only set up $(VENV), without torch or with it'
 	@echo 'make test, make lint             run the tests; run ruff, mypy and the layer check'
+	@echo 'make test-long                   run the few tests that take a minute or so each'
 	@echo 'make bench                       measure against the tools of llama.cpp'
 	@echo 'make bench-quality               measure KL against that of llama-quantize'
 	@echo 'make conformance TOKENIZERS=DIR  gate each tokenizer in a folder'
@@ -68,8 +69,8 @@ republish: $(JUDGE) $(VENV)/.reference $(ENGINE)
 	$(BIN)/ggufpress republish $(ARGS)
 
 # Projectors are held to the pin's own libmtmd, which is built with its server.
-test: $(VENV)/.pin $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test .cache/llama.cpp $(ENGINE)
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+test test-long: $(VENV)/.pin $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test .cache/llama.cpp $(ENGINE)
+	$(BIN)/pytest -n 2 --dist loadfile -m '$(if $(filter test,$@),not )long' $(ARGS)
 
 # Timed without torch, as `make RECIPE` runs: its mere presence slows the import of transformers.
 bench: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp

@@ -111,6 +111,7 @@ def test_an_interrupted_run_goes_on_from_its_last_tensor_to_the_same_bytes(recip
     assert Path("resumed/small-Q4_0.gguf").read_bytes() == Path("whole/small-Q4_0.gguf").read_bytes()
 
 
+@pytest.mark.long
 def test_experts_that_see_few_tokens_get_ggmls_rounding(tmp_path):
     source = tiny_checkpoint(tmp_path / "source", "qwen3_moe")
     (tmp_path / "text.txt").write_text("The ferry leaves at nine, and the last one is back before dark. " * 6)

@@ -136,6 +136,7 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize("save", ["adapter", "outputs", "merged"])
+@pytest.mark.long
 def test_each_save_of_a_real_run_gives_the_trained_answer(save, trained, tmp_path):
     folder, prompt = trained
     options = (

@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import pytest
+
 from support.packed_models import tiny_kimi_k25
 from support.press import contents, run, run_json, statuses
 from support.small_source import TEMPLATE
@@ -12,6 +14,7 @@ from support.vocabs import CLASSES
 RANKS, SPECIAL_IDS, SURPLUS = 512, 258, 2
 
 
+@pytest.mark.long
 def test_it_is_trusted_by_hash_gated_split_and_published(tmp_path):
     source = tiny_kimi_k25(tmp_path / "kimi", vocab_size=RANKS + SPECIAL_IDS - SURPLUS)
     (source / "tokenizer.json").unlink()

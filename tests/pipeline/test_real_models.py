@@ -54,6 +54,7 @@ def test_validate_exits_1_on_a_planted_fault(smollm2, tmp_path, bare_machine, ke
     assert statuses(report)[check] == "failed"
 
 
+@pytest.mark.long
 def test_gpt2_in_f32_is_transformers_own(tmp_path):
     report = run_json("build", "gpt2", "--quant", "Q8_0", "--split-size", "60M", "--out", tmp_path)
     assert figures(report, "source_outputs")["kl"] < 1e-4
@@ -65,6 +66,7 @@ def test_gpt2_in_f32_is_transformers_own(tmp_path):
     assert text.startswith(" five")
 
 
+@pytest.mark.long
 def test_minilm_embeds_as_transformers_does_and_validate_agrees(tmp_path):
     report = run_json("build", "all-minilm-l6-v2", "--out", tmp_path)
     assert figures(report, "source_outputs")["cosine"] > 0.999

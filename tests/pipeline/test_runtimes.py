@@ -35,6 +35,7 @@ def pin_with(folder, edit=lambda header: header, renamed=()):
     return folder
 
 
+@pytest.mark.long
 def test_smollm2_has_the_pins_bytes_and_figures_on_a_build_with_blas(other, tmp_path):
     both = pipeline.build(SMOLLM2, quants=["Q8_0"], runtime=[other, "pin"], out=tmp_path / "both")
     run("convert", SMOLLM2, "--quant", "Q8_0", "--out", tmp_path / "pin")

@@ -53,7 +53,7 @@ class Maintainer:
             n[6:-5] for n in {*before, *after} if n.endswith(".gguf") and before.get(n) != after.get(n)
         }
         assert not self.why()
-        return self.quantized, changed, "Proving the vocabulary" in self.said
+        return self.quantized, changed, "Proving chats" in self.said
 
 
 @pytest.fixture(scope="module")

@@ -139,6 +139,7 @@ def test_without_torch_it_does_not_run(tmp_path, bare_machine):
 
 
 @pytest.mark.parametrize("window", [1200, 8192])
+@pytest.mark.long
 def test_the_lengths_come_from_the_source_and_far_positions_are_reached(window, tmp_path):
     folder = tiny_checkpoint(
         tmp_path / "source", "gemma2", sliding_window=window, max_position_embeddings=32768

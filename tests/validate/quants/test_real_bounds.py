@@ -63,6 +63,7 @@ def test_a_releases_only_quant_fails_if_it_is_ruined_unless_the_recipe_allows(
     assert statuses(run_json("build", recipe, *out))["quality"] == "passed"
 
 
+@pytest.mark.long
 def test_the_figures_are_those_of_llama_perplexity(built, tmp_path):
     command, text, logits = program("llama-perplexity"), tmp_path / "text.txt", tmp_path / "logits"
     text.write_text(builtin_text("essays.txt"))
