@@ -11,11 +11,7 @@ MODEL_TYPES = ("gemma3",)
 
 def map_tower(tower: Tower) -> None:
     m, config = tower.m, tower.config
-    width, inner, depth = (
-        config.size("hidden_size"),
-        config.size("intermediate_size"),
-        config.size("num_hidden_layers"),
-    )
+    width, inner, depth = map(config.size, ("hidden_size", "intermediate_size", "num_hidden_layers"))
     size, patch = config.size("image_size"), tower.patch
     tower.begin(
         "gemma3",

@@ -17,11 +17,7 @@ ROW_END = "[IMG_BREAK]"
 
 def map_tower(tower: Tower) -> None:
     m, config, text_width = tower.m, tower.config, tower.text_width
-    width, inner, depth = (
-        config.size("hidden_size"),
-        config.size("intermediate_size"),
-        config.size("num_hidden_layers"),
-    )
+    width, inner, depth = map(config.size, ("hidden_size", "intermediate_size", "num_hidden_layers"))
     heads, merge = config.size("num_attention_heads"), m.config.size("spatial_merge_size")
     m.config.require("vision_feature_layer", -1)
     tower.begin(

@@ -12,9 +12,9 @@ from ...validate.mapping.plan import ProofPlan, plan_proof
 from ..options import PathLike, PublishOptions, parse_options
 from ..release.artifact import wanted_artifacts
 from ..source import Source, resolve
+from ..stages.disk import plan_disk
 from ..stages.plan import open_plan
 from ..stages.projector import ProjectorLeftOut
-from ..stages.reserve import plan_disk
 
 # What converting takes, whatever the model's size.
 CONVERSION_MEMORY = 600 << 20

@@ -19,8 +19,8 @@ from ..release.destinations import hub_repo
 from ..release.staleness import assess_publication
 from ..release.stored import Release
 from ..source import Source
+from ..stages.disk import can_stream
 from ..stages.plan import open_plan
-from ..stages.reserve import can_stream
 from ..tasks import find_models, run_task, sort_tasks
 
 

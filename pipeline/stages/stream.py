@@ -22,10 +22,10 @@ from ..release.inputs import file_inputs, verdict_inputs
 from ..release.reuse import derivations
 from .calibrate import UNFINISHED, StoredMatrix
 from .commit import stage
+from .disk import Stream, missing_weights
 from .find_work import Work
 from .plan import Plan
 from .prove import add_checks, prove_files
-from .reserve import Stream, missing_weights
 from .write import Quant, find_quants, quant_entry, write_batch, write_quants
 
 # In the build folder, the shards that have been sent but not yet committed.
