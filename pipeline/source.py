@@ -213,6 +213,7 @@ class Source:
                 scratch,
                 self.memory,
                 self.quality_tokens,
+                self.options.kernels,
                 other_runtimes=self.runtimes[1:],
                 runtime_notes=(
                     *self.notes,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
+from ..convert.quantize.write import Kernels
 from ..core.child import ChildFailed
 from ..core.source import SourceFiles
 from ..core.tokenizer import Tokenizer
@@ -44,6 +45,7 @@ class Subject:
     scratch: Path
     memory: int
     quality_tokens: int = QUALITY_TOKENS
+    kernels: Kernels = "numba"
     # These judge after the runtime in use.
     other_runtimes: Sequence[Runtime] = ()
     runtime_notes: tuple[str, ...] = ()

@@ -11,13 +11,14 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...convert.quantize.encode import LARGEST_QUANTIZED
 from ...formats.quants import UNQUANTIZED
 from ...formats.tensor_types import block_weights
 from ...runtime import ggml
 from ...runtime.ggml import Floats
-from .rounding import SourceOrder
+from .rounding import SourceOrder, keeps_order
 
 # What ggml's quantizers lose of normally distributed weights.
 TYPICAL_ERROR = {
@@ -79,7 +80,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class _Fit:
-    """For each row, its relative error and two estimates of the factor on it.
+    """For each row, its relative error, two estimates of the factor on it, and the sum of its residual.
 
     Rounding to the nearest level gives an `along` of 1, and a scale by least squares an `across` of 1. So a
     right row has 1 between the two.
@@ -88,12 +89,17 @@ class _Fit:
     error: Any
     along: Any
     across: Any
+    total: Any
 
     @classmethod
     def of(cls, weights: Floats, residual: Floats, energies: Floats) -> Self:
-        error = np.vecdot(residual, residual) / energies
-        along = 1 + np.vecdot(residual, weights) / energies
-        return cls(error, along, (2 * along - 1 + error) / np.maximum(along, TINY))
+        squares, products = np.vecdot(residual, residual), np.vecdot(residual, weights)
+        return cls.of_sums(squares, products, residual.sum(axis=1), energies)
+
+    @classmethod
+    def of_sums(cls, squares: Floats, products: Floats, total: Floats, energies: Floats) -> Self:
+        error, along = squares / energies, 1 + products / energies
+        return cls(error, along, (2 * along - 1 + error) / np.maximum(along, TINY), total)
 
     @classmethod
     def of_blocks(cls, weights: Floats, residual: Floats) -> Self:
@@ -101,17 +107,18 @@ class _Fit:
         return cls.of(blocks, residual.reshape(blocks.shape), np.maximum(np.vecdot(blocks, blocks), TINY))
 
     def median(self) -> Self:
-        return type(self)(np.median(self.error), np.median(self.along), np.median(self.across))
+        return type(self)(*np.median([self.error, self.along, self.across, self.total], axis=1))
 
     def is_scaled(self, tolerance: float) -> Any:
         return (self.along > 1 + tolerance) | (self.across < 1 - tolerance)
 
 
 class SourceRows:
-    """One chunk of mapped rows."""
+    """One chunk of mapped rows. `compiled` gives the same verdicts sooner, once numba has been imported."""
 
-    def __init__(self, rows: Floats) -> None:
+    def __init__(self, rows: Floats, *, compiled: bool = False) -> None:
         self.rows = rows
+        self.compiled = compiled
         self.order = SourceOrder(rows)
 
     @cached_property
@@ -131,8 +138,8 @@ class SourceRows:
     @np.errstate(all="ignore")
     def compare(self, tensor_type: str, stored: Floats, with_imatrix: bool) -> Difference:
         """`stored` is overwritten."""
-        unrounded = self.order.broken_rows(tensor_type, stored)
-        residual = np.subtract(stored, self.rows.reshape(-1), out=stored).reshape(self.rows.shape)
+        fit, unrounded = self._subtract(tensor_type, stored)
+        residual = stored.reshape(self.rows.shape)
         errors = _segment_energies(stored)
         error, energy = float(errors.sum(dtype=np.float64)), float(self.energies.sum(dtype=np.float64))
         if not np.isfinite(error) and not np.isfinite(stored).all():
@@ -142,7 +149,6 @@ class SourceRows:
             return Difference(error, energy, Fault("hold zeros in place of weights"))
         if tensor_type in UNQUANTIZED:
             return Difference(error, energy, self._too_far(tensor_type, excess, with_imatrix=False))
-        fit = _Fit.of(self.rows, residual, self.row_energies)
         fault = (
             self._foreign_row(tensor_type, residual, fit)
             or self._scaled_or_shifted(tensor_type, residual, fit, with_imatrix)
@@ -151,6 +157,17 @@ class SourceRows:
         )
         worst = {int(row): float(fit.error[row]) for row in np.argsort(-fit.error)[:WORST_ROWS]}
         return Difference(error, energy, fault, tuple(unrounded.tolist()), worst)
+
+    def _subtract(self, tensor_type: str, stored: Floats) -> tuple[_Fit, NDArray[np.intp]]:
+        """Turns `stored` into the residual. Returns its fit, and the rows that no rounding gives."""
+        if self.compiled and keeps_order(tensor_type):
+            from .one_pass import subtract
+
+            squares, products, total, unrounded = subtract(self.rows, stored)
+            return _Fit.of_sums(squares, products, total, self.row_energies), unrounded
+        unrounded = self.order.broken_rows(tensor_type, stored)
+        residual = np.subtract(stored, self.rows.reshape(-1), out=stored).reshape(self.rows.shape)
+        return _Fit.of(self.rows, residual, self.row_energies), unrounded
 
     def _too_far(self, tensor_type: str, excess: Floats, with_imatrix: bool) -> Fault | None:
         certain = tensor_type in UNQUANTIZED
@@ -191,7 +208,7 @@ class SourceRows:
         if fit.median().is_scaled(margin * noise * (TENSOR_SCALE_MARGIN + 4 / math.sqrt(residual.size))):
             return "scaled"
         error = float(np.vecdot(fit.error, self.row_energies))
-        offset = residual.size * float(residual.mean()) ** 2
+        offset = float(fit.total.sum(dtype=np.float64)) ** 2 / residual.size
         return "shifted" if offset > margin * (OFFSET_SHARE + 30 / residual.size) * error else None
 
     def _importance_can_bias(self, tensor_type: str) -> bool:

@@ -25,6 +25,10 @@ RELATIVE_TIE, SMALLEST_SIGNED = 1e-5, 2.0**-23
 CACHED_WEIGHTS = 1 << 15
 
 
+def keeps_order(tensor_type: str) -> bool:
+    return tensor_type not in (*KEEP_NOTHING, *FLIPPED_SIGNS) and block_weights(tensor_type) > 1
+
+
 class SourceOrder:
     def __init__(self, rows: Floats) -> None:
         self.rows = rows
@@ -47,10 +51,10 @@ class SourceOrder:
 
     def broken_rows(self, tensor_type: str, stored: Floats) -> NDArray[np.intp]:
         """The rows of `stored` that no rounding of the source's gives."""
-        if tensor_type in KEEP_NOTHING or block_weights(tensor_type) == 1:
-            return np.empty(0, np.intp)
         if tensor_type in FLIPPED_SIGNS:
             return self._with_other_signs(stored, FLIPPED_SIGNS[tensor_type])
+        if not keeps_order(tensor_type):
+            return np.empty(0, np.intp)
         (rises, falls), found = self._steps, [np.empty(0, np.intp)]
         for start in range(0, stored.size, CACHED_WEIGHTS):
             some = stored[start : start + CACHED_WEIGHTS]

@@ -50,7 +50,8 @@ def compared_tensors(subject: Subject) -> dict[Output, Check]:
     readable = [output for output in subject.outputs if not output.damage]
     if not model or not readable:
         return {}
-    checks = compare_tensors(model, readable, subject.threads, partial(_observe, subject, model))
+    observe = partial(_observe, subject, model)
+    checks = compare_tensors(model, readable, observe, threads=subject.threads, kernels=subject.kernels)
     return dict(zip(readable, checks, strict=True))
 
 

@@ -37,7 +37,14 @@ def checks_not_run(subject: Subject) -> list[Check]:
 def read_back_shard(subject: Subject, output: Output, shard: Path) -> Check:
     """Of the output's other files, only the headers need be there."""
     assert subject.model
-    [check] = compare_tensors(subject.model, [output], subject.threads, lambda *_: NEVER_WHOLE, shard)
+    [check] = compare_tensors(
+        subject.model,
+        [output],
+        lambda *_: NEVER_WHOLE,
+        threads=subject.threads,
+        kernels=subject.kernels,
+        shard=shard,
+    )
     return check
 
 

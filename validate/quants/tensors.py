@@ -13,6 +13,7 @@ import numpy as np
 
 from ...convert.quantize.coverage import some_names
 from ...convert.quantize.pool import run_in_order
+from ...convert.quantize.write import Kernels, uses_kernels
 from ...core.events import step
 from ...formats.mapped import MappedModel, MappedTensor
 from ...formats.output import Output, StoredTensor
@@ -102,7 +103,13 @@ class _Buffers(threading.local):
 
 
 def compare_tensors(
-    model: MappedModel, outputs: Sequence[Output], threads: int, observe: Observer, shard: Path | None = None
+    model: MappedModel,
+    outputs: Sequence[Output],
+    observe: Observer,
+    *,
+    threads: int,
+    kernels: Kernels,
+    shard: Path | None = None,
 ) -> list[Check]:
     """One check for each output. The source is read once for all of them, unless a tensor is in doubt.
 
@@ -116,9 +123,9 @@ def compare_tensors(
     copies = defaultdict(list)
     for copy in chain.from_iterable(by_output):
         copies[copy.mapped.name].append(copy)
-    buffers = _Buffers()
+    compare = partial(_compare, buffers=_Buffers(), compiled=uses_kernels(model, kernels))
     spans = [(tensor, span) for tensor in model.tensors if copies[tensor.name] for span in tensor.chunks()]
-    tasks = (partial(_compare, tensor, span, copies[tensor.name], buffers) for tensor, span in spans)
+    tasks = (partial(compare, tensor, span, copies[tensor.name]) for tensor, span in spans)
     with step("Reading tensors back", len(spans)) as advance:
         for (tensor, span), found in zip(spans, run_in_order(tasks, threads), strict=True):
             for copy, difference in zip(copies[tensor.name], found, strict=True):
@@ -184,10 +191,10 @@ def _pair(mapped: Mapping[str, MappedTensor], tally: _Tally) -> list[_Copy]:
 
 
 def _compare(
-    tensor: MappedTensor, span: tuple[int, int], copies: Sequence[_Copy], buffers: _Buffers
+    tensor: MappedTensor, span: tuple[int, int], copies: Sequence[_Copy], buffers: _Buffers, compiled: bool
 ) -> list[Difference]:
     rows = tensor.read(*span)
-    source = SourceRows(ggml.widen(rows, buffers.get("mapped", rows.size)))
+    source = SourceRows(ggml.widen(rows, buffers.get("mapped", rows.size)), compiled=compiled)
 
     def difference(tensor_type: str, with_imatrix: bool, data: bytes) -> Difference:
         values = ggml.dequantize(tensor_type, np.frombuffer(data, np.uint8), buffers.get("stored", rows.size))

@@ -63,6 +63,36 @@ def test_each_types_bound_admits_ggmls_bytes_and_refuses_others(tensor_type):
         assert SourceRows(normal).compare(tensor_type, np.roll(right, SHAPE[1]), with_imatrix).fault.certain
 
 
+def damaged_copies(right, random):
+    """Each kind of fault that a verdict tells apart, in weights of `SHAPE`."""
+    rows = right.reshape(SHAPE)
+    yield from (rows, rows * 1.05, rows + 0.1 * rows.std(), np.roll(rows, 1, axis=0))
+    for value in (0, np.nan, np.inf, 9):
+        copy = rows.copy()
+        copy[7, 256:] = value
+        yield copy
+    # Neighbours at the ends of a group and of a row, across two groups, and anywhere.
+    for column in (0, 14, 15, SHAPE[1] - 2, *random.integers(SHAPE[1] - 1, size=4)):
+        copy = rows.copy()
+        copy[:, [column, column + 1]] = copy[:, [column + 1, column]]
+        yield copy
+
+
+@pytest.mark.parametrize("tensor_type", ["Q8_0", "Q6_K", "Q4_K", "Q4_0", "IQ4_XS", "Q2_K"])
+def test_the_compiled_pass_gives_numpys_verdicts(tensor_type):
+    random, verdicts = np.random.default_rng(0), set()
+    for rows in (random.normal(size=SHAPE).astype(np.float32), *hard_weights(random)):
+        for stored in damaged_copies(round_trip(tensor_type, rows), random):
+            plain, compiled = (
+                SourceRows(rows, compiled=each).compare(tensor_type, stored.flatten(), with_imatrix=False)
+                for each in (False, True)
+            )
+            assert (compiled.fault, compiled.unrounded) == (plain.fault, plain.unrounded)
+            assert list(compiled.worst.values()) == pytest.approx(list(plain.worst.values()), rel=1e-4)
+            verdicts.add((bool(plain.fault), bool(plain.unrounded)))
+    assert len(verdicts) >= 3
+
+
 @pytest.mark.parametrize(("claimed", "actual"), [("Q8_0", "Q6_K"), ("Q6_K", "Q5_K"), ("Q5_K", "Q4_K")])
 def test_weights_that_passed_through_a_smaller_type_are_refused(claimed, actual):
     rows = np.random.default_rng(0).normal(size=SHAPE).astype(np.float32)
