@@ -75,7 +75,7 @@ test test-long: $(VENV)/.pin $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test .
 # Timed without torch, as `make RECIPE` runs: its mere presence slows the import of transformers.
 bench: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	$(MAKE) install VENV=.cache/bench-venv
-	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/kernel_speed.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/ladder.py .cache/bench-venv/bin/ggufpress
 	$(BIN)/python benchmarks/convert.py .cache/llama.cpp .cache/bench-venv/bin/ggufpress $(ARGS)
 	$(BIN)/python benchmarks/count.py
