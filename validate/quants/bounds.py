@@ -52,6 +52,8 @@ IMPORTANCE_TRIALS = 3
 F32_TOLERANCE = 1e-4
 F16_UNDERFLOW = 2.0**-24
 TINY = np.float32(1e-30)
+# In a row stored as zeros, the sums cancel only to this share of its energy, as their order varies by CPU.
+SUMMING_NOISE = 1e-4
 WORST_ROWS = 32
 
 
@@ -99,7 +101,9 @@ class _Fit:
     @classmethod
     def of_sums(cls, squares: Floats, products: Floats, total: Floats, energies: Floats) -> Self:
         error, along = squares / energies, 1 + products / energies
-        return cls(error, along, (2 * along - 1 + error) / np.maximum(along, TINY), total)
+        stored_energy = 2 * along - 1 + error
+        across = np.where(stored_energy < SUMMING_NOISE, 0, stored_energy / np.maximum(along, TINY))
+        return cls(error, along, across, total)
 
     @classmethod
     def of_blocks(cls, weights: Floats, residual: Floats) -> Self:

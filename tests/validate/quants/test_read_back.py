@@ -93,6 +93,16 @@ def test_the_compiled_pass_gives_numpys_verdicts(tensor_type):
     assert len(verdicts) >= 3
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_factor_is_found_among_rows_that_round_to_zeros(compiled):
+    for seed in range(20):
+        rows = np.random.default_rng(seed).normal(size=SHAPE).astype(np.float32)
+        rows[12:] *= 1e-10
+        stored = 1.05 * round_trip("Q4_K", rows)
+        found = SourceRows(rows, compiled=compiled).compare("Q4_K", stored, with_imatrix=False)
+        assert found.fault.text == "are scaled against the source's"
+
+
 @pytest.mark.parametrize(("claimed", "actual"), [("Q8_0", "Q6_K"), ("Q6_K", "Q5_K"), ("Q5_K", "Q4_K")])
 def test_weights_that_passed_through_a_smaller_type_are_refused(claimed, actual):
     rows = np.random.default_rng(0).normal(size=SHAPE).astype(np.float32)
