@@ -1,10 +1,13 @@
 """Fetching one of llama.cpp's own release archives, with that tag's headers and converter."""
 
+import gzip
+import json
 import os
 import platform
 import re
 import sys
 import tarfile
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,7 @@ import httpx2
 from ..core.digests import hash_file
 from ..core.errors import AccessError, UsageError
 from ..core.events import step
-from ..core.files import scratch_folder
+from ..core.files import scratch_folder, write_file
 from ..formats.runtime_names import TAG
 from .install import SOURCE_FOLDER, Runtime, added_folder, find_runtime
 
@@ -27,6 +30,9 @@ SYSTEMS = {"linux": "ubuntu", "darwin": "macos"}
 MACHINES = {"x86_64": "x64", "aarch64": "arm64"}
 WANTED_SOURCE = re.compile(r"(include|ggml/include|tools/mtmd|conversion|gguf-py)/.*|convert_\w+\.py|LICENSE")
 TIMEOUT_SECONDS = 120
+# Beside an added runtime: the SHA-256 of each archive that it was unpacked from.
+ARCHIVES = "archives.json"
+PIECE_BYTES = 1 << 20
 
 Release = Mapping[str, Any]
 
@@ -98,6 +104,8 @@ def _install(client: httpx2.Client, release: Release) -> None:
         source = download(client, release["tarball_url"], scratch / "source.tar.gz")
         unpack(source, scratch / "runtime" / SOURCE_FOLDER, WANTED_SOURCE.fullmatch)
         find_runtime(str(scratch / "runtime"))
+        hashes = {path.name: hash_file(path) for path in (archive, source)}
+        write_file(scratch / "runtime" / ARCHIVES, json.dumps(hashes, indent=1).encode())
         (scratch / "runtime").rename(target)
 
 
@@ -119,5 +127,18 @@ def unpack(archive: Path, folder: Path, is_wanted: Callable[[str], object]) -> N
             tarfile.data_filter(member.replace(name=name), destination) if name and is_wanted(name) else None
         )
 
-    with tarfile.open(archive) as files:
+    _require_whole(archive)
+    with tarfile.open(archive, "r:gz") as files:
         files.extractall(folder, filter=placed)
+
+
+def _require_whole(archive: Path) -> None:
+    """tarfile stops at the last member, and so never reaches the checksum at the end of the gzip stream."""
+    try:
+        with gzip.open(archive) as stream:
+            while stream.read(PIECE_BYTES):
+                pass
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise AccessError(
+            f"{archive.name} arrived damaged: {error}.", "Nothing was installed. Run the command again."
+        ) from None

@@ -1,5 +1,6 @@
 """`runtime add`, against a server on loopback that is laid out as llama.cpp's releases on GitHub are."""
 
+import gzip
 import hashlib
 import io
 import json
@@ -88,6 +89,25 @@ def test_an_added_release_builds_and_needs_no_network_again(github, source, bare
 def test_an_archive_with_another_digest_leaves_nothing(github):
     github["/programs"] += b"\0"
     assert "its release gives sha256:" in run("runtime", "add", "b8000", expect=4).stderr
+    assert not list(added_folder("").glob("*"))
+
+
+def test_the_hash_of_each_archive_is_recorded(github, archives):
+    run("runtime", "add", "b8000")
+    recorded = json.loads((added_folder("b8000") / "archives.json").read_text())
+    assert list(recorded.values()) == [hashlib.sha256(data).hexdigest() for data in archives]
+
+
+@pytest.mark.parametrize("damage", ["a flipped bit", "a flipped checksum", "a cut end"])
+def test_a_damaged_source_archive_leaves_nothing(github, damage):
+    # Stored without compression, a flipped bit still unpacks: only the checksum shows it.
+    data = bytearray(gzip.compress(gzip.decompress(github["/source"]), compresslevel=0))
+    if damage == "a cut end":
+        del data[-4:]
+    else:
+        data[data.index(b"import argparse") if damage == "a flipped bit" else -6] ^= 1
+    github["/source"] = bytes(data)
+    assert "source.tar.gz arrived damaged" in run("runtime", "add", "b8000", expect=4).stderr
     assert not list(added_folder("").glob("*"))
 
 
