@@ -70,6 +70,8 @@ QUANT = click.option(
 )
 ADOPT = flag("--adopt", "Replace files of the same name that no manifest of ggufpress lists.")
 PRUNE = flag("--prune", "Remove quants that are no longer asked for.")
+REMAKE = flag("--remake", "Make standing files again with this command's settings, in place of their own.")
+ALLOW_PUBLIC = flag("--allow-public", "Publish openly although the source is gated or private.")
 PULL_REQUEST = flag("--pr", "Open a pull request instead of committing.")
 MAX_DISK = click.option(
     "--max-disk", metavar="SIZE", help="Work in batches that fit this much disk, such as 80G."
@@ -165,6 +167,8 @@ BUILD_OPTIONS = (
     ),
     ADOPT,
     PRUNE,
+    REMAKE,
+    flag("--replace-source", "Replace a release that was made from another source."),
     *VALIDATE_OPTIONS,
 )
 

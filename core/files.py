@@ -39,6 +39,15 @@ def write_atomically(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+
+
+def free_disk(path: Path) -> int:
+    """The bytes that are free where `path` is, or would be."""
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
 @contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """A new folder, removed at the end. Those that killed runs left in `parent` are removed first."""

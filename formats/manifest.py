@@ -29,6 +29,18 @@ class Verdict(Record):
     lacked: tuple[str, ...] = ()
 
 
+class Settings(Record):
+    """How a file was made: the `values` of those recipe keys that were not at their defaults.
+
+    A file that a key names stands here as a hash. `options` has the keys that the command line set, each
+    with what the recipe itself said then. `recipe` is a hash of the recipe's name, if there was one.
+    """
+
+    values: Mapping[str, str] = {}
+    options: Mapping[str, str | None] = {}
+    recipe: str | None = None
+
+
 class FileEntry(Record):
     """`inputs` are hashes of what the file is made from, by name. Shards of one quant share them.
 
@@ -41,12 +53,17 @@ class FileEntry(Record):
     size: int
     sha256: str
     quant: str | None = None
+    settings: Settings | None = None
     inputs: Hashes = {}
     basis: str | None = None
     rounding: Rounding = "ggml"
     types: str | None = None
     weights: Mapping[str, int] = {}
     verdict: Verdict | None = None
+
+    @property
+    def uses_imatrix(self) -> bool:
+        return "calibration" in self.inputs
 
     @field_validator("name")
     @classmethod
@@ -57,16 +74,17 @@ class FileEntry(Record):
 
 
 class Origin(Record):
-    """`id` is a Hub id, with `commit`; or a folder's own name."""
+    """`id` is a Hub id, with `commit`. For a folder it is the model's name; `folder` hashes the path."""
 
     id: str
     commit: str | None = None
+    folder: str | None = None
 
 
 class Guide(Record):
     """What the card tells a downloader. The cache of a `context` of so many tokens takes `cache_bytes`.
 
-    `overrides` are sentences on what the publisher replaced. `calibration` says where that text is from.
+    `overrides` are sentences on what the publisher replaced. Only version 0.1 wrote `calibration`.
     """
 
     context: int = 0
@@ -77,7 +95,10 @@ class Guide(Record):
 
 
 class Manifest(Record):
-    """`derivations` has a short hash for each tensor. `card` is a hash of what the card says of the model."""
+    """`derivations` has a short hash for each tensor. `card` is a hash of what the card says of the model.
+
+    A release that is not `published` is a build folder's. Only version 0.1 wrote `projector_left_out`.
+    """
 
     format: Literal[1] = 1
     name: str
@@ -86,6 +107,7 @@ class Manifest(Record):
     tools: Mapping[str, str]
     stages: Mapping[str, int]
     card: str = ""
+    published: bool = False
     files: tuple[FileEntry, ...]
     derivations: Hashes = {}
     report: Report | None = None

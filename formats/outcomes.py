@@ -27,14 +27,29 @@ class Forecast(Record):
     report: Report
 
 
+class PlannedFile(Record):
+    """A file that a dry run would send. `size` is None where only the build can tell it."""
+
+    name: str
+    kind: str
+    size: int | None = None
+
+
 class Publication(Record):
-    """`url` is the commit, pull request or folder. It is None, with no `reasons`, if nothing was stale."""
+    """`url` is the commit, pull request or folder. It is None, with no `reasons`, if nothing was stale.
+
+    `readers` says who can read the destination. A dry run has no `url`: its `planned` files would be sent,
+    and its `removed` ones deleted.
+    """
 
     source: Origin
     destination: str
+    readers: str = ""
     url: str | None = None
     reasons: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+    planned: tuple[PlannedFile, ...] = ()
     report: Report | None = None
 
 

@@ -46,11 +46,19 @@ class Limit(Record):
     alternative: str = ""
 
 
+class Shortage(Record):
+    """A check did not run for lack of this `resource`, of which it needs so many bytes."""
+
+    resource: Literal["memory", "disk"]
+    size: int
+
+
 class Check(Record):
     """`summary` is a sentence for people; for `not_run` it gives the reason.
 
     `files` names the files that were judged; empty means all. `needs` names what a `not_run` check lacked,
-    where installing that would let it run. A failure is `repairable` if a new header would fix it.
+    where installing that would let it run, and `shortage` what a larger machine would give it.
+    A failure is `repairable` if a new header would fix it.
     `runtime` names the llama.cpp that judged, unless that is the report's own.
     """
 
@@ -64,6 +72,7 @@ class Check(Record):
     effect: Effect | None = None
     repairable: bool = False
     needs: Dependency | None = None
+    shortage: Shortage | None = None
     waiver: str | None = None
     runtime: str | None = None
 
@@ -111,5 +120,13 @@ class GateError(GgufpressError):
         self.report = report
 
 
-def not_run(name: str, reason: str, files: tuple[str, ...] = ()) -> Check:
-    return Check(name=name, status="not_run", summary=reason, files=files)
+def not_run(name: str, reason: str, files: tuple[str, ...] = (), shortage: Shortage | None = None) -> Check:
+    return Check(name=name, status="not_run", summary=reason, files=files, shortage=shortage)
+
+
+def of_memory(size: int) -> Shortage:
+    return Shortage(resource="memory", size=size)
+
+
+def of_disk(size: int) -> Shortage:
+    return Shortage(resource="disk", size=size)

@@ -1,6 +1,7 @@
 """What the front matter of a repository's README says about its model."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,8 @@ FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---[ \t]*(\r?\n|$)", re.D
 
 @dataclass(frozen=True)
 class SourceCard:
+    """Several licences are joined by commas, as in a GGUF header."""
+
     license: str | None = None
     license_name: str | None = None
     license_link: str | None = None
@@ -38,6 +41,16 @@ class SourceCard:
     relation: str = "quantized"
     tags: tuple[str, ...] = ()
     quantized_by: str | None = None
+
+    @property
+    def licences(self) -> list[str]:
+        return self.license.split(",") if self.license else []
+
+
+def joined_licences(licences: Iterable[str]) -> str | None:
+    """The Hub knows its licences in lower case alone."""
+    names = [name.strip().lower() for text in licences for name in text.split(",")]
+    return ",".join(dict.fromkeys(filter(None, names))) or None
 
 
 def read_source_card(files: SourceFiles) -> SourceCard:
@@ -51,8 +64,8 @@ def read_source_card(files: SourceFiles) -> SourceCard:
         return next(iter(texts(key)), None)
 
     return SourceCard(
-        license=text("license"),
-        license_name=text("license_name"),
+        license=joined_licences(texts("license")),
+        license_name=" and ".join(texts("license_name")) or None,
         license_link=text("license_link"),
         language=texts("language"),
         pipeline_tag=text("pipeline_tag"),

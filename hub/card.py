@@ -34,15 +34,19 @@ def render_card(
     *,
     layout: Layout | None = None,
     licences: Sequence[str] = (),
+    left_out: Sequence[str] = (),
 ) -> Card:
-    """`text` is the publisher's own Markdown. `repo` is where the card will stand, if on the Hub."""
+    """`text` is the publisher's own Markdown. `repo` is where the card will stand, if on the Hub.
+
+    `left_out` has a sentence for each part of the model that the files lack.
+    """
     quants = quant_rows(manifest)
     values = {
         "name": manifest.name,
         "source": manifest.source.id,
         "commit": manifest.source.commit or "",
         "repo": repo or "",
-        "license": source.license_name or source.license or "",
+        "license": " and ".join(_licence_names(source)),
         "suggested": manifest.suggested_quant or "",
     }
     sections = render_blocks(
@@ -53,9 +57,11 @@ def render_card(
         guide=manifest.guide or Guide(),
         text=Markdown(with_placeholders(text.strip(), values)),
         licences=licences,
+        left_out=left_out,
+        calibration=_calibration_origin(manifest),
         quants=quants,
         measure=distance_column(manifest)[0],
-        weighted=[q.name for q in quants if "calibration" in manifest.of_quant(q.name)[0].inputs],
+        weighted=[q.name for q in quants if manifest.of_quant(q.name)[0].uses_imatrix],
         compensated=[q.name for q in quants if manifest.of_quant(q.name)[0].rounding == "compensated"],
         documents=[entry.name for entry in manifest.with_role("document")],
         for_downloaders=for_downloaders,
@@ -64,6 +70,27 @@ def render_card(
     if source.pipeline_tag in SEEING_TASKS and not manifest.with_role("projector"):
         source = replace(source, pipeline_tag="text-generation")
     return Card(front_matter(source), body + "\n")
+
+
+def _licence_names(source: SourceCard) -> list[str]:
+    """`license_name` says what the Hub's `other` stands for."""
+    if not source.license_name:
+        return source.licences
+    listed = [name for name in source.licences if name != "other"] if len(source.licences) > 1 else []
+    return list(dict.fromkeys([*listed, source.license_name]))
+
+
+def _calibration_origin(manifest: Manifest) -> str:
+    """Who wrote the text of the importance matrix. Empty if the publisher supplied the matrix itself."""
+    entry = next((entry for entry in manifest.files if entry.uses_imatrix), None)
+    if not entry or not entry.settings or "imatrix.file" in entry.settings.values:
+        return ""
+    authors = []
+    if "imatrix.calibration" in entry.settings.values:
+        authors.append("the publisher")
+    if "imatrix.sample" in entry.settings.values or not authors:
+        authors.append("the model itself" if manifest.kind == "causal" else "ggufpress")
+    return " and from ".join(authors)
 
 
 def _from_report(manifest: Manifest) -> dict[str, Any]:
@@ -94,10 +121,13 @@ def for_downloaders(text: str) -> str:
 
 
 def front_matter(source: SourceCard) -> str:
+    licence: Any = (
+        source.licences if len(source.licences) > 1 else source.license
+    )  # The Hub takes a list too.
     data = ModelCardData(
         base_model=source.base_model[0] if source.base_model else None,
         base_model_relation=source.relation if source.base_model else None,
-        license=source.license,
+        license=licence,
         license_name=source.license_name,
         license_link=source.license_link,
         language=list(source.language) or None,

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from ..core.errors import AccessError
 from ..core.source import SourceFiles
+from .files import Visibility
 
 
 class Destination(Protocol):
@@ -19,7 +20,8 @@ class Destination(Protocol):
         """The Hub id, if this is on the Hub."""
 
     @property
-    def is_public(self) -> bool: ...
+    def visibility(self) -> Visibility | None:
+        """Of the repository as it is, or as it will be created. A folder has none."""
 
     @property
     def files(self) -> SourceFiles | None:

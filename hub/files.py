@@ -5,9 +5,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from huggingface_hub import RepoFile, constants, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import ModelInfo, RepoFile, constants, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from tqdm import tqdm
 
@@ -23,14 +23,16 @@ ANNOUNCE_FROM_BYTES = 1 << 24
 # A safetensors file has its header's length in so many bytes, and then the header.
 HEADER_START = 8
 
+Visibility = Literal["public", "gated", "private"]
+
 
 @dataclass(frozen=True)
 class HubFiles:
-    """`restricted` means gated or private. `lfs_digests` are the hashes that the listing gives."""
+    """`lfs_digests` are the hashes that the listing gives."""
 
     label: str
     commit: str
-    restricted: bool
+    visibility: Visibility
     sizes: Mapping[str, int]
     lfs_digests: Mapping[str, str]
     _fetched: dict[str, Path] = field(default_factory=dict, compare=False, repr=False)
@@ -130,10 +132,20 @@ def open_repository(repo: str, revision: str | None = None) -> HubFiles:
     return HubFiles(
         label=info.id,
         commit=str(info.sha),
-        restricted=bool(info.private or info.gated),
+        visibility=_visibility(info),
         sizes={entry.path: entry.size for entry in listed},
         lfs_digests={entry.path: entry.lfs.sha256 for entry in listed if entry.lfs},
     )
+
+
+def visibility_of(repo: str) -> Visibility:
+    return _visibility(ask(repo, lambda: hub_api().model_info(repo)))
+
+
+def _visibility(info: ModelInfo) -> Visibility:
+    if info.private:
+        return "private"
+    return "gated" if info.gated else "public"
 
 
 def _bar_that_calls(advance: Callable[[int], None], size: int) -> "type[tqdm[Any]]":

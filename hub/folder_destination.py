@@ -23,7 +23,7 @@ SEARCH_DEPTH = 3
 
 class FolderDestination:
     repo = None
-    is_public = False
+    visibility = None
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

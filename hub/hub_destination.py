@@ -15,7 +15,7 @@ from ..core.digests import digest_of
 from ..core.errors import AccessError
 from .client import ATTEMPTS, MissingRepositoryError, ask, explained, hub_api, may_pass, status_of, wait_after
 from .destination import StagedFilesGone, changed_after_gate
-from .files import HubFiles, open_repository
+from .files import HubFiles, Visibility, open_repository, visibility_of
 from .transfers import transfer
 
 BRANCH_MOVED = (409, 412)
@@ -39,8 +39,10 @@ class HubDestination:
             self.files = None
 
     @property
-    def is_public(self) -> bool:
-        return not (self.files.restricted if self.files else self._private)
+    def visibility(self) -> Visibility:
+        if self.files:
+            return self.files.visibility
+        return "private" if self._private else "public"
 
     def prove_access(self) -> None:
         api = hub_api()
@@ -51,11 +53,8 @@ class HubDestination:
         if not self.files:
             ask(self.repo, lambda: api.create_repo(self.repo, private=self._private, exist_ok=True))
             self.files = open_repository(self.repo)
-        if self._private and self.is_public:
-            raise AccessError(
-                f"{self.repo} is public, and a private destination was asked for.",
-                "Make it private in its settings, or publish elsewhere.",
-            )
+        if self._private:
+            self._require_still_private()
         # Creating proves nothing: the client hides a refusal if the repository can be read.
         ask(self.repo, lambda: api.auth_check(self.repo, write=not self._pull_request))
 
@@ -87,8 +86,17 @@ class HubDestination:
     def commit(self, message: str, delete: Collection[str] = ()) -> str:
         if self._pull_request:  # The title tells a later run that this very change is already proposed.
             message = f"{message} ({digest_of(self._digests, sorted(delete))[:12]})"
+        if self.visibility == "private":  # A build can take hours.
+            self._require_still_private()
         with events.step(f"Committing to {self.repo}"), explained(self.repo):
             return self._proposal(message) or self._commit_once(message, delete)
+
+    def _require_still_private(self) -> None:
+        if visibility_of(self.repo) != "private":
+            raise AccessError(
+                f"{self.repo} is no longer private, so nothing was published.",
+                "Make it private in its settings, or publish elsewhere.",
+            )
 
     def _upload_ahead(self, addition: CommitOperationAdd, sha256: str) -> None:
         name = addition.path_in_repo

@@ -7,12 +7,13 @@ from huggingface_hub import ModelInfo
 from .client import explained, hub_api
 
 
-def matching_models(author: str, pattern: str) -> list[str]:
+def matching_models(author: str, pattern: str, *, with_private: bool) -> list[str]:
     """Ids whose name matches a shell-style pattern in any letter case. GGUF repositories are no sources."""
     return [
         model.id
         for model in _models(author)
         if fnmatchcase(model.id.partition("/")[2].lower(), pattern.lower())
+        and (with_private or not model.private)
         and "gguf" not in (model.tags or ())
         and not model.id.lower().endswith("gguf")
     ]

@@ -25,7 +25,7 @@ from ..text.tokenizer_files import tokenizer_files
 from ..text.trust import Trust
 
 CHECKPOINT = re.compile(r"checkpoint-(\d+)/")
-CACHED_MODEL = re.compile(r"models--([^/]+)--([^/]+)/snapshots/([0-9a-f]{40})")
+CACHED_MODEL = re.compile(r"models--([^/]+)--([^/]+)/(?:snapshots/([0-9a-f]{40})|blobs/)")
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt")
 OF_THE_MODEL = ("config.json", "generation_config.json")
 # Packings that people train on top of to save memory. Others, such as FP8, may be how a model was released.
@@ -40,7 +40,6 @@ class Base:
 
     files: SourceFiles
     repo: str | None = None
-    restricted: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,7 @@ def as_trained(files: SourceFiles, folder: Path | None, named_base: str | None) 
     """`folder` is set if the source is one. Any ordinary checkpoint comes back as it is."""
     notes = []
     if newest := _newest_checkpoint(files):
-        notes.append(
-            f"{files.label} is a trainer's output folder. Its newest checkpoint is {newest.rstrip('/')}."
-        )
+        notes.append(f"The source is a trainer's output folder, whose newest save is {newest.rstrip('/')}.")
         events.note(notes[-1])
         beside = {name: place for name, place in places_in(files).items() if "/" not in name}
         files = OverlaidFiles(files.label, beside | places_in(files, newest))
@@ -67,7 +64,8 @@ def as_trained(files: SourceFiles, folder: Path | None, named_base: str | None) 
     base = base or _base_of_adapter(settings, folder)
     if not has_weights(base.files):
         raise SourceError(f"The adapter's base, {base.files.label}, is not a whole model.", NAME_THE_BASE)
-    notes.append(f"{files.label} is a LoRA adapter for {base.files.label}.")
+    # Notes are published, so they name no folder.
+    notes.append(f"The source is a LoRA adapter for {base.repo or 'a model in a local folder'}.")
     return FineTune(
         AdaptedFiles(files.label, _places(files, base.files), files, base.files), base, tuple(notes)
     )
@@ -103,7 +101,7 @@ def _open_named_base(name: str) -> Base:
 
 def _hub_base(repo: str, revision: str | None) -> Base:
     files = open_repository(repo, revision)
-    return Base(files, files.label, files.restricted)
+    return Base(files, files.label)
 
 
 def _base_of_adapter(settings: Mapping[str, Any], folder: Path | None) -> Base:

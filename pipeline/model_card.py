@@ -5,24 +5,31 @@ from dataclasses import replace
 
 from ..convert.checkpoint.adapter import AdaptedFiles
 from ..core.source import SourceFiles
-from ..formats.manifest import Origin
-from ..formats.source_card import SourceCard, read_source_card
+from ..formats.source_card import SourceCard, joined_licences, read_source_card
+from ..hub.files import HubFiles
 from ..recipes.schema import Recipe
 from .fine_tune import Base
 
 
-def described(files: SourceFiles, recipe: Recipe, lineage: tuple[str | None, str]) -> SourceCard:
+def described(
+    files: SourceFiles, recipe: Recipe, lineage: tuple[str | None, str], *, adapter_only: bool
+) -> SourceCard:
     card, own = read_source_card(files), recipe.card
     if isinstance(files, AdaptedFiles) and (of_adapter := read_source_card(files.adapter)).license:
+        # Merged files hold the base's weights too, and so stay under its licence.
+        of_base = SourceCard() if adapter_only else card
         card = replace(
-            card, **{key: value for key, value in vars(of_adapter).items() if key.startswith("license")}
+            card,
+            license=joined_licences([*of_adapter.licences, *of_base.licences]),
+            license_name=of_adapter.license_name or of_base.license_name,
+            license_link=of_adapter.license_link or of_base.license_link,
         )
     if own.license:
-        card = replace(card, license=own.license, license_name=None, license_link=None)
+        listed = [own.license] if isinstance(own.license, str) else own.license
+        card = replace(card, license=joined_licences(listed), license_name=None, license_link=None)
     base, relation = lineage
     return replace(
         card,
-        license=card.license and card.license.lower(),  # The Hub knows its licences in lower case alone.
         license_name=own.license_name or card.license_name,
         license_link=own.license_link or card.license_link,
         pipeline_tag=own.pipeline_tag or card.pipeline_tag,
@@ -35,16 +42,18 @@ def described(files: SourceFiles, recipe: Recipe, lineage: tuple[str | None, str
 
 
 def lineage_of(
-    origin: Origin, base: Base | None, named: str | None, *, adapter_only: bool
+    place: SourceFiles, base: Base | None, named: str | None, *, adapter_only: bool
 ) -> tuple[str | None, str]:
     """The Hub's `base_model` and `base_model_relation`. Only the source itself is merely quantized."""
     known = named or (base and base.repo) or None
     if adapter_only:
         return known, "adapter"
-    if origin.commit:
-        named = named or origin.id
-        return named, "quantized" if named.lower() == origin.id.lower() else "finetune"
+    if isinstance(place, HubFiles):
+        named = named or place.label
+        return named, "quantized" if named.lower() == place.label.lower() else "finetune"
     if not known:
         return None, "quantized"
-    is_copy = re.fullmatch(rf"{re.escape(known.rpartition('/')[2])}|[0-9a-f]{{40}}", origin.id, re.IGNORECASE)
+    is_copy = re.fullmatch(
+        rf"{re.escape(known.rpartition('/')[2])}|[0-9a-f]{{40}}", place.label, re.IGNORECASE
+    )
     return known, "quantized" if is_copy and not base else "finetune"

@@ -55,6 +55,8 @@ class BuildOptions(ValidateOptions, total=False):
     llama_cpp_python: PathLike
     adopt: bool
     prune: bool
+    remake: bool
+    replace_source: bool
 
 
 class PublishOptions(BuildOptions, total=False):
@@ -62,8 +64,8 @@ class PublishOptions(BuildOptions, total=False):
     private: bool
     allow_public: bool
     remove: Sequence[str]
-    replace_source: bool
     pr: bool
+    dry_run: bool
 
 
 class RepublishOptions(TypedDict, total=False):
@@ -80,6 +82,7 @@ class RepublishOptions(TypedDict, total=False):
     max_disk: int | str
     adopt: bool
     prune: bool
+    remake: bool
     pr: bool
 
 
@@ -92,6 +95,8 @@ class RepairOptions(AuditOptions, total=False):
     dry_run: bool
     publish: bool
     pr: bool
+    adopt: bool
+    allow_public: bool
 
 
 @dataclass(frozen=True)
@@ -130,6 +135,7 @@ class Options:
     llama_cpp_python: Path | None = None
     adopt: bool = False
     prune: bool = False
+    remake: bool = False
     max_disk: int | None = None
     private: bool = False
     allow_public: bool = False

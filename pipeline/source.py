@@ -58,19 +58,20 @@ MEMORY_SHARE = 0.75
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """`recipe` has the options laid over it. `restricted` says that the source is gated or private."""
+    """`recipe` is that of `found`, with the options laid over it.
+
+    `place` is the folder or repository as it was named, and `files` the checkpoint that it stands for.
+    """
 
     recipe: Recipe
-    recipe_name: str | None
+    found: Found
     options: Options
+    place: FolderFiles | HubFiles
     files: SourceFiles
     origin: Origin
-    restricted: bool = False
     publishing: bool = False
     base: Base | None = None
     notes: tuple[str, ...] = ()
-    # Whether the default projector was tried in this run, and given up.
-    projector_failed: bool = False
 
     @property
     def name(self) -> str:
@@ -82,7 +83,7 @@ class Source:
 
     @property
     def out(self) -> Path:
-        return (self.options.out or Path("dist", self.recipe_name or self.stem)).expanduser()
+        return (self.options.out or Path("dist", self.found.name or self.stem)).expanduser()
 
     @property
     def memory(self) -> int:
@@ -106,10 +107,9 @@ class Source:
 
     @cached_property
     def card(self) -> SourceCard:
-        named, adapter_only = self.recipe.card.base_model, self.options.adapter_only
-        return described(
-            self.files, self.recipe, lineage_of(self.origin, self.base, named, adapter_only=adapter_only)
-        )
+        adapter_only = self.options.adapter_only
+        lineage = lineage_of(self.place, self.base, self.recipe.card.base_model, adapter_only=adapter_only)
+        return described(self.files, self.recipe, lineage, adapter_only=adapter_only)
 
     @cached_property
     def runtimes(self) -> tuple[Runtime, ...]:
@@ -140,14 +140,10 @@ class Source:
         return Script(table.tree or converter_tree(self.runtimes[0]), table.python)
 
     @property
-    def asks_for_projector(self) -> bool:
-        return bool(self.recipe.projector or self.recipe.llama_cpp.mmproj)
-
-    @property
     def wants_projector(self) -> bool:
-        if self.recipe.text_only or self.projector_failed:
+        if self.recipe.text_only:
             return False
-        return self.asks_for_projector or sees(self.files)
+        return bool(self.recipe.projector or self.recipe.llama_cpp.mmproj) or sees(self.files)
 
     @property
     def projector_type(self) -> str:
@@ -156,14 +152,6 @@ class Source:
     @property
     def projector_by_script(self) -> bool:
         return bool(self.recipe.llama_cpp.mmproj) or not tower_mapping(self.files)
-
-    def without_projector(self, reason: str) -> "Source":
-        note = (
-            f"The files are for text alone, as the projector was left out. {reason} To insist, "
-            'set projector = "F16".'
-        )
-        events.warn(note)
-        return replace(self, projector_failed=True, notes=(*self.notes, note))
 
     @cached_property
     def weights_digest(self) -> str:
@@ -279,23 +267,21 @@ def resolve(source: PathLike | Found, options: Options, *, publishing: bool = Fa
         raise UsageError(f"The check {both[0]} is both required and waived.", "Leave one of the two out.")
     if not recipe.source:
         raise UsageError(f"The recipe {found.name} has no source of its own.", "Run `ggufpress republish`.")
-    files: SourceFiles
     if found.folder and recipe.revision:
         raise UsageError(f"{recipe.source} is a folder, so it has no revisions.", "Leave the revision out.")
+    place: FolderFiles | HubFiles
     if found.folder:
-        files, origin, restricted = FolderFiles(found.folder), Origin(id=found.folder.name), False
+        place = FolderFiles(found.folder)
+        # The path is the user's own affair, and so is the folder's name once the model has another.
+        origin = Origin(id=recipe.name or found.folder.name, folder=digest_of(str(found.folder))[:16])
     else:
-        files = repository = open_repository(recipe.source, recipe.revision)
-        origin, restricted = Origin(id=files.label, commit=repository.commit), repository.restricted
-    tuned = as_trained(files, found.folder, recipe.base)
-    refuse_miscased({*files.sizes, *tuned.files.sizes})
-    if isinstance(tuned.files, AdaptedFiles) and tuned.base:
-        restricted |= tuned.base.restricted
-    elif options.adapter_only:
-        raise UsageError(f"{files.label} is not an adapter.", "Leave out --adapter-only.")
-    return Source(
-        recipe, found.name, options, tuned.files, origin, restricted, publishing, tuned.base, tuned.notes
-    )
+        place = open_repository(recipe.source, recipe.revision)
+        origin = Origin(id=place.label, commit=place.commit)
+    tuned = as_trained(place, found.folder, recipe.base)
+    refuse_miscased({*place.sizes, *tuned.files.sizes})
+    if options.adapter_only and not isinstance(tuned.files, AdaptedFiles):
+        raise UsageError(f"{place.label} is not an adapter.", "Leave out --adapter-only.")
+    return Source(recipe, found, options, place, tuned.files, origin, publishing, tuned.base, tuned.notes)
 
 
 def _with_options(recipe: Recipe, options: Options) -> Recipe:

@@ -11,7 +11,7 @@ from ..formats.outcomes import Survey, Task
 from ..hub.listing import matching_models
 from ..recipes.catalogue import Found, find_source, load_found, recipe_paths
 from .options import Options
-from .release.destinations import destination_address
+from .release.destinations import destination_address, hub_repo
 from .source import Source, resolve
 
 
@@ -35,14 +35,21 @@ def find_models(names: Sequence[str], options: Options) -> list[Found | Task]:
 
 
 def _matches(found: Found) -> Iterator[Found]:
-    """A match is another model: it gets no trust in code, and nothing that names the recipe's own source."""
+    """A match is another model: it gets no trust, no consent, and nothing that names the recipe's source.
+
+    A private model matches only if its release would be private. Even its name would else reach a CI log.
+    """
     recipe = found.recipe
     card = recipe.card.model_copy(
         update=dict.fromkeys(("base_model", "license", "license_name", "license_link"))
+        | {"license_files": ()}
     )
-    inherited: dict[str, Any] = {"revision": None, "name": None, "trusted_code": {}, "card": card}
+    destination = recipe.destination.model_copy(update={"allow_public": False})
+    inherited: dict[str, Any] = dict.fromkeys(("revision", "name", "base"))
+    inherited |= {"trusted_code": {}, "card": card, "destination": destination}
+    is_private = destination.private or not hub_repo((destination.to or "").replace("{name}", "name"))
     for pattern in recipe.watch:
-        for repo in matching_models(pattern.author, pattern.pattern):
+        for repo in matching_models(pattern.author, pattern.pattern, with_private=is_private):
             yield replace(
                 found,
                 recipe=recipe.model_copy(update=inherited | {"source": repo}),

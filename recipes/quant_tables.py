@@ -86,6 +86,7 @@ class ImatrixTable(Table):
     """`[imatrix]`: a matrix to read, or a text to compute one from, in at most `chunks` runs of the model.
 
     With `sample`, the model writes a text itself. It also does so unasked, if a quant needs a matrix.
+    Either text, and the name of the user's file, stay out of a release unless `publish_text` is set.
     """
 
     file: Annotated[RecipePath | None, Stale("imatrix", "calibration")] = None
@@ -94,6 +95,7 @@ class ImatrixTable(Table):
     sampled_tokens: Annotated[int | None, Stale("imatrix")] = Field(None, ge=256)
     chunk_tokens: Annotated[int, Stale("imatrix", "calibration")] = Field(512, ge=32)
     chunks: Annotated[int | None, Stale("imatrix", "calibration")] = Field(None, ge=1)
+    publish_text: Annotated[bool, Stale("imatrix", "published_text")] = False
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

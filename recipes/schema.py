@@ -15,10 +15,10 @@ from pydantic import (
 )
 
 from ..core.errors import UsageError
-from ..formats.quants import ALIASES, DEFAULT_QUANTS, FILE_TYPES, Rounding, quant_names
+from ..formats.quants import ALIASES, DEFAULT_QUANTS, FILE_TYPES, FITTED, Rounding, quant_names
 from ..formats.sampling import LARGEST_SETTING, SAMPLING_PREFIX, SETTINGS, SHARES, WHOLE_SETTINGS
 from .chat_tables import ChatTable, InfillTable
-from .quant_tables import ImatrixTable, MixTable, QualityTable
+from .quant_tables import ImatrixTable, MixTable, QualityTable, fitted_size
 from .table import NOTHING_STALE, RecipePath, RuntimePlace, Size, Stale, Table, folder_or_id
 from .tokenizer_table import TokenizerTable
 
@@ -71,7 +71,8 @@ class DestinationTable(Table):
 
 class CardTable(Table):
     text: Annotated[str, Stale("card", "card")] = ""
-    license: Annotated[Words | None, Stale("header", "metadata")] = None
+    license: Annotated[Words | tuple[Words, ...] | None, Stale("header", "metadata")] = None
+    license_files: Annotated[WordList, Stale("card")] = ()
     license_name: Annotated[Words | None, Stale("header")] = None
     license_link: Annotated[Words | None, Stale("header")] = None
     layout: Annotated[RecipePath | None, Stale("card")] = None
@@ -129,6 +130,14 @@ class Recipe(Table):
     def quant_names(self, typed: tuple[str, ...] | None = None) -> tuple[str, ...]:
         """The recipe's quants, or those typed in their place, once each in standard spelling."""
         return quant_names(typed or self.quants, tuple(self.mixes))
+
+    def size_of_mix(self, name: str) -> int | str | None:
+        """For a fitted quant: its bytes, or the standard mix that is as large."""
+        if own := self.mixes.get(name):
+            return own.size
+        if fitted := FITTED.fullmatch(name):
+            return fitted_size(fitted[1] if fitted[1] in FILE_TYPES else fitted[1].replace("_", "."))
+        return None
 
     @field_validator("mixes")
     @classmethod

@@ -1,10 +1,7 @@
 """Fixtures that tests in several folders use."""
 
 import os
-import shutil
 import sys
-from functools import cache
-from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -13,10 +10,9 @@ from hypothesis import settings
 
 from ggufpress.core.cache import cache_folder
 from ggufpress.hub import client
-from ggufpress.runtime import choice, install
 from ggufpress.runtime.converter import pinned_converter_folder
 from support.loopback_hub import TOKEN, LoopbackHub
-from support.parts import ROOT
+from support.parts import ROOT, hide_programs
 from support.small_source import write_source
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -49,11 +45,7 @@ def source(tmp_path, monkeypatch):
 def bare_machine(monkeypatch):
     """As after `make RECIPE` on a new machine: no torch, llama-server or Ollama. The gate is quicker so."""
     monkeypatch.setitem(sys.modules, "torch", None)
-    folders = os.environ["PATH"].split(os.pathsep)
-    bare = [f for f in folders if not any(shutil.which(name, path=f) for name in ("llama-server", "ollama"))]
-    monkeypatch.setenv("PATH", os.pathsep.join(bare))
-    monkeypatch.setattr(install, "PINNED_SERVER", Path(os.devnull))
-    monkeypatch.setattr(choice, "_default", cache(install.find_runtime))
+    hide_programs(monkeypatch)
 
 
 @pytest.fixture

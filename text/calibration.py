@@ -1,5 +1,6 @@
 """A user's calibration file as one text."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,13 +11,19 @@ from .chat.render import Chat, Rejection, Renderer
 from .count.lines import Line, RowError, split_rows
 from .count.request import read_request
 
-CHAT_SUFFIXES = (".jsonl", ".ndjson")
+ROW_SUFFIXES = (".jsonl", ".ndjson", ".json")
+FIRST_ROW_OF_CHATS = re.compile(r'[\s\[]*\{\s*"messages"\s*:\s*\[')
 
 
 def calibration_text(path: Path, tokenizer: Tokenizer) -> str:
-    """JSON lines have `messages`, which go through the template, or a `text`. Other files are text."""
+    """Rows of JSON have `messages`, which go through the template, or a `text`. Other files are text."""
     text = read_user_text(path)
-    if path.suffix.lower() not in CHAT_SUFFIXES:
+    if path.suffix.lower() not in ROW_SUFFIXES:
+        if FIRST_ROW_OF_CHATS.match(text):
+            raise UsageError(
+                f"{path.name} holds chats in JSON, and its name says that it is plain text.",
+                "Rename it so that it ends with .jsonl, and the chats will go through the model's template.",
+            )
         return text
     with Renderer(tokenizer.templates, tokenizer.special_tokens) as renderer:
         return "".join(_row_text(line, path, tokenizer, renderer) for line in split_rows(text, path.name))

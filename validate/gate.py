@@ -10,7 +10,7 @@ from typing import get_args
 from ..core.errors import OldRuntimeError, UsageError, did_you_mean
 from ..core.plugins import load_modules
 from ..formats.findings import RUNTIME
-from ..formats.report import Check, Dependency, GateError, Report, not_run
+from ..formats.report import Check, GateError, Report, not_run
 from ..runtime.architectures import require_support
 from ..runtime.choice import using
 from ..runtime.ggml import type_id
@@ -23,7 +23,8 @@ from .subject import SharedWork, Subject
 STAGES: tuple[Stage, ...] = get_args(Stage)
 BEFORE_WEIGHTS: tuple[Stage, ...] = ("vocabulary", "chat")
 CHECKS_IN_FIRST_RELEASE = 16
-HOW_TO_INSTALL: dict[Dependency, str] = {
+HOW_TO_INSTALL = {
+    "peft": "Install the `reference` extra (`make publish-RECIPE` does)",
     "torch": "Install the `reference` extra (`make publish-RECIPE` does)",
     "llama-server": "Use `make publish-RECIPE`, or put a recent llama-server on PATH",
 }
@@ -167,7 +168,9 @@ def require_publishable(checks: Iterable[Check]) -> None:
     for check in checks:
         definition = CHECKS.get(check.name)
         if definition and definition.needed_to_publish and check.status == "not_run" and not check.runtime:
-            remedy = HOW_TO_INSTALL[definition.needs] if definition.needs else "Fix the cause"
+            remedy = HOW_TO_INSTALL.get(check.needs or "", "Fix the cause")
+            if definition.stage == "projector":
+                remedy += ", leave the projector out with --text-only"
             raise GateError(
                 f"Publishing needs the check {check.name}, which did not run. {check.summary}",
                 f"{remedy}, or pass --waive {check.name}:REASON.",

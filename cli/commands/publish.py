@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from ..command import Result, command
-from ..options import BUILD_OPTIONS, MAX_DISK, PULL_REQUEST, flag, taking
+from ..options import ALLOW_PUBLIC, BUILD_OPTIONS, MAX_DISK, PULL_REQUEST, flag, taking
 
 
 @command(
@@ -15,18 +15,20 @@ from ..options import BUILD_OPTIONS, MAX_DISK, PULL_REQUEST, flag, taking
     click.option("--to", metavar="DEST", help="hf://owner/repo or a folder.  [default: the recipe's]"),
     PULL_REQUEST,
     flag("--private", "Create the repository as a private one."),
-    flag("--allow-public", "Publish openly although the source is gated or private."),
+    ALLOW_PUBLIC,
     MAX_DISK,
     *BUILD_OPTIONS,
     click.option(
         "--remove", metavar="FILE", multiple=True, help="Delete a GGUF file that the release leaves behind."
     ),
-    flag("--replace-source", "Publish over a release that was made from another source."),
+    flag("--dry-run", "List every file that would go or be removed, and who can read the destination."),
 )
 def publish(source: str, to: str | None = None, **options: Any) -> Result:
     """Build what is stale at the destination, then publish it in one commit."""
     from ...pipeline.commands.publish import update_publication
-    from ..release_view import show_publication
+    from ..release_view import show_dry_run, show_publication
 
     publication, result = update_publication(source, to, options)
+    if not result:
+        return Result(publication, lambda: show_dry_run(publication))
     return Result(publication, lambda: show_publication(result, proposed="pr" in options))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..command import Result, command
-from ..options import FOLDER, FOUND_SOURCE, GATE_OPTIONS, PULL_REQUEST, flag, taking
+from ..options import ADOPT, ALLOW_PUBLIC, FOLDER, FOUND_SOURCE, GATE_OPTIONS, PULL_REQUEST, flag, taking
 
 if TYPE_CHECKING:
     from ...formats.outcomes import Repair
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     flag("--publish", "Replace the files where they stand, in one commit."),
     flag("--dry-run", "Only show the changes."),
     PULL_REQUEST,
+    ADOPT,
+    ALLOW_PUBLIC,
     *GATE_OPTIONS,
 )
 def repair(target: str, **options: Any) -> Result:

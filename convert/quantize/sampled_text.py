@@ -31,12 +31,16 @@ def default_tokens(model: MappedModel, *, for_moments: bool) -> int:
     return 2 * USUAL_TOKENS if for_moments and is_wide else USUAL_TOKENS
 
 
+def builtin_text() -> str:
+    return "\n\n".join(natural_texts().values())
+
+
 def sample_text(
     model: MappedModel, vocab: Metadata, tokenizer: Tokenizer, tokens: int, *, scratch: Path, threads: int
 ) -> str:
     """About so many tokens, the same in every run. A model that cannot sample gets the built-in texts."""
     if model.kind != "causal":
-        return "\n\n".join(natural_texts().values())
+        return builtin_text()
     choices = min(model.embedding_rows, len(tokenizer.definition.tokens))
     count = min(TEXT_TOKENS, model.setting("context_length") // 2)
     prompts = _prompts(tokenizer, choices, tokens, count)

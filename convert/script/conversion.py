@@ -12,6 +12,7 @@ from ...core.digests import digest_of
 from ...core.documents import read_json
 from ...core.errors import SourceError
 from ...core.files import scratch_folder
+from ...core.overlay import OverlaidFiles, places_in
 from ...core.source import SourceFiles, read_range
 from ...formats.header import Header, TensorInfo
 from ...formats.header_reader import read_header
@@ -70,9 +71,11 @@ def script_model(script: Script, files: SourceFiles, scratch: Path, *, outline: 
 
 
 def write_projector(
-    script: Script, files: SourceFiles, path: Path, tensor_type: str, *, outline: bool
+    script: Script, files: SourceFiles, name: str, path: Path, tensor_type: str, *, outline: bool
 ) -> Header:
-    return _run(script, files, path, "--mmproj", "--outtype", tensor_type.lower(), outline=outline)
+    """The header has the model's `name`, and not that of the source's folder."""
+    renamed = OverlaidFiles(name, places_in(files))
+    return _run(script, renamed, path, "--mmproj", "--outtype", tensor_type.lower(), outline=outline)
 
 
 def _run(script: Script, files: SourceFiles, path: Path, *options: str, outline: bool) -> Header:

@@ -11,10 +11,9 @@ from ...validate.mapping.lengths import source_lengths
 from ...validate.mapping.plan import ProofPlan, plan_proof
 from ..options import PathLike, PublishOptions, parse_options
 from ..release.artifact import wanted_artifacts
-from ..source import Source, resolve
+from ..source import resolve
 from ..stages.disk import plan_disk
 from ..stages.plan import open_plan
-from ..stages.projector import ProjectorLeftOut
 
 # What converting takes, whatever the model's size.
 CONVERSION_MEMORY = 600 << 20
@@ -25,13 +24,6 @@ def check(source: PathLike, **options: Unpack[PublishOptions]) -> Forecast:
     """A source that cannot be converted raises. If its vocabulary fails, the report says so."""
     parsed = parse_options(options, PublishOptions)
     resolved = resolve(source, parsed, publishing=bool(parsed.max_disk))
-    try:
-        return _forecast(resolved)
-    except ProjectorLeftOut as reason:
-        return _forecast(resolved.without_projector(str(reason)))
-
-
-def _forecast(resolved: Source) -> Forecast:
     with (
         resolved.in_runtime(),
         scratch_folder() as scratch,
@@ -56,7 +48,7 @@ def _forecast(resolved: Source) -> Forecast:
         disk=(stream and resolved.options.max_disk) or max(map(disk.peak, batches)),
         smallest_disk=for_publishing.smallest,
         batches=tuple(tuple(artifact.label for artifact in batch) for batch in batches),
-        memory=max(CONVERSION_MEMORY, *fitting, proof.memory if proof else 0),
+        memory=max(CONVERSION_MEMORY, *fitting, proof.memory if proof and proof.fits else 0),
         planned_checks=_planned_checks(proof, too_large, streamed=bool(stream)),
         limits=(*(model.limits if model else ()), *(limit for check in checks for limit in check.limits)),
         report=report,

@@ -10,6 +10,7 @@ from ..options import PathLike, PublishOptions, parse_options
 from ..release.destinations import destination_address
 from ..source import resolve
 from ..stages.commit import Committed
+from ..stages.dry_run import dry_run
 from ..stages.run import run
 
 
@@ -21,20 +22,24 @@ def publish(source: PathLike, to: PathLike | None = None, **options: Unpack[Publ
 
 def update_publication(
     source: PathLike, to: PathLike | None, options: Mapping[str, Any]
-) -> tuple[Publication, Committed]:
+) -> tuple[Publication, Committed | None]:
+    """A dry run commits nothing."""
     parsed = parse_options(options, PublishOptions)
     if parsed.vocab_only:
         raise UsageError("A file without tensors cannot be published.", "Leave out --vocab-only.")
     resolved = resolve(source, parsed, publishing=True)
     address = destination_address(resolved, os.fspath(to) if to else None)
+    if parsed.dry_run:
+        return dry_run(resolved, address), None
     result = run(resolved, to=address)
     publication = Publication(
         source=resolved.origin,
         destination=address,
+        readers=result.readers,
         url=result.url,
+        removed=result.removed,
         reasons=result.reasons,
         files=tuple(entry.name for entry in result.manifest.files) if result.url else (),
         report=result.manifest.report,
     )
-
     return publication, result

@@ -1,7 +1,7 @@
 """`repair`: the same tensors under a corrected header, for a file, a folder or a repository."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +32,8 @@ from ..existing.files import ExistingFile, gguf_files_at, gguf_files_in
 from ..existing.new_header import write_with_header
 from ..options import Options, PathLike, RepairOptions, parse_options
 from ..release.destinations import hub_repo
+from ..release.readers import require_consent
+from ..source import Source
 
 UNJUDGED = "The weights were not judged: a repair keeps every tensor byte as it was."
 
@@ -164,11 +166,34 @@ def _write(
         listed = with_unreached(checks, UNJUDGED)
         report = make_report(auditor.source.origin.id, file.names[:1], listed, auditor.subject.notes)
         require_pass(report)
+        # The file's own repository already shows the model. What is new there is the source's header.
+        require_consent(destination, auditor.source, gated_too=False)
+        if not auditor.source.options.publish:
+            digests = {name: file.files.digest(name) for name in file.names[1:] if whole_set}
+            _require_free_names(destination, {file.names[0]: hash_file(paths[0]), **digests}, auditor.source)
         destination.stage(file.names[0], paths[0], hash_file(paths[0]), spent=True)
         for name in file.names[1:] if whole_set else ():
             destination.stage(name, file.files.fetch(name), file.files.digest(name))
     events.note(f"{file.names[0]} passed the gate.")
     return report
+
+
+def _require_free_names(destination: Destination, digests: Mapping[str, str], source: Source) -> None:
+    """`--out` may already hold these very bytes, from an earlier run, but no other file of their names."""
+    held = destination.files
+    taken = [name for name in digests if held and name in held.sizes and held.digest(name) != digests[name]]
+    if not held or not taken:
+        return
+    manifest = read_manifest(held)
+    if manifest and any(entry.name in taken for entry in manifest.files):
+        raise UsageError(
+            f"{destination.address} holds a release with {taken[0]}.", "Give --out another folder."
+        )
+    if not source.options.adopt:
+        raise UsageError(
+            f"{destination.address} already holds another {taken[0]}.",
+            "Give --out another folder, or pass --adopt to replace it.",
+        )
 
 
 def _loads(file: ExistingFile, paths: Sequence[Path], auditor: Auditor) -> list[Check]:

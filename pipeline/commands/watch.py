@@ -43,7 +43,7 @@ def watch(
 def look_at(source: Source, task: Task, *, with_sizes: bool = False) -> Task:
     repo = hub_repo(task.destination)
     published = Release.found_in(HubDestination(repo).files if repo else FolderFiles(Path(task.destination)))
-    stale = assess_publication(published, source, repo)
+    stale = assess_publication(published, source, task.destination, repo)
     task = task.model_copy(
         update={"status": "stale" if stale.reasons else "current", "reasons": stale.reasons}
     )

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from ...convert.checkpoint.adapter import AdaptedFiles
+from ...convert.mapping.vision import sees
 from ...convert.quantize.plan import LOW_BIT_TYPES, Mix
-from ...formats.manifest import FileEntry, Hashes, Role
+from ...formats.manifest import FileEntry, Role
 from ...formats.quants import (
     FILE_TYPES,
     FITTED,
@@ -14,7 +15,6 @@ from ...formats.quants import (
     UNQUANTIZED,
     Rounding,
 )
-from ...recipes.quant_tables import fitted_size
 from ...recipes.schema import Recipe
 from ..source import Source
 
@@ -24,26 +24,27 @@ WITHOUT_IMPORTANCE = (*UNQUANTIZED, "Q8_0")
 
 @dataclass(frozen=True)
 class Artifact:
-    """`label` names it in messages, and in the manifest's `quant`. Only the role `model` has a `mix`."""
+    """`label` names it in messages, and in the manifest's `quant`. Only the role `model` has a `mix`.
+
+    With `kept_matrix`, it has the calibration and rounding of that standing file, whatever the command says.
+    """
 
     role: Role
     label: str = ""
     mix: Mix | None = field(default=None, compare=False)
     uses_imatrix: bool = False
     rounding: Rounding = "ggml"
+    split_size: int | None = field(default=None, compare=False)
+    kept_matrix: FileEntry | None = field(default=None, compare=False)
 
-    def entry(
-        self, name: str, size: int, sha256: str, inputs: Hashes | None = None, basis: str | None = None
-    ) -> FileEntry:
+    def entry(self, name: str, size: int, sha256: str, basis: str | None = None) -> FileEntry:
         """One of its files, as the manifest lists it."""
-        quant, inputs = self.label or None, inputs or {}
         return FileEntry(
             name=name,
             role=self.role,
             size=size,
             sha256=sha256,
-            quant=quant,
-            inputs=inputs,
+            quant=self.label or None,
             basis=basis,
             rounding=self.rounding,
         )
@@ -72,7 +73,9 @@ def find_artifact(source: Source, label: str) -> Artifact | None:
         return _quant(source.recipe, label)
     if label == LORA.label and isinstance(source.files, AdaptedFiles):
         return LORA
-    return next((artifact for artifact in wanted_artifacts(source) if artifact.label == label), None)
+    if label == PROJECTOR.label and (source.wants_projector or sees(source.files)):
+        return PROJECTOR
+    return VOCABULARY if label == VOCABULARY.label else None
 
 
 def _quant(recipe: Recipe, name: str) -> Artifact:
@@ -80,15 +83,15 @@ def _quant(recipe: Recipe, name: str) -> Artifact:
     table = recipe.imatrix
     asked = table.file or table.calibration or table.sample or recipe.rounding == "compensated"
     needed = mix.size or mix.base in NEED_IMATRIX or any(kind in LOW_BIT_TYPES for kind in mix.types.values())
+    split_size = int(recipe.split_size) if recipe.split_size else None
     if needed or (asked and (mix.types or mix.base not in WITHOUT_IMPORTANCE)):
-        return Artifact("model", name, mix, uses_imatrix=True, rounding=recipe.rounding)
-    return Artifact("model", name, mix)
+        return Artifact("model", name, mix, True, recipe.rounding, split_size)
+    return Artifact("model", name, mix, split_size=split_size)
 
 
 def _mix(recipe: Recipe, name: str) -> Mix:
     if own := recipe.mixes.get(name):
         return Mix(name, own.base, own.types, own.size)
-    if fitted := FITTED.fullmatch(name):
-        size = fitted[1] if fitted[1] in FILE_TYPES else fitted[1].replace("_", ".")
-        return Mix(name, "", size=fitted_size(size))
+    if size := recipe.size_of_mix(name):
+        return Mix(name, "", size=size)
     return Mix(name, LARGE_MIXES[name], LARGE_MIX_TYPES) if name in LARGE_MIXES else Mix(name, name)

@@ -7,7 +7,7 @@ from pathlib import Path
 from ...core.errors import UsageError
 from ...formats.manifest import MANIFEST
 from ...hub.destination import Destination
-from ...hub.folder_destination import open_folder
+from ...hub.folder_destination import FolderDestination, open_folder
 from ...hub.hub_destination import HubDestination
 from ...recipes.catalogue import HUB_PREFIX, parse_model_id
 from ..source import Source
@@ -21,7 +21,7 @@ def destination_address(source: Source, to: str | None = None) -> str:
             "No destination was given.",
             "Pass --to hf://owner/repo or a folder (with make: TO=…), or set destination.to in the recipe.",
         )
-    address = address.replace("{name}", source.origin.id.rpartition("/")[2])
+    address = address.replace("{name}", source.place.label.rpartition("/")[2])
     return f"hf://{repo}" if (repo := hub_repo(address)) else str(Path(address).expanduser())
 
 
@@ -35,25 +35,25 @@ def hub_repo(address: str) -> str | None:
     return repo
 
 
+def look_at_destination(address: str, source: Source) -> Destination:
+    """As it is now, with nothing locked or created."""
+    if repo := hub_repo(address):
+        return HubDestination(repo, private=source.recipe.destination.private, pull_request=source.options.pr)
+    if source.options.pr:
+        raise UsageError("A folder has no pull requests.", "Leave out --pr, or publish to hf://owner/repo.")
+    if Path(address).resolve() == source.out.resolve():
+        raise UsageError(f"{address} is the build folder itself.", "Give --to or --out another folder.")
+    return FolderDestination(Path(address))
+
+
 @contextmanager
 def open_destination(address: str, source: Source) -> Iterator[Destination]:
-    if repo := hub_repo(address):
-        yield HubDestination(repo, private=source.recipe.destination.private, pull_request=source.options.pr)
-    elif source.options.pr:
-        raise UsageError("A folder has no pull requests.", "Leave out --pr, or publish to hf://owner/repo.")
-    elif Path(address).resolve() == source.out.resolve():
-        raise UsageError(f"{address} is the build folder itself.", "Give --to or --out another folder.")
+    destination = look_at_destination(address, source)
+    if destination.repo:
+        yield destination
     else:
         with open_folder(Path(address), "--to") as folder:
             yield folder
-
-
-def require_consent(destination: Destination, source: Source) -> None:
-    if source.restricted and destination.is_public and not source.recipe.destination.allow_public:
-        raise UsageError(
-            f"{source.origin.id} is gated or private, and {destination.address} would be open to all.",
-            "Pass --private for a private repository or, if the licence allows it, --allow-public.",
-        )
 
 
 def require_ownership(destination: Destination, names: Iterable[str], source: Source) -> None:

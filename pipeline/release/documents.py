@@ -1,12 +1,13 @@
 """What goes with the GGUF files: the card, the reports, the licence, Ollama's files and the manifest."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
+from ...convert.mapping.vision import sees
 from ...core import events
 from ...core.documents import read_user_text
 from ...core.errors import UsageError
-from ...formats.manifest import MANIFEST, Manifest, encode_record
+from ...formats.manifest import MANIFEST, FileEntry, Manifest, encode_record
 from ...formats.ollama import MODELFILE
 from ...formats.source_card import README
 from ...formats.tensor_type_file import encode_tensor_types
@@ -19,12 +20,12 @@ from ...hub.plot import PLOT, plot_quality
 from ...hub.report_page import render_report
 from ..source import Source
 from .artifact import DOCUMENT
+from .contents import REPORT_HTML, REPORT_JSON, TYPES_SUFFIX, admit
 from .destinations import require_ownership
-from .inputs import card_input, projector_attempt
-from .licences import licence_files, with_live_link
+from .inputs import card_input
+from .licences import licence_files, unpublished_lookalikes, with_live_link
 from .stored import Release
 
-REPORT_JSON, REPORT_HTML = "report.json", "report.html"
 DOCUMENTS = (MANIFEST, REPORT_JSON, REPORT_HTML, PLOT)
 
 
@@ -39,6 +40,10 @@ def check_front_matter(source: Source, place: Destination, old: Release | None) 
         events.warn(
             f"{source.origin.id} names no licence, so the card has none. Set card.license in the recipe."
         )
+    for name in unpublished_lookalikes(source):
+        events.note(
+            f"{name} is not published. If it is a licence, name it in the recipe's card.license_files."
+        )
     if not place.repo or is_theirs(place, old, README):
         return
     if faults := front_matter_faults(place.repo, front_matter(with_live_link(source))):
@@ -49,12 +54,29 @@ def check_front_matter(source: Source, place: Destination, old: Release | None) 
         )
 
 
-def stage_documents(source: Source, place: Destination, old: Release | None, manifest: Manifest) -> set[str]:
-    """Returns the names of all that the place's manifest will list."""
+def stage_documents(source: Source, place: Destination, old: Release | None, manifest: Manifest) -> Manifest:
+    """Returns the manifest as it was staged, with the documents that ggufpress owns there."""
+    documents = make_documents(source, place, old, manifest)
+    admit(document_entries(documents), source)
+    owned = {
+        name: data for name, data in documents.items() if name != README or not is_theirs(place, old, name)
+    }
+    files = _with_documents(manifest, owned).files
+    require_ownership(place, {MANIFEST, *(entry.name for entry in files)} - {README}, source)
+    manifest = manifest.model_copy(update={"files": files, "card": card_input(source, place.repo)})
+    for name, data in {**documents, MANIFEST: encode_record(manifest)}.items():
+        place.stage_bytes(name, data)
+    return manifest
+
+
+def make_documents(
+    source: Source, place: Destination, old: Release | None, manifest: Manifest
+) -> dict[str, bytes]:
+    """All but the manifest itself. In a README that somebody else wrote, only our block is new."""
     documents = _reports(manifest) | _licences(source, place, old)
     documents |= _ollama_files(manifest, place, old)
-    for quant, types in manifest.fitted.items():
-        documents[f"{source.stem}-{quant}.types.txt"] = encode_tensor_types(types)
+    for quant in manifest.fitted:
+        documents[f"{source.stem}-{quant}{TYPES_SUFFIX}"] = encode_tensor_types(manifest.fitted[quant])
     card = render_card(
         _with_documents(manifest, documents),
         with_live_link(source),
@@ -62,21 +84,33 @@ def stage_documents(source: Source, place: Destination, old: Release | None, man
         place.repo,
         layout=card_layout(source),
         licences=[*licence_files(source)],
+        left_out=_left_out(source, manifest),
     )
     if place.files and is_theirs(place, old, README):
-        place.stage_bytes(README, with_block(place.files.read(README), card.body))
+        documents[README] = with_block(place.files.read(README), card.body)
     else:
         documents[README] = card.front_matter.encode() + with_block(b"", card.body)
-    files = _with_documents(manifest, documents).files
-    names = {entry.name for entry in files}
-    require_ownership(place, {MANIFEST, *names} - {README}, source)
-    left_out = projector_attempt(source) if source.projector_failed else manifest.projector_left_out
-    manifest = manifest.model_copy(
-        update={"files": files, "card": card_input(source, place.repo), "projector_left_out": left_out}
-    )
-    for name, data in {**documents, MANIFEST: encode_record(manifest)}.items():
-        place.stage_bytes(name, data)
-    return names
+    return documents
+
+
+def document_entries(documents: Mapping[str, bytes]) -> list[FileEntry]:
+    return [
+        DOCUMENT.entry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in documents.items()
+    ]
+
+
+def obsolete_files(place: Destination, old: Release | None, staying: Collection[str]) -> set[str]:
+    """The files of the old release that the new one lacks. One that somebody changed is no longer ours."""
+    if not old:
+        return set()
+    names = {entry.name for entry in old.manifest.files} & old.files.sizes.keys()
+    return {name for name in names - {*staying, README} if not is_theirs(place, old, name)}
+
+
+def _left_out(source: Source, manifest: Manifest) -> list[str]:
+    if manifest.with_role("model") and sees(source.files) and not manifest.with_role("projector"):
+        return ["These files are for text alone: the model's vision projector was left out."]
+    return []
 
 
 def _reports(manifest: Manifest) -> dict[str, bytes]:
@@ -92,10 +126,7 @@ def _reports(manifest: Manifest) -> dict[str, bytes]:
 
 
 def _with_documents(manifest: Manifest, documents: Mapping[str, bytes]) -> Manifest:
-    entries = [
-        DOCUMENT.entry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in documents.items()
-    ]
-    return manifest.model_copy(update={"files": (*manifest.files, *entries)})
+    return manifest.model_copy(update={"files": (*manifest.files, *document_entries(documents))})
 
 
 def _ollama_files(manifest: Manifest, place: Destination, old: Release | None) -> dict[str, bytes]:

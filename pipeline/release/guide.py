@@ -5,7 +5,6 @@ import numpy as np
 from ...core.tokenizer import Tokenizer
 from ...formats.manifest import Guide
 from ...formats.mapped import MappedModel
-from ...recipes.quant_tables import ImatrixTable
 from ...text.chat.render import Chat, Renderer
 from ...validate.subject import Subject
 from ..overrides import overrides_in_words
@@ -25,7 +24,6 @@ def user_guide(source: Source, subject: Subject, model: MappedModel) -> Guide:
         cache_bytes=context * _cached_values(model) * CACHE_VALUE_BYTES if is_causal else 0,
         prompt_format=_prompt_format(subject.tokenizer) if is_causal else None,
         overrides=overrides_in_words(source.recipe, subject.changed_chats),
-        calibration=_calibration_origin(source.recipe.imatrix, is_causal),
     )
 
 
@@ -48,12 +46,3 @@ def _prompt_format(tokenizer: Tokenizer) -> str | None:
     with Renderer(tokenizer.templates, tokenizer.special_tokens) as renderer:
         texts = [renderer.text(Chat(messages)) for messages in ([SYSTEM, PROMPT], [PROMPT])]
     return next((text for text in texts if PROMPT["content"] in text), None)
-
-
-def _calibration_origin(table: ImatrixTable, can_sample: bool) -> str:
-    if table.file:
-        return ""
-    authors = ["the publisher"] if table.calibration else []
-    if table.sample or not table.calibration:
-        authors.append("the model itself" if can_sample else "ggufpress")
-    return " and from ".join(authors)

@@ -1,5 +1,6 @@
 """Hashes of everything that a file, a verdict or the card depends on. No weight is downloaded for them."""
 
+import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -8,9 +9,10 @@ from ...convert.script.conversion import script_inputs
 from ...core.digests import digest_of, file_digest
 from ...core.documents import read_user_text
 from ...core.errors import UsageError
-from ...formats.manifest import Hashes
+from ...formats.manifest import FileEntry, Hashes
 from ...recipes.schema import Recipe
 from ...recipes.table import Stale, Target, declared_keys
+from ...text.calibration import ROW_SUFFIXES
 from ...validate.gate import gate_revision
 from ..overrides import replaced_inputs
 from ..source import Source
@@ -19,7 +21,10 @@ from .licences import licence_files
 from .provenance import descriptive_keys
 
 # Raise a stage's number when its output changes. The golden tests fail until that is done.
-STAGES = {"header": 3, "tensors": 1, "imatrix": 1, "gate": gate_revision(), "card": 3}
+STAGES = {"header": 4, "tensors": 1, "imatrix": 1, "gate": gate_revision(), "card": 4}
+MATRIX_INPUT = re.compile(r"calibration(_format)?|imatrix_stage|recipe\.(imatrix\..*|rounding)")
+# The inputs that decide what the model computes.
+OF_THE_MODEL = ("weights", "script", "config", "tensors_stage")
 
 
 def file_inputs(source: Source, artifact: Artifact) -> Hashes:
@@ -37,11 +42,41 @@ def file_inputs(source: Source, artifact: Artifact) -> Hashes:
         **_weight_inputs(source),
         **_header_inputs(source),
         "mix": digest_of(artifact.mix.size or artifact.mix.base, list(artifact.mix.types.items())),
-        "layout": digest_of(recipe.split_size, recipe.bare_first_shard),
+        "layout": digest_of(artifact.split_size, recipe.bare_first_shard),
         "tensors_stage": str(STAGES["tensors"]),
-        **recipe_inputs(recipe, "tensors"),
-        **(_imatrix_inputs(recipe) if artifact.uses_imatrix else {}),
+        **matrix_inputs(source, artifact),
+        **_published_text_input(source, artifact),
     }
+
+
+def matrix_inputs(source: Source, artifact: Artifact) -> Hashes:
+    """The inputs that say how a quant is calibrated and rounded. A quant without a matrix has none."""
+    if artifact.kept_matrix:
+        return matrix_inputs_of(artifact.kept_matrix)
+    if not artifact.uses_imatrix:
+        return {}
+    return _imatrix_inputs(source.recipe) | recipe_inputs(source.recipe, "tensors")
+
+
+def matrix_inputs_of(entry: FileEntry) -> Hashes:
+    return {name: value for name, value in entry.inputs.items() if MATRIX_INPUT.fullmatch(name)}
+
+
+def without_rounding(inputs: Hashes) -> Hashes:
+    """Quants that agree in these share one importance matrix."""
+    return {name: value for name, value in inputs.items() if name != "recipe.rounding"}
+
+
+def has_same_matrix(entry: FileEntry, source: Source, artifact: Artifact) -> bool:
+    """Whether the matrix of this standing file is the one that the artifact would get."""
+    if not entry.uses_imatrix or not artifact.uses_imatrix:
+        return False
+    # A kept matrix outlasts a new template or stop id, since its text is not here to be read again.
+    names = OF_THE_MODEL if artifact.kept_matrix else (*OF_THE_MODEL, "tokenizer", "template")
+    inputs = file_inputs(source, artifact)
+    if any(entry.inputs.get(name) != inputs.get(name) for name in names):
+        return False
+    return without_rounding(matrix_inputs_of(entry)) == without_rounding(matrix_inputs(source, artifact))
 
 
 def verdict_inputs(source: Source, artifact: Artifact) -> Hashes:
@@ -58,13 +93,6 @@ def verdict_inputs(source: Source, artifact: Artifact) -> Hashes:
         "gate_stage": str(STAGES["gate"]),
         **recipe_inputs(recipe, "verdict"),
     }
-
-
-def projector_attempt(source: Source) -> str:
-    """While this holds, a default projector that was left out is not tried again."""
-    return digest_of(
-        file_inputs(source, PROJECTOR), STAGES["gate"], [runtime.name for runtime in source.runtimes]
-    )
 
 
 def card_input(source: Source, repo: str | None) -> str:
@@ -111,11 +139,32 @@ def _imatrix_inputs(recipe: Recipe) -> dict[str, str]:
     if table.file and not table.file.is_file():
         raise UsageError(f"The importance matrix {table.file} is not a file.", "Check the path.")
     origin = file_digest(table.file) if table.file else _text(table.calibration)
+    suffix = table.calibration.suffix.lower() if table.calibration else ""
     return {
         "calibration": digest_of(origin, table.chunk_tokens, table.chunks),
+        **({"calibration_format": suffix} if suffix in ROW_SUFFIXES else {}),
         "imatrix_stage": str(STAGES["imatrix"]),
         **recipe_inputs(recipe, "imatrix"),
     }
+
+
+def _published_text_input(source: Source, artifact: Artifact) -> dict[str, str]:
+    """What the headers say of the calibration text, unless the model wrote it and it is not published."""
+    table, kept = source.recipe.imatrix, artifact.kept_matrix
+    if not artifact.uses_imatrix:
+        return {}
+    if table.publish_text and kept:
+        return {name: value for name, value in kept.inputs.items() if name == "published_text"}
+    if table.publish_text:
+        return {"published_text": digest_of(table.calibration and table.calibration.name)}
+    return {"published_text": "none"} if has_users_text(source, artifact) else {}
+
+
+def has_users_text(source: Source, artifact: Artifact) -> bool:
+    """Whether the artifact's matrix comes from a file of the user's."""
+    if artifact.kept_matrix and (settings := artifact.kept_matrix.settings):
+        return "imatrix.file" in settings.values or "imatrix.calibration" in settings.values
+    return bool(source.recipe.imatrix.file or source.recipe.imatrix.calibration)
 
 
 def _text(path: Path | None) -> str | None:

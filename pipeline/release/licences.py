@@ -2,45 +2,85 @@
 
 import re
 from dataclasses import replace
+from pathlib import PurePosixPath
 from urllib.parse import unquote, urljoin, urlsplit
 
 from ...convert.checkpoint.adapter import AdaptedFiles
 from ...core.documents import MAX_DOCUMENT_BYTES
+from ...core.errors import UsageError
 from ...core.overlay import Place
 from ...core.source import SourceFiles
 from ...formats.source_card import README, SourceCard
 from ..source import Source
 
-LEGAL_FILE = re.compile(
-    r"(?i)([\w -]*[-_ ])?(licen[cs]e|notice|copying|use_policy)s?([-_ ][\w.-]*)?(\.(txt|md|rst|pdf|html))?"
+# A licence's name is one of these words, with no others than those below it.
+LEGAL_WORDS = re.compile("licen[cs]es?|notices?|copying|copyright|policy")
+QUALIFIERS = re.compile(
+    "model|models|weights|code|data|base|third|party|thirdparty|acceptable|use|usage|prohibited|community|open"
+    r"|research|agreement|and|apache|mit|bsd|l?gpl|agpl|lesser|mpl|cc|by|sa|nc|nd|(open)?rail|en|zh|v?\d"
 )
-NOT_TEXT = (".py", ".json", ".safetensors", ".bin", ".gguf")
-TEXT = (".txt", ".md", ".rst", ".pdf")
+TEXT = (".txt", ".md", ".rst", ".pdf", ".html")
 
 
 def licence_files(source: Source) -> dict[str, Place]:
     """By the name in a release. An adapter's own keep their names, and its base's then get a prefix."""
-    files = source.files
-    if not isinstance(files, AdaptedFiles):
-        return _legal_files(files, source.card.license_link)
-    found = _legal_files(files.adapter, source.card.license_link)
-    for name, place in _legal_files(files.base, source.card.license_link).items():
-        found[f"BASE_MODEL_{name}" if name in found else name] = place
+    found: dict[str, Place] = {}
+    for files in _origins(source):
+        for name in files.sizes:
+            if _is_licence(source, files, name):
+                found[f"BASE_MODEL_{name}" if name in found else name] = (files, name)
+    for name in source.recipe.card.license_files:
+        if name not in found:
+            raise UsageError(
+                f"card.license_files names {name}, which is not a text file at the top of the source.",
+                "Check its spelling.",
+            )
     return found
 
 
-def _legal_files(files: SourceFiles, link: str | None) -> dict[str, Place]:
-    linked = unquote(link or "").removeprefix("./")
-    return {
-        name: (files, name)
+def unpublished_lookalikes(source: Source) -> list[str]:
+    """Files that may be licences by their names, and are not known to be."""
+    return [
+        name
+        for files in _origins(source)
         for name in files.sizes
-        if (LEGAL_FILE.fullmatch(name) or (name == linked and name.lower().endswith(TEXT)))
-        and files.sizes[name] <= MAX_DOCUMENT_BYTES
-        and "/" not in name
-        and name != README
-        and not name.startswith(".")
-        and not name.endswith(NOT_TEXT)
-    }
+        if re.search("licen[cs]e|notice", name.lower())
+        and _is_text(files, name)
+        and not _is_licence(source, files, name)
+    ]
+
+
+def _origins(source: Source) -> list[SourceFiles]:
+    files = source.files
+    return [files.adapter, files.base] if isinstance(files, AdaptedFiles) else [files]
+
+
+def _is_licence(source: Source, files: SourceFiles, name: str) -> bool:
+    if not _is_text(files, name):
+        return False
+    linked = unquote(source.card.license_link or "").removeprefix("./")
+    if name == linked or name in source.recipe.card.license_files:
+        return True
+    words = re.split("[-_ .]+", _without_suffix(name).lower())
+    others = [word for word in words if not LEGAL_WORDS.fullmatch(word)]
+    is_policy = words[-1] == "policy"
+    if is_policy and not {"use", "usage"} & {*words}:
+        return False
+    # The licence's own id may stand there too, as in LICENSE-llama3.2.
+    own = re.split("[-_ .,]+", f"{source.card.license} {source.card.license_name}".lower())
+    return len(others) < len(words) and all(QUALIFIERS.fullmatch(word) or word in own for word in others)
+
+
+def _is_text(files: SourceFiles, name: str) -> bool:
+    """What follows the dot in COPYING.LESSER or LICENSE-2.0 is no suffix."""
+    if "/" in name or name.startswith(".") or name == README or files.sizes[name] > MAX_DOCUMENT_BYTES:
+        return False
+    suffix = PurePosixPath(name).suffix.lower()
+    return suffix in ("", *TEXT) or bool(re.fullmatch(r"\.(\d|lesser|apache|mit|bsd)", suffix))
+
+
+def _without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] if name.lower().endswith(TEXT) else name
 
 
 def with_live_link(source: Source) -> SourceCard:

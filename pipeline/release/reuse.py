@@ -1,6 +1,6 @@
 """Tensor bytes that an earlier release already holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,6 +11,9 @@ from ...formats.header import Header, TensorInfo
 from ...formats.header_reader import parse_header
 from ...formats.manifest import FileEntry, Hashes
 from ...formats.mapped import MappedModel
+from ..source import Source
+from .artifact import Artifact
+from .inputs import STAGES, matrix_inputs
 from .provenance import COMMIT_KEY
 from .stored import Release
 
@@ -48,10 +51,17 @@ class EarlierQuant:
         )
 
 
-def find_earlier(releases: Sequence[Release], quant: str, basis: str) -> EarlierQuant | None:
+def quant_basis(source: Source, artifact: Artifact, matrix_sha256: str | None) -> str:
+    """A hash of what a quant's tensors are made from, apart from their types and derivations."""
+    rounding = [item for item in matrix_inputs(source, artifact).items() if item[0] == "recipe.rounding"]
+    matrix = matrix_sha256 if artifact.uses_imatrix else None
+    return digest_of(source.weights_digest, STAGES["tensors"], matrix, *rounding)
+
+
+def find_earlier(releases: Sequence[Release], quant: str, bases: Collection[str]) -> EarlierQuant | None:
     for release in releases:
         entries = release.manifest.of_quant(quant)
-        if entries and entries[0].basis == basis and not release.damage(entries):
+        if entries and entries[0].basis in bases and not release.damage(entries):
             headers = {e.name: parse_header(partial(release.files.read, e.name), e.name) for e in entries}
             return EarlierQuant(release, entries, headers)
     return None

@@ -1,24 +1,30 @@
-"""What must be redone, and why. Decided from a manifest alone, so that every machine decides alike."""
+"""What must be redone, and why. A manifest decides, so a machine with an empty disk decides alike."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...core.errors import UsageError
+from ...core.files import free_disk
 from ...formats.manifest import Hashes
 from ...formats.ollama import OLLAMA_FILES
+from ...formats.report import Shortage
 from ...formats.source_card import README
 from ...validate.gate import is_installed
 from ..source import Source
-from .artifact import PROJECTOR, Artifact, find_artifact, wanted_artifacts
-from .inputs import card_input, file_inputs, projector_attempt, verdict_inputs
+from .artifact import PROJECTOR, VOCABULARY, Artifact, wanted_artifacts
+from .contents import barred_files
+from .inputs import card_input, file_inputs, verdict_inputs
+from .standing import is_other_source, require_same_source, settle, standing_artifacts
 from .stored import Release
 
+NOT_MADE = "not made yet"
 HEADERS = "headers are rewritten"
 CHANGES = {
     "weights": "the weights changed, so everything is redone",
     "tensors_stage": "this ggufpress makes other tensors, so they are redone",
     "script": "llama.cpp's script or the settings that it reads changed, so its tensors are redone",
     "calibration": "the calibration changed, so the importance matrix and its quants are redone",
+    "calibration_format": "the calibration is read in another format, so its matrix and quants are redone",
     "imatrix_stage": "this ggufpress computes another importance matrix, so it and its quants are redone",
     "mix": "the mix's tensor types changed, so those tensors are redone",
     "config": "the config changed, so headers and whatever it is folded into are redone",
@@ -26,6 +32,7 @@ CHANGES = {
     "tokenizer": f"the tokenizer, template or stop ids changed, so {HEADERS}",
     "header_stage": f"this ggufpress writes other headers, so {HEADERS}",
     "metadata": f"the name, licence or other metadata changed, so {HEADERS}",
+    "published_text": f"what is published of the calibration text changed, so {HEADERS}",
     "layout": "the split changed, so the same tensors go into other files",
     "gate_stage": "this ggufpress has another gate, so it runs again",
     "runtime": "the runtime's version changed, so the gate runs again",
@@ -47,13 +54,16 @@ REPLACED = {
 class Staleness:
     """`redo` has a reason for each stale artifact, and `remove` the labels of those no longer wanted.
 
-    `documents` has a reason if only the card or the reports are stale. `delete` names files of no manifest.
+    `documents` has a reason if only the card or the reports are stale. `delete` names files of no manifest,
+    and `withdraw` those of the manifest that a release may not hold. `current` artifacts stay as they are.
     """
 
     redo: Mapping[Artifact, str]
     remove: tuple[str, ...] = ()
     documents: str | None = None
     delete: tuple[str, ...] = ()
+    withdraw: tuple[str, ...] = ()
+    current: tuple[Artifact, ...] = ()
 
     @property
     def reasons(self) -> tuple[str, ...]:
@@ -63,63 +73,115 @@ class Staleness:
         sentences = [f"{', '.join(names)}: {reason}" for reason, names in labels.items()]
         sentences += [f"{label}: no longer wanted, so it is removed" for label in self.remove]
         sentences += [f"{name}: it is deleted, as --remove asks" for name in self.delete]
+        sentences += [f"{name}: a release may not hold it, so it is removed" for name in self.withdraw]
         return (*sentences, self.documents) if self.documents else tuple(sentences)
 
 
-def assess(
-    release: Release | None, source: Source, wanted: Sequence[Artifact], *, gated: bool, repo: str | None
-) -> Staleness:
-    """What `release` needs in order to hold just the `wanted` artifacts."""
-    if not release:
-        return Staleness(dict.fromkeys(wanted, "not made yet"))
-    left_out, attempt = release.manifest.projector_left_out, None
-    if PROJECTOR in wanted or source.projector_failed:
-        attempt = projector_attempt(source)
-    if left_out and left_out == attempt:
-        wanted = [artifact for artifact in wanted if artifact != PROJECTOR]
-    redo = {}
-    for artifact in wanted:
-        reason = stale_file(release, source, artifact) or (gated and stale_verdict(release, source, artifact))
-        if reason:
-            redo[artifact] = reason
-    if list(redo) == [PROJECTOR]:
-        redo[wanted[0]] = "the projector is loaded beside it"
-    labels = [artifact.label for artifact in wanted]
-    remove = tuple(label for label in release.manifest.quants if label not in labels)
-    if redo or remove:
-        return Staleness(redo, remove)
-    if source.projector_failed and left_out != attempt:
-        return Staleness({}, documents="the projector is left out, which the manifest records")
-    return Staleness({}, documents=_stale_documents(release, source, repo))
-
-
-def assess_publication(release: Release | None, source: Source, repo: str | None) -> Staleness:
+def assess_publication(release: Release | None, source: Source, place: str, repo: str | None) -> Staleness:
     """Unless it is pruned, a published quant stays part of the release, and is kept current."""
-    earlier = release.manifest.source.id if release else source.origin.id
-    is_other = earlier.lower() != source.origin.id.lower()
-    if is_other and not source.options.replace_source:
+    asked = wanted_artifacts(source)
+    if not release:
+        return Staleness(dict.fromkeys(asked, NOT_MADE))
+    require_same_source(release, source, place, "--to")
+    wanted = _with_standing(asked, standing_artifacts(release, source, place))
+    if is_other_source(release, source):
+        return _of_other_source(release, [artifact for artifact in wanted if artifact != VOCABULARY])
+    wanted = settle(release, source, wanted, place)
+    for artifact in wanted[len(asked) :]:
+        present = [e for e in release.manifest.of_quant(artifact.label) if e.name in release.files.sizes]
+        if (damage := release.damage(present)) and not source.options.remake:
+            raise UsageError(
+                f"In {place}, {damage}, and this command does not name it.",
+                f"To replace it, name {artifact.label} with --quant. To keep it, move it elsewhere.",
+            )
+    return _assess(release, source, wanted, judged=wanted, repo=repo)
+
+
+def assess_build(
+    release: Release | None, source: Source, to_publish: Sequence[Artifact], *, gated: bool
+) -> Staleness:
+    """Of the build folder, for the command's own quants or for those `to_publish`.
+
+    The folder's other quants are kept current too, but pass the gate again only when they are asked for.
+    """
+    asked, place = tuple(to_publish) or wanted_artifacts(source), str(source.out)
+    if not release:
+        return Staleness(dict.fromkeys(asked, NOT_MADE))
+    require_same_source(release, source, place, "--out")
+    if is_other_source(release, source):
+        stale = _of_other_source(release, asked)
+    else:
+        # A file that somebody deleted or replaced is no longer this folder's to keep.
+        standing = standing_artifacts(release, source, place)
+        whole = [each for each in standing if not release.damage(release.manifest.of_quant(each.label))]
+        wanted = _with_standing(asked, whole)
+        if VOCABULARY in asked and len(wanted) > 1:
+            raise UsageError(
+                f"The build folder holds {', '.join(each.label for each in wanted[1:])}, which a vocabulary "
+                "alone would replace.",
+                "Give --vocab-only another --out, or pass --prune.",
+            )
+        wanted = settle(release, source, wanted, place, insisted=to_publish)
+        stale = _assess(release, source, wanted, judged=wanted[: len(asked)] if gated else (), repo=None)
+    if release.manifest.published and (stale.redo or stale.remove or stale.documents):
         raise UsageError(
-            f"The destination holds a release of {earlier}, not of {source.origin.id}.",
-            "Publish elsewhere, or replace that release with `ggufpress publish --replace-source`.",
+            f"{place} holds a published release, and is no build folder.",
+            "Give --out another folder. To change that release, run `ggufpress publish` with --to.",
         )
-    labels = release.manifest.quants if release and not source.options.prune else ()
-    published = {label: find_artifact(source, label) for label in labels}
-    if undefined := [label for label, artifact in published.items() if not artifact]:
-        raise UsageError(
-            f"The destination holds {', '.join(undefined)}, which the recipe does not define.",
-            "Put the mix back in the recipe, or pass --prune to remove it.",
-        )
-    wanted = dict.fromkeys([*wanted_artifacts(source), *filter(None, published.values())])
-    stale = assess(release, source, list(wanted), gated=True, repo=repo)
-    if is_other:
-        return Staleness(dict.fromkeys(wanted, f"the source is no longer {earlier}"), stale.remove)
     return stale
+
+
+def _with_standing(asked: Sequence[Artifact], standing: Sequence[Artifact]) -> list[Artifact]:
+    labels = {artifact.label for artifact in asked}
+    return [*asked, *(artifact for artifact in standing if artifact.label not in labels)]
+
+
+def _of_other_source(release: Release, wanted: Sequence[Artifact]) -> Staleness:
+    labels = {artifact.label for artifact in wanted}
+    return Staleness(
+        dict.fromkeys(wanted, f"the source is no longer {release.manifest.source.id}"),
+        tuple(label for label in release.manifest.quants if label not in labels),
+    )
+
+
+def _assess(
+    release: Release,
+    source: Source,
+    wanted: Sequence[Artifact],
+    *,
+    judged: Sequence[Artifact],
+    repo: str | None,
+) -> Staleness:
+    """What `release` needs in order to hold just the `wanted` artifacts, with verdicts on the `judged`."""
+    redo, current = {}, []
+    for artifact in wanted:
+        reason = stale_file(release, source, artifact)
+        if artifact == VOCABULARY and not source.options.vocab_only:
+            # It cannot be made in one run with quants, so it stays only for as long as it is current.
+            current += [] if reason else [artifact]
+        elif reason := reason or (stale_verdict(release, source, artifact) if artifact in judged else None):
+            redo[artifact] = reason
+        else:
+            current.append(artifact)
+    if PROJECTOR in redo and not any(artifact.mix for artifact in redo):
+        beside = next(artifact for artifact in current if artifact.mix)
+        current.remove(beside)
+        redo[beside] = "the projector is loaded beside it"
+    labels = {artifact.label for artifact in (*redo, *current)}
+    remove = tuple(label for label in release.manifest.quants if label not in labels)
+    return Staleness(
+        redo,
+        remove,
+        documents=None if redo or remove else _stale_documents(release, source, repo),
+        withdraw=barred_files(release.manifest, source),
+        current=tuple(current),
+    )
 
 
 def stale_file(release: Release, source: Source, artifact: Artifact) -> str | None:
     entries = release.manifest.of_quant(artifact.label)
     if not entries:
-        return "not made yet"
+        return NOT_MADE
     old, new = entries[0].inputs, file_inputs(source, artifact)
     if change := _change(old, new):
         moved = [
@@ -130,8 +192,11 @@ def stale_file(release: Release, source: Source, artifact: Artifact) -> str | No
                 f"{change}. The source changed its own {' and '.join(moved)}, which the recipe still replaces"
             )
         return change
+    size = artifact.mix and artifact.mix.size
+    if isinstance(size, int) and sum(entry.size for entry in entries) > size:
+        return "it is larger than its size, so it is fitted again"
     matrix = release.manifest.with_role("imatrix") if artifact.uses_imatrix else ()
-    damage = release.damage([*entries, *matrix])
+    damage = release.damage([*entries, *(entry for entry in matrix if entry.name.endswith(".gguf"))])
     return f"{damage}, so it is rebuilt" if damage else None
 
 
@@ -147,7 +212,17 @@ def stale_verdict(release: Release, source: Source, artifact: Artifact) -> str |
             return change
         for dependency in filter(is_installed, verdict.lacked):
             return f"{dependency} is installed now, so a check that could not run does"
+        for check in release.manifest.report.checks:
+            is_its_own = not check.files or entry.name in check.files
+            if is_its_own and check.shortage and _room(source, check.shortage) >= check.shortage.size:
+                return f"there is {check.shortage.resource} now for {check.name}, so the gate runs again"
     return None
+
+
+def _room(source: Source, shortage: Shortage) -> int:
+    if shortage.resource == "memory":
+        return source.memory
+    return source.options.max_disk or free_disk(source.out)
 
 
 def _change(old: Hashes, new: Hashes) -> str | None:

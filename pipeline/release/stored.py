@@ -7,6 +7,7 @@ from typing import Self
 from ...core.source import SourceFiles
 from ...formats.manifest import FileEntry, Manifest, read_manifest
 from ...formats.report import Check
+from .migration import with_settings
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Release:
     @classmethod
     def found_in(cls, files: SourceFiles | None) -> Self | None:
         manifest = read_manifest(files) if files else None
-        return cls(files, manifest) if files and manifest else None
+        return cls(files, with_settings(manifest)) if files and manifest else None
 
     def damage(self, entries: Iterable[FileEntry]) -> str | None:
         """In words, the first of these files that is not as the manifest says."""
@@ -29,11 +30,11 @@ class Release:
         return None
 
 
-def select(manifest: Manifest, quants: Collection[str]) -> Manifest:
-    """Only these quants, with the matrix that they use and the checks that judged them."""
+def select(manifest: Manifest, quants: Collection[str], without: Collection[str] = ()) -> Manifest:
+    """Only these quants, with the checks that judged them and their matrix, `without` some of its files."""
     entries = [entry for entry in manifest.files if entry.quant in quants]
-    if any("calibration" in entry.inputs for entry in entries):
-        entries += manifest.with_role("imatrix")
+    if any(entry.uses_imatrix for entry in entries):
+        entries += [entry for entry in manifest.with_role("imatrix") if entry.name not in without]
     return _with_entries(manifest, entries, manifest.report.checks if manifest.report else ())
 
 
@@ -48,7 +49,9 @@ def join(new: Manifest, kept: Manifest | None) -> Manifest:
         return new
     new = new.model_copy(update={"fitted": {**kept.fitted, **new.fitted}})
     names = {entry.name for entry in new.files}
-    entries = [*(entry for entry in kept.files if entry.name not in names), *new.files]
+    has_matrix = bool(new.with_role("imatrix"))  # Then the text of the earlier one goes too.
+    staying = [e for e in kept.files if e.name not in names and not (has_matrix and e.role == "imatrix")]
+    entries = [*staying, *new.files]
     old_checks = kept.report.checks if kept.report else ()
     if not new.report:
         return _with_entries(new.model_copy(update={"report": kept.report}), entries, old_checks)

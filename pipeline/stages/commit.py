@@ -1,6 +1,6 @@
 """Stages: stage the files that have passed, add the documents, and make all of it visible at once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -9,18 +9,17 @@ from ...core import events
 from ...formats.file_names import resolve_tag
 from ...formats.manifest import FileEntry, Hashes, Manifest, Verdict
 from ...formats.mapped import MappedModel
-from ...formats.ollama import OLLAMA_FILES
 from ...formats.report import Report
 from ...formats.runtime_names import PIN
-from ...formats.source_card import README
 from ...hub.destination import Destination
 from ...validate.gate import require_publishable
+from ..release.contents import admit, without_answers, without_corpus
 from ..release.destinations import require_ownership
-from ..release.documents import is_theirs, stage_documents
+from ..release.documents import obsolete_files, stage_documents
 from ..release.guide import user_guide
 from ..release.inputs import STAGES, verdict_inputs
 from ..release.left_behind import warn_of_left_behind
-from ..release.licences import licence_files
+from ..release.readers import readers_of
 from ..release.reuse import derivations
 from ..release.stored import join, select
 from ..source import Source
@@ -42,10 +41,13 @@ class Committed:
     url: str | None = None
     reasons: tuple[str, ...] = ()
     new_notes: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+    readers: str = ""
 
 
 def stage(work: Work, files: Mapping[Path, FileEntry]) -> tuple[FileEntry, ...]:
     """Nobody sees these files until the commit. Scratch files are gone afterwards, which frees the disk."""
+    admit(files.values(), work.source)
     for path, entry in files.items():
         work.updates[0].place.stage(entry.name, path, entry.sha256, spent=path.parent == work.scratch)
     return tuple(files.values())
@@ -58,6 +60,7 @@ def make_manifest(
     if work.gated:
         inputs = {artifact.label: verdict_inputs(source, artifact) for artifact in work.artifacts}
         entries = [_with_verdict(entry, report, inputs.get(entry.quant or "", {})) for entry in entries]
+    report = report.model_copy(update={"changed_chats": plan.subject.changed_chats})
     tools = {tool: version(tool) for tool in TOOLS}
     if (runtime := source.runtimes[0]).place == PIN:
         tools["llama-cpp-python"] = version("llama-cpp-python")
@@ -73,9 +76,7 @@ def make_manifest(
         stages=STAGES,
         files=tuple(entries),
         derivations=derivations(model),
-        report=report.model_copy(update={"changed_chats": plan.subject.changed_chats})
-        if work.gated
-        else None,
+        report=without_corpus(report, source) if work.gated else None,
         guide=user_guide(source, plan.subject, model) if model else None,
         ollama=plan.ollama,
         fitted=plan.fitted,
@@ -92,6 +93,7 @@ def commit(work: Work, made: Manifest | None) -> Committed:
         made = select(built.manifest, [artifact.label for artifact in publication.stale.redo])
         require_publishable(made.report.checks if made.report else ())
         require_ownership(publication.place, [entry.name for entry in made.files], source)
+        admit(made.files, source)
         for entry in made.files:
             publication.place.stage(entry.name, source.out / entry.name, entry.sha256)
     assert publication
@@ -114,32 +116,60 @@ def _commit(source: Source, update: Update, made: Manifest | None, *, publishing
     if old and not update.stale.reasons:
         if publishing:
             warn_of_left_behind(place, (), old.manifest, source)
-        return Committed(old.manifest, place.address)
-    manifest = join(made, update.kept) if made else update.kept
-    assert manifest
+        return Committed(old.manifest, place.address, readers=readers_of(place))
+    manifest = next_manifest(source, update, made, publishing=publishing)
     if publishing:
         assert manifest.report
         require_publishable(manifest.report.checks)
-    if not publishing:
+    else:
         for quant, original in manifest.repeated_quants.items():
             events.warn(f"{quant} comes out with the same tensors as {original}. Leave one of them out.")
-    names = stage_documents(source, place, old, manifest)
-    obsolete: set[str] = set()
-    if old:
-        obsolete = ({entry.name for entry in old.manifest.files} & old.files.sizes.keys()) - names - {README}
-        editable = {*OLLAMA_FILES, *licence_files(source)}
-        obsolete -= {name for name in editable if is_theirs(place, old, name)}
-    obsolete |= {*update.stale.delete} - names
+    staged = stage_documents(source, place, old, manifest)
+    obsolete = files_to_remove(update, [entry.name for entry in staged.files])
     _warn_of_shadowed_tags(manifest, place, obsolete)
     if publishing:
         warn_of_left_behind(place, obsolete, manifest, source)
     at = f" at {manifest.source.commit[:12]}" if manifest.source.commit else ""
     url = place.commit(f"Publish {', '.join(manifest.quants)} of {manifest.source.id}{at}", obsolete)
+    _announce_removals(update, obsolete, proposed=publishing and source.options.pr)
     known_notes = old.manifest.report.notes if old and old.manifest.report else ()
     new_notes = tuple(
         note for note in (manifest.report.notes if manifest.report else ()) if note not in known_notes
     )
-    return Committed(manifest, place.address, url, update.stale.reasons, new_notes)
+    removed = tuple(sorted(obsolete))
+    return Committed(
+        manifest, place.address, url, update.stale.reasons, new_notes, removed, readers_of(place)
+    )
+
+
+def next_manifest(source: Source, update: Update, made: Manifest | None, *, publishing: bool) -> Manifest:
+    """What the place will hold, but for its documents."""
+    manifest = join(made, update.kept) if made else update.kept
+    assert manifest
+    origin = source.origin.model_copy(update={"commit": manifest.source.commit})
+    changes = {
+        "published": publishing or bool(update.old and update.old.manifest.published),
+        "source": origin,
+    }
+    if publishing and manifest.report:
+        return manifest.model_copy(update=changes | {"report": without_answers(manifest.report)})
+    return manifest.model_copy(update=changes)
+
+
+def files_to_remove(update: Update, staying: Collection[str]) -> set[str]:
+    return obsolete_files(update.place, update.old, staying) | ({*update.stale.delete} - {*staying})
+
+
+def _announce_removals(update: Update, names: Collection[str], *, proposed: bool) -> None:
+    place = update.place
+    for name in sorted(names):
+        events.note(f"{'Proposed to remove' if proposed else 'Removed'} {name} from {place.address}.")
+    withdrawn = [name for name in update.stale.withdraw if name in names]
+    if withdrawn and place.repo:
+        events.warn(
+            f"The history of {place.repo} on the Hub still holds {', '.join(withdrawn)}. To erase it, squash "
+            "the history with huggingface_hub's super_squash_history, or delete the repository."
+        )
 
 
 def _warn_of_shadowed_tags(manifest: Manifest, destination: Destination, obsolete: set[str]) -> None:

@@ -35,6 +35,8 @@ class Stream:
     largest_shard: int
     # The headers of all shards, and the projector.
     held: int
+    # What it would take to make and run each quant whole.
+    for_whole_quants: int = 0
 
     @property
     def source_room_after_proof(self) -> int:
@@ -76,7 +78,8 @@ class DiskPlan:
         """
         if not (max_disk and self.least_stream and self.smallest <= max_disk < self._for_whole_quants):
             return None
-        return replace(self.least_stream, proof_room=self.least_stream.proof_room + max_disk - self.smallest)
+        proof_room = self.least_stream.proof_room + max_disk - self.smallest
+        return replace(self.least_stream, proof_room=proof_room, for_whole_quants=self._for_whole_quants)
 
     def batches(self, max_disk: int | None) -> list[tuple[Artifact, ...]]:
         """Few batches, as each reads the source again: the largest quant goes to the first that has room."""

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from ...core import events
 from ...core.background import in_background
-from ...core.errors import UsageError
 from ...formats.manifest import Manifest
 from ...formats.report import Check, not_run
 from ...hub.destination import Destination
 from ...hub.folder_destination import open_folder
 from ...validate.gate import is_installed, require_publishable, with_waivers
-from ..release.artifact import VOCABULARY, Artifact, find_artifact, wanted_artifacts
-from ..release.destinations import open_destination, require_consent
+from ..release.artifact import Artifact
+from ..release.destinations import open_destination
 from ..release.documents import card_layout, check_front_matter
 from ..release.left_behind import files_to_delete
-from ..release.staleness import Staleness, assess, assess_publication, stale_file, stale_verdict
+from ..release.readers import require_consent
+from ..release.staleness import Staleness, assess_build, assess_publication, stale_verdict
 from ..release.stored import Release, select, without_verdicts
 from ..source import Source
 
@@ -70,7 +70,8 @@ def find_work(source: Source, gated: bool, to: str | None) -> Iterator[Work]:
     with ExitStack() as stack:
         publication = None
         if to:
-            publication = _publication_update(source, stack.enter_context(open_destination(to, source)))
+            publication = publication_update(source, stack.enter_context(open_destination(to, source)))
+            _announce(publication)
             if not publication.stale.redo:
                 yield Work(source, gated, None, publication, Path(), ())
                 return
@@ -80,69 +81,53 @@ def find_work(source: Source, gated: bool, to: str | None) -> Iterator[Work]:
         if publication and source.options.max_disk:
             folder.prove_access()  # For its scratch files alone.
         else:
-            wanted = tuple(publication.stale.redo) if publication else wanted_artifacts(source)
-            build = _build_update(source, folder, in_folder, wanted, gated)
+            build = build_update(source, folder, publication, gated)
+            _announce(build)
         releases = tuple(filter(None, [in_folder, publication.old if publication else None]))
         work = Work(source, gated, build, publication, folder.scratch, releases)
         if work.artifacts and publication and not is_installed("torch"):
-            unproved = [not_run("source_outputs", "torch is not installed.")]
-            require_publishable(with_waivers(unproved, source.recipe.waivers))
+            unproved = not_run("source_outputs", "torch is not installed.").model_copy(
+                update={"needs": "torch"}
+            )
+            require_publishable(with_waivers([unproved], source.recipe.waivers))
         if work.artifacts and not source.options.vocab_only:
             # A folder's weights take a while to hash.
             in_background(lambda: source.weights_digest, source.options.thread_count)
         yield work
 
 
-def _publication_update(source: Source, destination: Destination) -> Update:
+def publication_update(source: Source, destination: Destination) -> Update:
+    """Changes nothing."""
     old = Release.found_in(destination.files)
-    stale = assess_publication(old, source, destination.repo)
+    stale = assess_publication(old, source, destination.address, destination.repo)
     stale = replace(stale, delete=files_to_delete(destination, old, source))
-    if stale.reasons:
+    if stale.reasons or source.recipe.destination.private:
         require_consent(destination, source)
+    if stale.reasons:
         check_front_matter(source, destination, old)
-    _announce(destination, old, stale)
-    if not old:
-        return Update(destination, None, stale, None)
-    going = {*stale.remove, *(artifact.label for artifact in stale.redo)}
-    return Update(destination, old, stale, select(old.manifest, set(old.manifest.quants) - going))
+    return Update(destination, old, stale, _kept(old.manifest, stale) if old else None)
 
 
-def _build_update(
-    source: Source, folder: Destination, old: Release | None, wanted: Sequence[Artifact], gated: bool
-) -> Update:
-    """Quants that were not asked for stay for as long as they are current."""
-    others = _still_current(source, old, wanted) if old else {}
-    stale = assess(old, source, wanted, gated=gated, repo=None)
-    stale = replace(stale, remove=tuple(label for label in stale.remove if label not in others))
-    _announce(folder, old, stale)
+def build_update(source: Source, folder: Destination, publication: Update | None, gated: bool) -> Update:
+    """Changes nothing. A quant that stays without being asked for loses a verdict that no longer holds."""
+    old = Release.found_in(folder.files)
+    stale = assess_build(old, source, list(publication.stale.redo) if publication else [], gated=gated)
     if not old:
         return Update(folder, None, stale, None)
-    staying = [*others.values(), *(artifact for artifact in wanted if artifact not in stale.redo)]
-    lapsed = {artifact.label for artifact in staying if stale_verdict(old, source, artifact)}
-    kept = select(without_verdicts(old.manifest, lapsed), [artifact.label for artifact in staying])
-    return Update(folder, old, stale, kept)
+    lapsed = {artifact.label for artifact in stale.current if stale_verdict(old, source, artifact)}
+    return Update(folder, old, stale, _kept(without_verdicts(old.manifest, lapsed), stale))
 
 
-def _still_current(source: Source, old: Release, wanted: Sequence[Artifact]) -> dict[str, Artifact]:
-    replaced = {artifact.label for artifact in (*wanted, VOCABULARY)}
-    others = {label: find_artifact(source, label) for label in old.manifest.quants if label not in replaced}
-    if source.options.prune:
-        others = {
-            label: artifact for label, artifact in others.items() if artifact in wanted_artifacts(source)
-        }
-    if others and VOCABULARY in wanted:
-        raise UsageError(
-            f"The build folder holds {', '.join(others)}, which a vocabulary alone would replace.",
-            "Give --vocab-only another --out, or pass --prune.",
-        )
-    return {label: each for label, each in others.items() if each and not stale_file(old, source, each)}
+def _kept(manifest: Manifest, stale: Staleness) -> Manifest:
+    return select(manifest, [artifact.label for artifact in stale.current], without=stale.withdraw)
 
 
-def _announce(place: Destination, old: Release | None, stale: Staleness) -> None:
+def _announce(update: Update) -> None:
     """Say why the place will change, once it is sure that it may."""
-    if not stale.reasons:
+    place = update.place
+    if not update.stale.reasons:
         events.note(f"Nothing to do: {place.address} is up to date.")
         return
     place.prove_access()
-    for reason in stale.reasons if old else ():
+    for reason in update.stale.reasons if update.old else ():
         events.note(f"{place.address}: {reason}.")

@@ -30,36 +30,60 @@ from ...validate.quants.evaluation import Evaluation, make_evaluation
 from ...validate.quants.figures import KeptAnswers, compare_answers, keep_answers
 from ..release.artifact import Artifact
 from ..release.inputs import file_inputs
+from ..release.reuse import derivations
 from .calibrate import StoredMatrix
 from .find_work import Work
-from .plan import Plan, budget_and_base
+from .plan import Plan, budget_and_base, plan_artifacts
 
 PROBE_TYPE = "IQ4_NL"
 PROBE_TOKENS, TRIAL_TOKENS = 512, 1024
+# The search is not run again for a header that has shrunk by less than this share of the file.
+UNUSED_SHARE = 0.01
 
 Types = Mapping[str, str]
 
 
 def fit(plan: Plan, work: Work, model: MappedModel | None, matrix: StoredMatrix | None) -> Plan:
-    """Types that an earlier release chose for the same weights and size are kept."""
     if not model or not matrix:
         return plan
     fitted = {}
     with scratch_folder(work.scratch) as folder:
-        moments = matrix.moments if plan.source.recipe.rounding == "compensated" else None
-        search = _Search(plan, model, matrix.matrix, moments, folder)
+        searches = {
+            "ggml": _Search(plan, model, matrix.matrix, None, folder / "ggml"),
+            "compensated": _Search(plan, model, matrix.matrix, matrix.moments, folder / "compensated"),
+        }
         for artifact in plan.files:
             if artifact.mix and artifact.mix.size:
-                fitted[artifact.label] = _earlier(work, artifact) or search.best_types(artifact.mix)
+                earlier = _earlier(plan, work, model, matrix, artifact)
+                fitted[artifact.label] = earlier or searches[artifact.rounding].best_types(artifact)
     return replace(plan, fitted=fitted)
 
 
-def _earlier(work: Work, artifact: Artifact) -> Types | None:
-    inputs = file_inputs(work.source, artifact)
-    for release in work.releases:
-        for entry in release.manifest.of_quant(artifact.label)[:1]:
-            if all(entry.inputs.get(name) == inputs[name] for name in ("weights", "config", "mix")):
-                return release.manifest.fitted.get(artifact.label)
+def _earlier(
+    plan: Plan, work: Work, model: MappedModel, matrix: StoredMatrix, artifact: Artifact
+) -> Types | None:
+    """Types that were chosen for the same tensors, matrix, rounding and size, if the header leaves room."""
+    source = work.source
+    inputs, bases = file_inputs(source, artifact), matrix.bases(source, artifact)
+    for release in reversed(work.releases):
+        entries, types = (
+            release.manifest.of_quant(artifact.label),
+            release.manifest.fitted.get(artifact.label),
+        )
+        if not entries or not types or entries[0].basis not in bases:
+            continue
+        if entries[0].inputs.get("mix") != inputs["mix"] or release.manifest.derivations != derivations(
+            model
+        ):
+            continue
+        allowed = artifact.mix and artifact.mix.size
+        if not isinstance(allowed, int):
+            return types
+        trial = replace(plan, fitted={artifact.label: types})
+        trial = replace(trial, files=plan_artifacts(trial, model, [artifact], matrix.matrix))
+        size, before = sum(trial.file_sizes().values()), sum(entry.size for entry in entries)
+        if before - UNUSED_SHARE * allowed <= size <= allowed:
+            return types
     return None
 
 
@@ -73,8 +97,10 @@ class _Search:
     moments: Callable[[], Moments] | None
     folder: Path
 
-    def best_types(self, mix: Mix) -> Types:
-        budget, base = budget_and_base(self.plan, self.model, mix)
+    def best_types(self, artifact: Artifact) -> Types:
+        mix = artifact.mix
+        assert mix
+        budget, base = budget_and_base(self.plan, self.model, mix, artifact.split_size)
         standard = self._types_of(base, self.imatrix)
         fixed = sum(
             stored_size(t, standard[t.name]) for t in self.model.tensors if t.name not in self._errors
@@ -150,7 +176,7 @@ class _Search:
         evaluation = make_evaluation(
             self.model.kind, Header(self.model.metadata), halves, self.plan.subject.encode, tokens
         )
-        (self.folder / name).mkdir()
+        (self.folder / name).mkdir(parents=True)
         return keep_answers(evaluation, self._answers(self._unquantized, evaluation), self.folder / name)
 
     def _loss(self, types: Types, baseline: KeptAnswers) -> float:

@@ -15,7 +15,7 @@ from ...convert.checkpoint.sentences import PROMPTS_FILE, with_sentence_length
 from ...convert.lora import lora_header, planned_shapes
 from ...convert.mapping.families import map_model
 from ...convert.quantize.plan import Mix, plan_types
-from ...convert.quantize.shards import plan_files
+from ...convert.quantize.shards import DEFAULT_SPLIT_SIZE, plan_files
 from ...convert.script.conversion import script_model
 from ...core import events
 from ...core.background import in_background
@@ -70,6 +70,8 @@ KINDS_FOR_TASK = {
 }
 # Room for the keys that name the importance matrix and the rounding.
 LATER_KEYS_BYTES = 1024
+# Room for what each further shard has of its own: a preamble, three keys and padding.
+SHARD_BYTES = 160
 
 # An artifact's file names, with the header of each.
 Files = dict[str, Header]
@@ -210,7 +212,7 @@ def plan_artifacts(
         }
     for weighted in (False, True):
         mixes = {
-            each: _with_base(plan, model, each.mix)
+            each: _with_base(plan, model, each.mix, each.split_size)
             for each in artifacts
             if each.mix and each.uses_imatrix == weighted
         }
@@ -220,21 +222,20 @@ def plan_artifacts(
         metadata = dict(plan.subject.metadata)
         if weighted and matrix:
             metadata |= imatrix_metadata(matrix, plan.imatrix_name)
-        if weighted and recipe.rounding != "ggml":
-            metadata[ROUNDING_KEY] = string(recipe.rounding)
         for artifact, mix in mixes.items():
+            rounding = {} if artifact.rounding == "ggml" else {ROUNDING_KEY: string(artifact.rounding)}
             planned[artifact] = plan_files(
                 source.stem,
                 mix,
-                metadata,
+                metadata | rounding,
                 tensors[mix.name],
-                split_size=recipe.split_size,
+                split_size=artifact.split_size,
                 bare_first_shard=recipe.bare_first_shard,
             )
     return {artifact: planned[artifact] for artifact in artifacts}
 
 
-def budget_and_base(plan: Plan, model: MappedModel, mix: Mix) -> tuple[int, str]:
+def budget_and_base(plan: Plan, model: MappedModel, mix: Mix, split_size: int | None) -> tuple[int, str]:
     """For a mix with a size: the bytes that its tensors may take, and the standard mix just below that."""
     names = [mix.size] if isinstance(mix.size, str) else STANDARD_MIXES
     with events.listening(lambda _: None):
@@ -243,16 +244,19 @@ def budget_and_base(plan: Plan, model: MappedModel, mix: Mix) -> tuple[int, str]
     if isinstance(mix.size, str):
         return sizes[mix.size], mix.size
     header = len(encode_header(Header(plan.subject.metadata, plans[names[0]]))) + LATER_KEYS_BYTES
-    budget = (mix.size or 0) - header
+    # No two shards would fit into one, and the first may be bare.
+    shards = 2 * (mix.size or 0) // (split_size or DEFAULT_SPLIT_SIZE) + plan.source.recipe.bare_first_shard
+    budget = (mix.size or 0) - header - shards * SHARD_BYTES
     fitting = [name for name in names if sizes[name] <= budget]
     return budget, max(fitting, key=sizes.__getitem__) if fitting else min(names, key=sizes.__getitem__)
 
 
-def _with_base(plan: Plan, model: MappedModel, mix: Mix) -> Mix:
+def _with_base(plan: Plan, model: MappedModel, mix: Mix, split_size: int | None) -> Mix:
     """Until the search has run, a mix with a size is planned as the standard mix that is nearest."""
     if not mix.size:
         return mix
-    return replace(mix, base=budget_and_base(plan, model, mix)[1], fitted=plan.fitted.get(mix.name, {}))
+    _, base = budget_and_base(plan, model, mix, split_size)
+    return replace(mix, base=base, fitted=plan.fitted.get(mix.name, {}))
 
 
 def _map(source: Source, scratch: Path) -> tuple[MappedModel | None, bool]:

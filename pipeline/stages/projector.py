@@ -1,7 +1,4 @@
-"""Stage: plan, write and prove a vision model's projector.
-
-One that nobody asked for never stops a release.
-"""
+"""Stage: plan, write and prove a vision model's projector."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,19 +14,14 @@ from ..release.provenance import descriptive_keys
 from ..source import Source
 
 
-class ProjectorLeftOut(Exception):
-    """The default projector cannot be made or proved, for this reason."""
-
-
 @contextmanager
-def optional_unless_asked(source: Source) -> Iterator[None]:
+def or_left_out() -> Iterator[None]:
+    """A projector that cannot be made or proved stops the build. The error says how to do without it."""
     try:
         yield
     except (SourceError, UsageError, GateError) as error:
-        if source.asks_for_projector:
-            raise
-        failures = error.report.failures if isinstance(error, GateError) and error.report else ()
-        raise ProjectorLeftOut(failures[0].summary if failures else error.cause) from None
+        error.advice = f"{error.advice} To build the model without its vision, pass --text-only.".strip()
+        raise
 
 
 def projector_name(source: Source) -> str:
@@ -38,10 +30,10 @@ def projector_name(source: Source) -> str:
 
 def write_projector_of(source: Source, path: Path, *, outline: bool = False) -> Header:
     """An `outline` needs no weights, and gives the header alone."""
-    with optional_unless_asked(source):
+    with or_left_out():
         if source.projector_by_script:
             return write_projector(
-                source.converter(), source.files, path, source.projector_type, outline=outline
+                source.converter(), source.files, source.stem, path, source.projector_type, outline=outline
             )
         model = map_projector(source.files)
         keys = {"general.name": string(source.name), **descriptive_keys(source)}

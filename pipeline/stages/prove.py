@@ -13,11 +13,10 @@ from ...core.digests import digest_of
 from ...core.files import write_atomically
 from ...formats.manifest import encode_record
 from ...formats.mapped import MappedModel
-from ...formats.report import Check, GateError, Report, not_run
+from ...formats.report import Check, GateError, Report
 from ...hub.report_page import render_report
 from ...validate.definition import Stage
 from ...validate.gate import (
-    is_installed,
     make_report,
     require_pass,
     require_publishable,
@@ -27,15 +26,14 @@ from ...validate.gate import (
     with_unreached,
     with_waivers,
 )
-from ...validate.quants.streamed import checks_not_run
 from ...validate.subject import Subject
 from ...validate.vocab.remembered import verdict_key
 from ..release.artifact import PROJECTOR
-from ..release.documents import REPORT_HTML, REPORT_JSON
+from ..release.contents import REPORT_HTML, REPORT_JSON
 from .download import download_weights
 from .find_work import Work
 from .plan import Plan
-from .projector import optional_unless_asked, projector_name, write_projector_of
+from .projector import or_left_out, projector_name, write_projector_of
 from .write import Batch
 
 FAILED = "failed"
@@ -63,22 +61,13 @@ def _vocabulary_checks(subject: Subject) -> Sequence[Check]:
 
 
 def make_projector(plan: Plan, work: Work, model: MappedModel | None, report: Report) -> Report:
-    """Before the quants, since the build starts again if it has to do without. `write_batch` picks it up."""
+    """Before the quants, so that a fault in it shows early. `write_batch` picks it up."""
     if PROJECTOR not in plan.files:
         return report
     source = plan.source
     write_projector_of(source, path := work.scratch / projector_name(source))
-    with optional_unless_asked(source):
-        report = _add(report, work, replace(plan.subject, model=model, projector=path), ["vision"])
-        if work.publication and not source.asks_for_projector:
-            absent = (
-                []
-                if is_installed("llama-server")
-                else [not_run("projector_loads", "llama-server is missing.")]
-            )
-            unproved = with_required([report.checks[-1], *absent], ["projector_outputs", "projector_loads"])
-            require_pass(report.model_copy(update={"checks": unproved}))
-    return report
+    with or_left_out():
+        return _add(report, work, replace(plan.subject, model=model, projector=path), ["vision"])
 
 
 def prove_mapping(plan: Plan, work: Work, model: MappedModel | None, report: Report) -> Report:
@@ -109,8 +98,6 @@ def prove_files(
     report = make_report(report.source, names, report.checks, [*report.notes, *batch.notes])
     if batch.outputs:
         report = _add(report, work, subject, stages)
-    if hollow:
-        report = add_checks(report, work, checks_not_run(subject))
     if batch.lora:
         report = report.model_copy(update={"files": (*report.files, batch.lora.name)})
         report = _add(report, work, replace(subject, lora=batch.lora), ["adapter"])

@@ -1,12 +1,12 @@
 """Stage: make sure of the files' names and of the disk."""
 
-import shutil
 from itertools import chain
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from ...core.errors import AccessError, UsageError
+from ...core.files import free_disk, nearest_existing
 from ...core.sizes import human_size
 from ...formats.file_names import resolve_tag
 from ..release.artifact import Artifact
@@ -24,7 +24,9 @@ def reserve(plan: Plan, work: Work) -> tuple[list[tuple[Artifact, ...]], Stream 
     """
     names = [*DOCUMENTS, *chain.from_iterable(plan.files.values())]
     if plan.uses_imatrix:
-        names += [plan.imatrix_name, plan.calibration_name]
+        names += [plan.imatrix_name]
+    if plan.uses_imatrix and plan.source.recipe.imatrix.publish_text:
+        names += [plan.calibration_name]
     _require_own_tags(plan)
     for update in work.updates:
         require_ownership(update.place, names, plan.source)
@@ -51,11 +53,11 @@ def _require_own_tags(plan: Plan) -> None:
 def _require_space(download: int, written: int, folder: Path) -> None:
     needs: dict[int, tuple[Path, int]] = {}
     for place, size in ((Path(constants.HF_HUB_CACHE), download), (folder, written)):
-        existing = next(path for path in (place.absolute(), *place.absolute().parents) if path.exists())
+        existing = nearest_existing(place)
         device = existing.stat().st_dev
         needs[device] = (existing, size + needs.get(device, (existing, 0))[1])
     for place, size in needs.values():
-        if size > (free := shutil.disk_usage(place).free):
+        if size > (free := free_disk(place)):
             raise AccessError(
                 f"The build needs {human_size(size)} of disk at {place}, and {human_size(free)} is free.",
                 "Free some space, move --out or HF_HOME, or publish in batches with --max-disk.",

@@ -7,7 +7,6 @@ from .commit import Committed, commit, make_manifest, stage
 from .find_work import find_work
 from .fit import fit
 from .plan import load_model, open_plan
-from .projector import ProjectorLeftOut
 from .prove import (
     failure_reported,
     make_projector,
@@ -23,13 +22,6 @@ from .write import write_batch
 
 def run(source: Source, *, gated: bool = True, to: str | None = None) -> Committed:
     """Bring the build folder up to date and, with `to`, that destination. A failed gate is `GateError`."""
-    try:
-        return _run(source, gated, to)
-    except ProjectorLeftOut as reason:
-        return _run(source.without_projector(str(reason)), gated, to)
-
-
-def _run(source: Source, gated: bool, to: str | None) -> Committed:
     with source.in_runtime(), find_work(source, gated, to) as work:
         if not work.artifacts:
             prove_required(work, None)

@@ -16,8 +16,15 @@ from ...formats.mapped import MappedModel
 from ...formats.output import Output, write_hollow
 from ...formats.report import Check, Record, Report
 from ...hub.destination import changed_after_gate
-from ...validate.quants.streamed import NOTE, PROJECTOR_NOTE, read_back_of_all, read_back_shard
+from ...validate.quants.streamed import (
+    NOTE,
+    PROJECTOR_NOTE,
+    checks_not_run,
+    read_back_of_all,
+    read_back_shard,
+)
 from ..release.artifact import PROJECTOR, Artifact
+from ..release.contents import admit
 from ..release.inputs import file_inputs, verdict_inputs
 from ..release.reuse import derivations
 from .calibrate import UNFINISHED, StoredMatrix
@@ -77,6 +84,10 @@ def stream_files(
     outputs = [Output(artifact.label, own) for artifact, own in paths.items()]
     extras = write_batch(plan, work, model, matrix, [each for each in plan.files if not each.mix])
     report = prove_files(plan, work, model, replace(extras, outputs=tuple(outputs)), report, hollow=True)
+    skipped = checks_not_run(
+        replace(plan.subject, model=model).with_outputs(outputs), stream.for_whole_quants
+    )
+    report = add_checks(report, work, skipped)
     staged = list(stage(work, extras.files))
 
     shards: dict[str, SentShard] = {}
@@ -141,6 +152,7 @@ def _send(
         raise changed_after_gate(path)
     add_checks(report, work, [check])
     shard = SentShard(sha256=written.sha256[path], read_back=check, notes=written.notes)
+    admit([artifact.entry(name, path.stat().st_size, shard.sha256)], plan.source)
     place.stage(name, path, shard.sha256, spent=not quant.digests)
     if place.outlasts_run(name):
         write_atomically(record, shard.model_dump_json().encode())

@@ -21,8 +21,9 @@ from ...formats.mapped import MappedModel
 from ...formats.output import Output
 from ...formats.quants import ROUNDING_KEY
 from ..release.artifact import LORA, PROJECTOR, VOCABULARY, Artifact
-from ..release.inputs import STAGES, file_inputs, recipe_inputs
-from ..release.reuse import derivations, find_earlier
+from ..release.inputs import file_inputs
+from ..release.reuse import derivations, find_earlier, quant_basis
+from ..release.settings import settings_of
 from .calibrate import StoredMatrix
 from .download import download_weights
 from .find_work import Work
@@ -107,11 +108,10 @@ def _find_bytes(
     work: Work, model: MappedModel, matrix: StoredMatrix | None, artifact: Artifact, files: Files
 ) -> Quant:
     source, current = work.source, derivations(model)
-    weighted = matrix.sha256 if matrix and artifact.uses_imatrix else None
-    basis = digest_of(
-        source.weights_digest, STAGES["tensors"], weighted, *recipe_inputs(source.recipe, "tensors").items()
+    basis = quant_basis(source, artifact, matrix.sha256 if matrix else None)
+    earlier = find_earlier(
+        work.releases, artifact.label, matrix.bases(source, artifact) if matrix else [basis]
     )
-    earlier = find_earlier(work.releases, artifact.label, basis)
     if not earlier:
         return Quant(basis, work.scratch, files)
     if earlier.equals(files, current):
@@ -169,7 +169,7 @@ def _compensated(
         for info in compensated_tensors(model, matrix.matrix, header.tensors)
         if (quant.folder / name, info.name) not in existing
     }
-    if not wanted or not matrix.moments:
+    if not wanted:
         return {}
     moments, options = matrix.moments(), plan.source.options
     round_tensors(
@@ -186,4 +186,5 @@ def _weights_by_type(header: Header) -> dict[str, int]:
 
 
 def _entry(plan: Plan, artifact: Artifact, path: Path, sha256: str, basis: str | None = None) -> FileEntry:
-    return artifact.entry(path.name, path.stat().st_size, sha256, file_inputs(plan.source, artifact), basis)
+    made_from = {"inputs": file_inputs(plan.source, artifact), "settings": settings_of(plan.source, artifact)}
+    return artifact.entry(path.name, path.stat().st_size, sha256, basis).model_copy(update=made_from)

@@ -72,7 +72,12 @@ def test_listings_follow_pages_and_tell_sources_from_quants(hub):
         hub.put(f"lab/{name}", {"config.json": "{}"})
     hub.put("lab/big-quants", {"x.gguf": "x"})
     hub.plant("cursor=2", 429, headers={"Retry-After": "0"})
-    assert matching_models("lab", "big-*") == ["lab/Big-1", "lab/big-2", "lab/big-3", "lab/big-4"]
+    assert matching_models("lab", "big-*", with_private=False) == [
+        "lab/Big-1",
+        "lab/big-2",
+        "lab/big-3",
+        "lab/big-4",
+    ]
     assert gguf_repositories("lab") == ["lab/big-quants"]
 
 

@@ -97,7 +97,7 @@ def test_convert_leaves_files_without_a_verdict_and_build_gates_them_in_place(
     assert capfd.readouterr() == ("", "")
 
 
-def test_other_quants_stay_while_they_are_current_and_foreign_files_always(source, tmp_path):
+def test_other_quants_are_kept_current_and_foreign_files_always(source, tmp_path):
     out = tmp_path / "dist" / "small"
     run("convert", source, "--quant", "Q8_0")
     run("convert", source, "--quant", "F16")
@@ -106,7 +106,8 @@ def test_other_quants_stay_while_they_are_current_and_foreign_files_always(sourc
     (out / "small-Q4_0.gguf").write_text("mine")
     assert "--adopt" in run("convert", source, "--quant", "Q4_0", expect=2).stderr
     write_source(source, seed=1)
-    assert "Q8_0: no longer wanted" in run("convert", source, "--quant", "F16").stderr
+    assert "F16, Q8_0: the weights changed" in run("convert", source, "--quant", "F16").stderr
+    assert "Removed small-Q8_0.gguf" in run("convert", source, "--quant", "F16", "--prune").stderr
     assert {path.name for path in out.glob("*.gguf")} == {"small-Q4_0.gguf", "small-F16.gguf"}
 
 

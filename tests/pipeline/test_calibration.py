@@ -23,6 +23,7 @@ source = "small"
 quants = ["Q8_0", "Q4_0"]
 rounding = "compensated"
 imatrix.sampled_tokens = 2048
+imatrix.publish_text = true
 """
 CHAT = {"messages": [{"role": "user", "content": "Ahoy?"}, {"role": "assistant", "content": "Ahoy!"}]}
 
@@ -42,7 +43,7 @@ def quality(report, quant):
 
 
 def test_a_quant_that_needs_a_matrix_gets_one_from_the_models_own_text(source, bare_machine):
-    Path("own.toml").write_text('source = "small"\n[imatrix]\nsampled_tokens = 1024\n')
+    Path("own.toml").write_text('source = "small"\n[imatrix]\nsampled_tokens = 1024\npublish_text = true\n')
     for out in ("first", "second"):
         manifest = run_json("convert", "own.toml", "--quant", "IQ2_M", "--quant", "Q4_0", "--out", out)
     text = Path("first/small-calibration.txt").read_bytes()

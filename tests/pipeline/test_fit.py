@@ -7,8 +7,10 @@ import pytest
 
 from ggufpress.convert.quantize.allocation import Option, allocate
 from ggufpress.formats.header_reader import read_header
+from ggufpress.pipeline.stages import plan
 from support.parts import program
-from support.press import run, run_json
+from support.press import run, run_json, statuses
+from support.small_source import TEMPLATE
 
 RECIPE = 'source = "small"\nimatrix.sampled_tokens = 512\n'
 
@@ -44,6 +46,21 @@ def test_a_fitted_file_fits_passes_and_is_not_searched_for_again(recipe, bare_ma
     assert types(file) == chosen
     run("build", recipe, "--quant", "Q8_0", "--rounding", "compensated", "--out", "out")
     assert file.exists() and Path("out/small-0_11M_FIT.types.txt").exists()
+
+
+def test_the_types_are_chosen_again_for_a_longer_header_or_another_calibration(recipe, bare_machine):
+    build, file = ("build", recipe, "--fit", "0.11M", "--out", "out"), Path("out/small-0_11M_FIT.gguf")
+    run(*build)
+    Path("long.jinja").write_text("{# " + "Long. " * 1500 + "#}" + TEMPLATE)
+    report = run_json(*build, "--chat-template", "long.jinja")
+    assert file.stat().st_size <= 110_000 and statuses(report)["fitted_size"] == "passed"
+    Path(recipe).write_text(RECIPE.replace("512", "300"))
+    assert "Measuring" in run("convert", *build[1:], "--chat-template", "long.jinja").stderr
+
+
+def test_a_fitted_file_that_is_too_large_fails(recipe, bare_machine, monkeypatch):
+    monkeypatch.setattr(plan, "LATER_KEYS_BYTES", -9000)
+    assert "failed: fitted_size" in run("build", recipe, "--fit", "0.11M", expect=1).stderr
 
 
 def test_the_chosen_types_are_read_by_llama_quantize_and_by_a_recipe(recipe):

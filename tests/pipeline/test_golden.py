@@ -1,6 +1,8 @@
 """A stage's output may change only with a new revision number. Add a line here; never edit one."""
 
 import hashlib
+import re
+import tomllib
 from pathlib import Path
 
 from ggufpress.core.digests import digest_of
@@ -18,16 +20,27 @@ GOLDEN = {
     ("header", 1): "2d874b7435a4bb39",
     ("header", 2): "2d874b7435a4bb39",
     ("header", 3): "278eed9a8c54a353",
+    ("header", 4): "b7cc4690d9c7a501",
     ("tensors", 1): "e6e27e1a533578c8",
     ("imatrix", 1): "6041cde5fba3a01e",
     ("gate", 1): "8d5ae9ef8b9af86d",
     ("gate", 12): "d74109c5b15fc181",
     ("gate", 17): "d74109c5b15fc181",
     ("gate", 18): "d74109c5b15fc181",
+    ("gate", 20): "d74109c5b15fc181",
     ("card", 1): "291d2435c4e76446",
     ("card", 2): "2fafb9359450cb14",
     ("card", 3): "2be966ae83052db1",
+    ("card", 4): "2be966ae83052db1",
 }
+# The revisions of the stages in each version of ggufpress.
+VERSIONS = {"0.2.0": {"header": 4, "tensors": 1, "imatrix": 1, "gate": 20, "card": 4}}
+
+
+def test_a_new_revision_comes_with_a_new_version_and_that_with_its_upgrade_steps():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert VERSIONS[version] == STAGES
+    assert re.search("^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
 
 
 def test_each_stage_gives_the_output_of_its_revision(source, bare_machine):

@@ -30,6 +30,7 @@ CHANGES = {
     "imatrix.calibration": "b.txt",
     "imatrix.chunk_tokens": 64,
     "imatrix.chunks": 3,
+    "imatrix.publish_text": True,
     "quality.text": "b.txt",
     "quality.tokens": 99,
     "quality.max_kl": 1,

@@ -1,12 +1,13 @@
-"""What the first release of ggufpress published and promised. The files in `released/` are never edited."""
+"""What earlier releases of ggufpress published and promised. The files in `released/` are never edited."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
 from support.interface import promises
-from support.press import run, run_json, tensor_bytes
+from support.press import contents, run, run_json, tensor_bytes
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -36,3 +37,46 @@ def test_publishing_over_it_keeps_every_tensor_as_it_is(published):
     before = models()
     run("publish", "small", "--seed", "1")
     assert len(before) == 3 and models() == before
+
+
+@pytest.fixture
+def made_with_options(source, bare_machine):
+    """A compensated Q4_0 with its own template, published with its calibration text and a key."""
+    shutil.copytree(RELEASED / "second", ".", dirs_exist_ok=True)
+    (source / "LICENSE").write_text("Terms.")
+    (source / "license_key.txt").write_text("KEY-7Q2X")
+    return (
+        "publish",
+        source,
+        "--to",
+        "published",
+        "--waive",
+        "source_outputs:No torch.",
+        "--quality-tokens",
+        64,
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--quant", "Q8_0"),
+        ("--quant", "Q4_0", "--rounding", "compensated", "--calibration", "patients.jsonl"),
+    ],
+)
+def test_the_next_publish_keeps_the_tensors_of_the_second_release_and_withdraws_what_is_private(
+    made_with_options, options
+):
+    quant = Path("published/small-Q4_0.gguf")
+    tensors = tensor_bytes(quant)
+    assert "was made with --chat-template" in run(*made_with_options, *options, expect=2).stderr
+    said = run(*made_with_options, *options, "--chat-template", "fixed.jinja").stderr
+    assert tensor_bytes(quant) == tensors and "Computing the importance" not in said
+    assert "Removed small-calibration.txt" in said and "Removed license_key.txt" in said
+    held = contents(Path("published"))
+    assert not [
+        name for name, data in held.items() for word in (b"patients", b"Zebra", b"7Q2X") if word in data
+    ]
+    [entry] = [file for file in json.loads(held["manifest.json"])["files"] if file["name"] == quant.name]
+    assert entry["settings"]["values"]["rounding"] == "compensated" and "LICENSE" in held
+    assert "Nothing to do" in run(*made_with_options, *options, "--chat-template", "fixed.jinja").stderr

@@ -102,6 +102,18 @@ def test_a_third_of_the_sources_size_gives_the_same_files_and_says_what_was_prov
         ]
         assert read_back[0] == read_back[1]
 
+        shards = shards_on(hub)
+        assert "there is disk now" in run("publish", *ARGUMENTS).stderr
+        assert statuses(json.loads(hub.read(REPO, "report.json")))["loads"] == "passed"
+        assert shards_on(hub) == shards
+
+
+def test_a_bound_that_streaming_cannot_test_stops_the_publish(hub, size, bare_machine):
+    Path("own.toml").write_text(f'source = "{SOURCE}"\nquality.max_kl = 0.001')
+    options = (*ARGUMENTS[1:], "--max-disk", size // 3, "--waive", UNPROVED)
+    assert "max_kl cannot be tested" in run("publish", "own.toml", *options, expect=1).stderr
+    assert not hub.requests(UPLOADS)
+
 
 def test_a_killed_run_goes_on_without_sending_a_shard_twice(hub, size, transport):
     arguments = ("publish", *ARGUMENTS, "--max-disk", size // 3, "--waive", UNPROVED)

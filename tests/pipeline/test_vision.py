@@ -1,4 +1,4 @@
-"""A vision model from the command line: its projector comes unasked, and never stands in the way."""
+"""A vision model from the command line: its projector comes unasked, and is left out only on request."""
 
 import base64
 import io
@@ -7,7 +7,7 @@ from PIL import Image
 
 from ggufpress.runtime.server import find_server, running_server
 from ggufpress.validate.checks.projector_outputs import picture
-from support.parts import program
+from support.parts import hide_programs, program
 from support.press import run, run_json, statuses
 from support.proofs import in_this_process
 from support.seeing_models import seeing_checkpoint
@@ -64,12 +64,40 @@ def first_token_chances(server, pixels):
     return reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
 
 
-def test_a_projector_that_cannot_be_made_is_left_out_once_unless_it_was_asked_for(tmp_path):
+def test_a_projector_that_cannot_be_made_stops_the_build_unless_it_is_left_out(tmp_path):
     source = seeing_checkpoint(tmp_path / "seeing", "gemma3")
     (source / "preprocessor_config.json").unlink()
-    convert = ("convert", source, "--quant", "Q8_0", "--out", tmp_path / "out")
-    assert "the projector was left out" in run(*convert).stderr
-    said = run(*convert).stderr
-    assert ("Nothing to do" in said, "left out" in said) == (True, False)
-    (tmp_path / "own.toml").write_text('source = "seeing"\nprojector = "F16"\n')
-    assert "image_mean" in run("convert", tmp_path / "own.toml", "--out", tmp_path / "out", expect=3).stderr
+    convert = ("convert", source, "--out", tmp_path / "out")
+    said = run(*convert, "--quant", "Q8_0", expect=3).stderr
+    assert "image_mean" in said and "--text-only" in said
+    for quant in ("Q8_0", "F16"):
+        run(*convert, "--quant", quant, "--text-only")
+        assert "vision projector was left out" in (tmp_path / "out/README.md").read_text()
+
+
+def test_without_llama_server_a_vision_model_is_not_published_blind_and_its_projector_comes_later(
+    tmp_path, monkeypatch
+):
+    source, place = seeing_checkpoint(tmp_path / "seeing", "qwen3_vl"), tmp_path / "place"
+    program("llama-server")
+    publish = (
+        "publish",
+        source,
+        "--quant",
+        "Q8_0",
+        "--quality-tokens",
+        16,
+        "--to",
+        place,
+        "--out",
+        tmp_path / "out",
+    )
+    with in_this_process():
+        with monkeypatch.context() as bare:
+            hide_programs(bare)
+            assert "--text-only" in run(*publish, expect=1).stderr
+            run(*publish, "--text-only", "--waive", "chat_server:No server is here.")
+        assert "vision projector was left out" in (place / "README.md").read_text()
+        run(*publish)
+    assert (place / "mmproj-seeing-F16.gguf").exists()
+    assert "left out" not in (place / "README.md").read_text()

@@ -236,7 +236,12 @@ class Handler(BaseHTTPRequestHandler):
             name: any(path.endswith(".gguf") for path in self.hub.repos[name].files) for name in names
         }
         names = [name for name in names if has_gguf[name] or self.query.get("filter") != "gguf"]
-        return self.paged([{"id": name, "tags": ["gguf"] * has_gguf[name]} for name in names])
+        return self.paged(
+            [
+                {"id": name, "private": self.hub.repos[name].private, "tags": ["gguf"] * has_gguf[name]}
+                for name in names
+            ]
+        )
 
     def info(self, name, revision):
         repo, commit = self.find(name, revision)

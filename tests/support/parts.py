@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from ggufpress.runtime import choice, install
 from ggufpress.runtime.install import find_runtime
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +24,15 @@ def missing(what):
 
 def program(name):
     return shutil.which(name) or missing(name)
+
+
+def hide_programs(monkeypatch):
+    """As on a machine without llama-server and Ollama."""
+    folders = os.environ["PATH"].split(os.pathsep)
+    bare = [f for f in folders if not any(shutil.which(name, path=f) for name in ("llama-server", "ollama"))]
+    monkeypatch.setenv("PATH", os.pathsep.join(bare))
+    monkeypatch.setattr(install, "PINNED_SERVER", Path(os.devnull))
+    monkeypatch.setattr(choice, "_default", cache(find_runtime))
 
 
 def llama_cpp_tree():

@@ -44,6 +44,10 @@ def contents(folder):
     }
 
 
+def ggufs(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("*.gguf")}
+
+
 def tensor_bytes(path):
     return path.read_bytes()[read_header(path).data_start :]
 

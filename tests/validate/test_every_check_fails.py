@@ -117,6 +117,7 @@ ELSEWHERE = (
     "rerank_server",
     "projector_outputs",
     "prediction_outputs",
+    "fitted_size",
 )
 # These need a vocabulary with tags and markers.
 CHAT_FAULTS = {

@@ -11,7 +11,7 @@ from ...core.tokenizer import Tokenizer
 from ...formats import vocab as keys
 from ...formats.mapped import model_kind, predicts_tokens
 from ...formats.output import Output
-from ...formats.report import Check, Example, Status, not_run
+from ...formats.report import Check, Example, Status, not_run, of_memory
 from ...runtime.model import Generation, open_model
 from ...text.chat.conversations import THINKING_OFF, user
 from ...text.chat.render import Chat, Renderer
@@ -46,7 +46,8 @@ def chat_stops(subject: Subject) -> list[Check]:
         )
         return [not_run(NAME, f"Every file failed an earlier check: {', '.join(failed)}.")]
     if not fitting:
-        return [not_run(NAME, "No sound file fits in the memory allowed.")]
+        least = min(output.size for output in sound)
+        return [not_run(NAME, "No sound file fits in the memory allowed.", shortage=of_memory(least))]
     if not predicts_tokens(model_kind(fitting[-1].headers[0])):
         return []  # Embedding models that were tuned from a chat model still carry its template.
     return [chat_with(fitting[-1], subject, is_trained([*subject.results, *subject.earlier]))]

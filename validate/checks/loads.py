@@ -22,7 +22,7 @@ def loads(subject: Subject) -> Iterator[Check]:
                 name=NAME, status="passed", summary=summary, files=output.names, figures={"tokens": tokens}
             )
         else:
-            yield not_run(NAME, run.unmeasured, output.names)
+            yield not_run(NAME, run.unmeasured, output.names, run.shortage)
 
 
 CHECK = CheckDefinition(name=NAME, stage="weights", order=1, revision=2, run=loads, always_listed=True)

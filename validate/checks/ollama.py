@@ -12,7 +12,7 @@ from ...core.child import ChildFailed
 from ...core.events import step
 from ...formats.mapped import model_kind
 from ...formats.output import Output
-from ...formats.report import Check, Example, not_run
+from ...formats.report import Check, Example, not_run, of_memory
 from ...runtime.ollama import Ollama, running_ollama
 from ...runtime.server import Refusal
 from ...text.chat.conversations import CONVERSATIONS
@@ -43,7 +43,7 @@ def ollama(subject: Subject) -> list[Check]:
     if len(output.paths) > 1:
         return [not_run(NAME, "Ollama cannot take split files.")]
     if output.size > subject.memory:
-        return [not_run(NAME, "No file fits in the memory allowed.")]
+        return [not_run(NAME, "No file fits in the memory allowed.", shortage=of_memory(output.size))]
     setup, header = ollama_setup(subject), output.headers[0]
     modelfile = setup.settings.modelfile("") if subject.planned else subject.modelfile
     longest = header.get(f"{header.get('general.architecture')}.context_length")

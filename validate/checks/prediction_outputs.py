@@ -10,7 +10,7 @@ from ...core.errors import OldRuntimeError
 from ...core.events import step
 from ...core.files import scratch_folder
 from ...formats.mapped import PREDICTION_LAYERS
-from ...formats.report import Check, not_run
+from ...formats.report import Check, not_run, of_disk, of_memory
 from ...formats.vocab import vocabulary_keys
 from ...runtime.ggml import Floats
 from ...runtime.library import runtime_child
@@ -32,10 +32,13 @@ TOKENS = 64
 def prediction_outputs(subject: Subject) -> list[Check]:
     model, files = subject.model, subject.files
     assert model
-    if model.packing or model.adapted or memory_needed(files) > subject.memory:
-        return [not_run(NAME, "The source is packed, an adapter, or too large for the memory allowed.")]
+    if model.packing or model.adapted:
+        return [not_run(NAME, "The source is packed, or an adapter.")]
+    if (needed := memory_needed(files)) > subject.memory:
+        return [not_run(NAME, "The source is too large for the memory allowed.", shortage=of_memory(needed))]
     if subject.proof_disk:
-        return [not_run(NAME, "The disk does not hold the whole source.")]
+        weights = sum(files.sizes[name] for name in model.weight_files)
+        return [not_run(NAME, "The disk does not hold the whole source.", shortage=of_disk(2 * weights))]
     given = Input(tuple(subject.encode(builtin_prose())[:TOKENS]))
     with scratch_folder(subject.scratch) as folder, step("Proving the prediction layer"):
         stage(files, folder / "source", hollow=False)

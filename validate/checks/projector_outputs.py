@@ -204,4 +204,5 @@ CHECK = CheckDefinition(
     needs="torch",
     also_needs=("llama-server",),
     if_missing=NO_TORCH,
+    needed_to_publish=True,
 )

@@ -34,11 +34,20 @@ def quality(subject: Subject) -> list[Check]:
                 sample = sample_answer(output, *subject.shared(sample_prompt), subject.threads)
             fresh.append(_measured(output, {**run.distance, **sample}, run.baseline))
         else:
-            checks.append(not_run(NAME, run.unmeasured, output.names))
+            skipped = not_run(NAME, run.unmeasured, output.names, run.shortage)
+            checks.append(unmeasured(skipped, output.quant, subject.recipe.quality))
     source_trained = _said_of_training([*subject.results, *subject.earlier], "source_outputs")
     checks += judge(fresh, subject.earlier, subject.recipe.quality, source_trained)
     order = {output.names: index for index, output in enumerate(subject.outputs)}
     return sorted(checks, key=lambda check: order.get(check.files, len(order)))
+
+
+def unmeasured(check: Check, quant: str, table: QualityTable) -> Check:
+    """A quant that was not measured fails if the recipe sets a bound for it."""
+    for measure in MEASURES:
+        if table.bound(measure, quant) is not None:
+            return _failed(check, f"So the recipe's {RECIPE_KEYS[measure]} cannot be tested.")
+    return check
 
 
 def _measured(output: Output, distance: Mapping[str, Any], baseline: Baseline) -> Check:
@@ -116,6 +125,14 @@ def _verdict(
 ) -> Check:
     figures: Mapping[str, Any] = check.figures
     measure = next(name for name in MEASURES if name in figures)
+    for other in MEASURES:
+        if other != measure and table.bound(other, figures["quant"]) is not None:
+            advice = f"Set {RECIPE_KEYS[measure]} in its place."
+            return _failed(
+                check, f"The recipe's {RECIPE_KEYS[other]} cannot be tested on this model. {advice}"
+            )
+    if figures["quant"] == figures["baseline"] and figures["baseline"] not in UNQUANTIZED:
+        check = unmeasured(check, figures["quant"], table)
     own_bound = table.bound(measure, figures["quant"])
     if own_bound is not None and _exceeds(figures, measure, own_bound):
         return _failed(check, f"The recipe's {RECIPE_KEYS[measure]} is {own_bound:g}.")
@@ -170,4 +187,4 @@ def _outdone(figures: Mapping[str, Any], others: Iterable[Check]) -> str:
     return ""
 
 
-CHECK = CheckDefinition(name=NAME, stage="weights", order=3, revision=2, run=quality, always_listed=True)
+CHECK = CheckDefinition(name=NAME, stage="weights", order=3, revision=3, run=quality, always_listed=True)

@@ -5,7 +5,7 @@ from pydantic import JsonValue
 
 from ...convert.checkpoint.ranking import RERANK_PROMPT
 from ...core.child import ChildFailed
-from ...formats.report import Check, not_run
+from ...formats.report import Check, not_run, of_memory
 from ...formats.vocab import RERANK_TEMPLATE
 from ...runtime.model import open_model
 from ...runtime.server import Refusal, find_server, running_server
@@ -26,8 +26,11 @@ TOLERANCE = 0.25
 def rerank_server(subject: Subject) -> list[Check]:
     output, program = max(subject.outputs, key=lambda output: output.size), find_server()
     assert program
-    if output.damage or output.size > subject.memory:
-        return [not_run(NAME, f"{output.quant} is damaged, or too large for the memory allowed.")]
+    if output.damage:
+        return [not_run(NAME, f"{output.quant} is damaged.")]
+    if output.size > subject.memory:
+        reason = f"{output.quant} is too large for the memory allowed."
+        return [not_run(NAME, reason, shortage=of_memory(output.size))]
     prompts = [RERANK_PROMPT.format(query=QUERY, document=document) for document in DOCUMENTS]
     try:
         with open_model(

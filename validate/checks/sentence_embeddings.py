@@ -13,7 +13,7 @@ from ...core.events import step
 from ...core.files import scratch_folder
 from ...core.source import SourceFiles
 from ...formats.mapped import MappedModel
-from ...formats.report import Check, Limit, not_run
+from ...formats.report import Check, Limit, not_run, of_memory
 from ...formats.vocab import vocabulary_keys
 from ...runtime.ggml import Floats
 from ...runtime.model import open_model
@@ -42,8 +42,10 @@ def sentence_embeddings(subject: Subject) -> list[Check]:
             {"status": "limited", "limits": (_limit(prompt),)} if prompt else {}
         )
         return [absent.model_copy(update=found)]
-    if model.packing or model.adapted or memory_needed(files) > subject.memory:
-        return [not_run(NAME, "The source is packed, an adapter, or too large for the memory allowed.")]
+    if model.packing or model.adapted:
+        return [not_run(NAME, "The source is packed, or an adapter.")]
+    if (needed := memory_needed(files)) > subject.memory:
+        return [not_run(NAME, "The source is too large for the memory allowed.", shortage=of_memory(needed))]
     context = min(model.setting("context_length"), sentence_length(files) or LONGEST, LONGEST)
     # Only where the length is the library's own does it cut the long text.
     texts = [*QUESTIONS, *([builtin_prose() * 4] if context < LONGEST else [])]

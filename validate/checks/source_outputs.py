@@ -18,7 +18,7 @@ from ...core.events import step
 from ...core.files import scratch_folder
 from ...formats.mapped import IgnoredSetting, MappedModel
 from ...formats.output import Output
-from ...formats.report import Check, Limit, not_run
+from ...formats.report import Check, Limit, not_run, of_memory
 from ...formats.vocab import vocabulary_keys
 from ..definition import CheckDefinition
 from ..mapping.comparison import Comparison, Proof
@@ -58,7 +58,7 @@ def prove_mapping(subject: Subject, model: MappedModel, lora: Path | None = None
         lengths = replace(lengths, takes_positions=False)
     plan = plan_proof(model, lengths, subject.memory, subject.proof_disk)
     if not plan.fits:
-        return not_run(NAME, plan.description)
+        return not_run(NAME, plan.description, shortage=of_memory(plan.memory))
     with scratch_folder(subject.scratch) as folder, step("Proving the mapping against transformers"):
         if plan.part:
             files, vocab = write_excerpt(model, files, plan.part, folder / "excerpt"), {}
@@ -70,7 +70,7 @@ def prove_mapping(subject: Subject, model: MappedModel, lora: Path | None = None
                 )
             except SourceError as error:
                 reason = f"The model is too large for memory, and a part of it is not valid: {error.cause}"
-                return not_run(NAME, reason)
+                return not_run(NAME, reason, shortage=of_memory(memory_needed(subject.files)))
         inputs = make_inputs(subject, model.kind, lengths, plan.tokens, model.embedding_rows)
         source = read_checkpoint(model.kind, files, model.weight_files)
         source = replace(
@@ -126,7 +126,7 @@ def _prove_file(subject: Subject, output: Output) -> Check:
     try:
         if (needed := memory_needed(files)) > subject.memory:
             reason = f"transformers needs {needed / 2**30:.1f} GiB for the source. Raise --memory."
-            return not_run(NAME, reason, output.names)
+            return not_run(NAME, reason, output.names, of_memory(needed))
         lengths, rows = replace(source_lengths(files), takes_positions=False), embedding_rows(files)
         rows = rows or len(subject.tokenizer.definition.tokens)
         inputs = make_inputs(subject, source_kind(files), lengths, min(TOKENS, lengths.short_context), rows)

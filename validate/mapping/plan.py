@@ -35,7 +35,7 @@ class Part:
 
 @dataclass(frozen=True)
 class ProofPlan:
-    """`part` is None for the whole model. If not even a part `fits`, the plan needs nothing."""
+    """`part` is None for the whole model. If not even a part `fits`, `memory` is the least that would."""
 
     description: str
     fits: bool = True
@@ -57,6 +57,7 @@ def plan_proof(model: MappedModel, lengths: Lengths, memory: int, disk: int | No
         f"Even the smallest part of the model needs {least / 2**30:.1f} GiB for the proof, "
         f"and the cap on memory is {memory / 2**30:.1f} GiB. Raise --memory.",
         fits=False,
+        memory=least,
     )
 
 

@@ -41,9 +41,17 @@ class Baseline:
     fine_tune_kl: float | None = None
 
 
+def memory_to_run(model: MappedModel | None, size: int) -> int:
+    """For a file of this size."""
+    return size + LOGIT_COPIES * _logit_bytes(model, BATCH)
+
+
 def fits(model: MappedModel | None, size: int, memory: int) -> bool:
-    """Whether a file of this size runs within the cap."""
-    return size + LOGIT_COPIES * _logit_bytes(model, BATCH) <= memory
+    return memory_to_run(model, size) <= memory
+
+
+def memory_for_baseline(model: MappedModel) -> int:
+    return memory_to_run(model, estimated_size(model, "Q8_0"))
 
 
 def scratch_bytes(model: MappedModel, quants: Sequence[str], memory: int, tokens: int) -> int:

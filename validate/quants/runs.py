@@ -1,7 +1,7 @@
 """What the checks of weights share: one pass over the tensors, and one run of each file."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,13 @@ from ...core.events import step
 from ...core.files import scratch_folder
 from ...formats.mapped import MappedModel, model_kind
 from ...formats.output import Output
-from ...formats.report import Check
+from ...formats.report import Check, Shortage, of_memory
 from ...runtime import importance
 from ...runtime.library import runtime_child
 from ..mapping.fused import fused_like
 from ..subject import Subject
 from ..texts import builtin_prose
-from .baseline import Baseline, find_baseline, fits
+from .baseline import Baseline, find_baseline, fits, memory_for_baseline, memory_to_run
 from .compensation import Inputs
 from .evaluation import PROSE, BadResults, Evaluation, make_evaluation
 from .figures import compare_answers, figures_of_baseline
@@ -37,6 +37,7 @@ class Run:
     unmeasured: str = ""
     distance: Mapping[str, Any] = field(default_factory=dict)
     baseline: Baseline | None = None
+    shortage: Shortage | None = None
 
 
 def stored_model(subject: Subject) -> MappedModel | None:
@@ -74,12 +75,17 @@ def run_outputs(subject: Subject) -> dict[Output, Run]:
             runs[output] = Run(failure=output.damage, unmeasured=f"{output.quant} does not load.")
         elif not fits(model, output.size, subject.memory):
             allowed = f"{subject.memory / 2**20:,.0f} MiB of memory allowed"
-            runs[output] = Run(unmeasured=f"{output.quant} is too large to run in the {allowed}.")
+            runs[output] = Run(
+                unmeasured=f"{output.quant} is too large to run in the {allowed}.",
+                shortage=of_memory(memory_to_run(model, output.size)),
+            )
         else:
             runnable.append(output)
     if not model or not runnable:
         return runs | {output: _run_briefly(subject, output, UNMAPPED) for output in runnable}
     sound = [output for output in runnable if compared[output].status != "failed"]
+    needed = memory_for_baseline(model)
+    shortage = of_memory(needed) if needed > subject.memory else None
     with scratch_folder(subject.scratch) as folder:
         baseline = find_baseline(subject, model, sound, folder)
         with step("Running each quant", len(runnable)) as advance:
@@ -87,7 +93,7 @@ def run_outputs(subject: Subject) -> dict[Output, Run]:
                 if isinstance(baseline, Baseline):
                     runs[output] = _measure(output, baseline, subject.threads)
                 else:
-                    runs[output] = _run_briefly(subject, output, baseline)
+                    runs[output] = replace(_run_briefly(subject, output, baseline), shortage=shortage)
                 advance(1)
     return runs
 

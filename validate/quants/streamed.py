@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import cast
 
 from ...formats.output import Output
-from ...formats.report import Check, not_run
+from ...formats.report import Check, not_run, of_disk
+from ..checks import quality
 from ..gate import CHECKS
 from ..subject import Subject
 from .tensors import NAME as READ_BACK
@@ -22,15 +23,17 @@ NOTE = (
 PROJECTOR_NOTE = "The projector was loaded beside the headers of the text model, without its weights."
 
 
-def checks_not_run(subject: Subject) -> list[Check]:
-    """All that would run the subject's outputs."""
+def checks_not_run(subject: Subject, disk_needed: int) -> list[Check]:
+    """All that would run the subject's outputs. They are owed until a disk of that size is at hand."""
     checks = []
     for check in CHECKS.values():
         if check.stage in ("weights", "generation") and check.name != READ_BACK and check.applies(subject):
             for output in subject.outputs:
-                checks.append(
-                    not_run(check.name, f"{output.quant} was not run: {NEVER_WHOLE}.", output.names)
-                )
+                reason = f"{output.quant} was not run: {NEVER_WHOLE}."
+                skipped = not_run(check.name, reason, output.names, of_disk(disk_needed))
+                if check.name == quality.NAME:
+                    skipped = quality.unmeasured(skipped, output.quant, subject.recipe.quality)
+                checks.append(skipped)
     return checks
 
 
