@@ -27,7 +27,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: help install install-reference install-publishing test test-long lint fuzz bench bench-quality conformance coverage configs mutants watch republish $(RECIPES) $(RECIPES:%=publish-%)
+.PHONY: help install install-reference install-publishing test test-long lint fuzz bench bench-quality conformance coverage configs mutants sequences watch republish $(RECIPES) $(RECIPES:%=publish-%)
 .DELETE_ON_ERROR:
 
 help:
@@ -43,6 +43,7 @@ help:
 	@echo 'make coverage                    prove a tiny model of every type, and write the table'
 	@echo 'make configs ARGS=FILES          build a tiny random model under each published config.json'
 	@echo 'make mutants                     plant faults, and count those that the gate catches'
+	@echo 'make sequences SEED=N            run random sequences of commands, and look for leaks and lost files'
 	@echo 'make fuzz                        fuzz each of our parsers for ten minutes'
 	@echo 'RUNTIME=DIR builds and judges with a llama.cpp of your own, and compiles nothing.'
 	@echo 'ARGS="..." passes more options to the command.'
@@ -95,6 +96,9 @@ coverage: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 
 configs: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp $(ENGINE)
 	PYTHONPATH=tests $(BIN)/python benchmarks/published_configs.py $(ARGS)
+
+sequences: $(VENV)/.pin $(VENV)/.test
+	SEQUENCES=$(or $(SEQUENCES),100) $(BIN)/pytest -s tests/pipeline/test_any_sequence.py $(ARGS)
 
 fuzz: $(VENV)/.reference $(VENV)/.fuzz
 	for parser in gguf safetensors pickle imatrix; do \
