@@ -27,7 +27,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: help install install-reference install-publishing test test-long lint fuzz bench bench-quality conformance coverage configs mutants sequences watch republish $(RECIPES) $(RECIPES:%=publish-%)
+.PHONY: help install install-reference install-publishing test test-long real-models lint fuzz bench bench-quality conformance coverage configs mutants sequences watch republish $(RECIPES) $(RECIPES:%=publish-%)
 .DELETE_ON_ERROR:
 
 help:
@@ -37,6 +37,7 @@ help:
 	@echo 'make install, install-reference  only set up $(VENV), without torch or with it'
 	@echo 'make test, make lint             run the tests; run ruff, mypy and the layer check'
 	@echo 'make test-long                   run the few tests that take a minute or so each'
+	@echo 'make real-models                 build four real models, and do all that their cards offer'
 	@echo 'make bench                       measure against the tools of llama.cpp'
 	@echo 'make bench-quality               measure KL against that of llama-quantize'
 	@echo 'make conformance TOKENIZERS=DIR  gate each tokenizer in a folder'
@@ -57,7 +58,7 @@ install-reference: $(JUDGE) $(VENV)/.reference
 
 install-publishing: install-reference $(ENGINE)
 
-$(RECIPES): $(JUDGE)
+$(RECIPES): $(JUDGE) $(VENV)/.reference $(ENGINE)
 	$(BIN)/ggufpress build $@ $(ARGS)
 
 $(RECIPES:%=publish-%): publish-%: $(JUDGE) $(VENV)/.reference $(ENGINE)
@@ -70,10 +71,18 @@ republish: $(JUDGE) $(VENV)/.reference $(ENGINE)
 	$(BIN)/ggufpress republish $(ARGS)
 
 # Projectors are held to the pin's own libmtmd, which is built with its server.
-test test-long: $(VENV)/.pin $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test .cache/llama.cpp $(ENGINE)
-	$(BIN)/pytest -n 2 --dist loadfile -m '$(if $(filter test,$@),not )long' $(ARGS)
+test test-long real-models: $(VENV)/.pin $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test .cache/llama.cpp $(ENGINE)
 
-# Timed without torch, as `make RECIPE` runs: its mere presence slows the import of transformers.
+test:
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not long and not real_models' $(ARGS)
+
+test-long:
+	$(BIN)/pytest -n 2 --dist loadfile -m long $(ARGS)
+
+real-models:
+	$(BIN)/pytest -v tests/pipeline/test_card_offers.py $(ARGS)
+
+# Timed without torch: its mere presence slows the import of transformers.
 bench: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	$(MAKE) install VENV=.cache/bench-venv
 	$(BIN)/python benchmarks/kernel_speed.py
@@ -143,7 +152,7 @@ $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test $(VENV)/.lint $(VENV)/.bench $
 	@touch $@
 
 # The pin's own template engine. It computes nothing here, so it is not optimized, and is kept off PATH.
-# If it cannot be built, publishing goes on and says so.
+# If it cannot be built, a build goes on and says so, and publishing stops.
 $(VENV)/libexec/llama-server: constraints.txt | $(VENV)/.base
 	@echo 'Compiling llama-server once, for its template engine. The log is .cache/llama-server.log.' >&2
 	-@mkdir -p .cache $(@D) && { $(MAKE) .cache/llama.cpp && $(INSTALL) cmake && \

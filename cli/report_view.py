@@ -27,16 +27,16 @@ def show_report(report: Report, *, stderr: bool = False, ending: str = "") -> No
             write(f"Note: {note}")
     if limits := findings.limits(report.checks):
         write(f"Limits of llama.cpp that apply: {', '.join(limit.name for limit in limits)}.")
+    for sentence in findings.everyday_limits(report) if report.passed else ():
+        write(sentence)
     if any(check.repairable for check in report.failures):
         write("Another header would fix this: see `ggufpress repair --help`.")
     runtimes = findings.judging_runtimes(report)
     if not report.passed:
         runtimes = list(dict.fromkeys(check.runtime or report.runtime for check in report.failures))
     verdict = f"{'Passed' if report.passed else 'Failed'} in {' and in '.join(runtimes)}."
-    write(
-        " ".join(filter(None, [verdict, findings.untried_engine(report), findings.caveat(report), ending])),
-        "bold",
-    )
+    caveats = [findings.untried_engine(report), findings.caveat(report)] if report.passed else []
+    write(" ".join(filter(None, [verdict, *caveats, ending])), "bold")
 
 
 def _detail(check: Check) -> str:

@@ -83,7 +83,8 @@ def _rows_of_runtime(report: Report, runtime: str) -> list[Check]:
 
 
 def untried_engine(report: Report) -> str:
-    if any(c.name == "chat_server" and c.status == "not_run" and not c.runtime for c in report.checks):
+    check = result_of(report, "chat_server")
+    if check and check.status in ("not_run", "waived") and not check.figures.get("conversations"):
         return "The chat template was not tried in llama.cpp's own template engine."
     return ""
 
@@ -98,41 +99,56 @@ def _folded(checks: list[Check]) -> list[Check]:
 
 
 def limits(checks: Iterable[Check]) -> list[Limit]:
-    """Each limit once, as the first check that met it gave it."""
+    """Each limit once: as the first check gave it, or the last that measured it in ordinary use."""
     found: dict[str, Limit] = {}
     for check in checks:
         for limit in check.limits:
-            found.setdefault(limit.name, limit)
+            earlier = found.setdefault(limit.name, limit)
+            if limit.ordinary and not check.runtime and (limit.accepted or not earlier.accepted):
+                found[limit.name] = limit.model_copy(update={"example": limit.example or earlier.example})
     return list(found.values())
 
 
 def everyday_limits(report: Report) -> list[str]:
-    """The limits that ordinary use meets, with their rates. They stand before all else."""
-    sentences: dict[str, str] = {}
+    """The limits that ordinary use meets, the accepted ones first. They stand before all else."""
+    rates, sentences = _everyday_rates(report), []
+    for limit in sorted(limits(report.checks), key=lambda limit: not limit.accepted):
+        if limit.ordinary or limit.name in rates:
+            reason = f"The publisher accepts this: {limit.accepted}" if limit.accepted else ""
+            parts = (rates.get(limit.name, ""), limit.description, limit.alternative, reason)
+            sentences.append(" ".join(filter(None, parts)))
+    return list(dict.fromkeys(sentences))
+
+
+def _everyday_rates(report: Report) -> dict[str, str]:
+    """By a limit's name, how often the test chats or the ordinary texts meet it, if that is often."""
+    rates = {}
     for check in report.checks:
         figures: Mapping[str, Any] = check.figures
         if check.runtime or check.status != "limited" or not check.limits:
             continue
-        limit = max(check.limits, key=lambda limit: limit.count)
+        commonest = max(check.limits, key=lambda limit: limit.count).name
         if check.name == "chat" and figures["limited"] >= EVERYDAY_CHATS * figures["conversations"]:
-            rate = (
+            rates[commonest] = (
                 f"In {figures['limited']} of {figures['conversations']} test chats, "
                 "llama.cpp gives other token ids than the source."
             )
         elif check.name == "token_ids" and figures.get("share_affected", 0) >= EVERYDAY_TOKENS:
-            rate = (
+            rates[figures.get("in_ordinary_text", commonest)] = (
                 "In ordinary text, llama.cpp gives other ids than the source for up to "
                 f"{figures['share_affected']:.1%} of the tokens."
             )
-            limit = next(
-                (each for each in check.limits if each.name == figures.get("in_ordinary_text")), limit
-            )
-        elif check.name == "sentence_embeddings":
-            rate = ""
-        else:
-            continue
-        sentences[limit.name] = f"{rate} {limit.description} {limit.alternative}".strip()
-    return list(sentences.values())
+    return rates
+
+
+def result_of(report: Report, name: str) -> Check | None:
+    """In the report's own runtime."""
+    return next((check for check in report.checks if check.name == name and not check.runtime), None)
+
+
+def ollama_obstacle(report: Report) -> Check | None:
+    """The result which shows that the release does not work in Ollama."""
+    return next((check for check in report.checks if check.figures.get("works") is False), None)
 
 
 def qualities(report: Report) -> list[Quality]:
@@ -185,12 +201,24 @@ def outputs_compared(report: Report) -> bool:
 
 
 def caveat(report: Report) -> str:
-    """What a reader must know before all else: a ruined conversion looks like this."""
-    predicts_nothing = any(c.name == "quality" and c.figures.get("trained") is False for c in report.checks)
-    ran = any(c.name == "source_outputs" and c.figures for c in report.checks)
-    if predicts_nothing and not ran:
-        return "The model predicts nothing, and its weights were not compared with the source's."
-    return ""
+    """What a reader must know before all else: how much less than the whole model was proved."""
+    proof = result_of(report, "source_outputs")
+    if not proof:
+        return ""
+    figures: Mapping[str, Any] = proof.figures
+    if not figures:
+        predicts_nothing = any(
+            c.name == "quality" and c.figures.get("trained") is False for c in report.checks
+        )
+        if predicts_nothing:
+            return "The model predicts nothing, and its weights were not compared with the source's."
+        return "The weights were not compared with the source's."
+    if figures.get("whole_model", True):
+        return ""
+    ran = f"{len(figures['layers'])} of {figures.get('all_layers', 'its')} layers"
+    if figures["experts"] < figures.get("all_experts", 0):
+        ran += f", with {figures['experts']} of {figures['all_experts']} experts"
+    return f"Only a part of the model was compared with the source: {ran}."
 
 
 def quality_columns(qualities: Sequence[Quality]) -> dict[str, dict[str, str]]:

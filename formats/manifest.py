@@ -84,13 +84,15 @@ class Origin(Record):
 class Guide(Record):
     """What the card tells a downloader. The cache of a `context` of so many tokens takes `cache_bytes`.
 
-    `overrides` are sentences on what the publisher replaced. Only version 0.1 wrote `calibration`.
+    `overrides` are sentences on what the publisher replaced, and `left_out` on the parts that the files
+    lack. Only version 0.1 wrote `calibration`.
     """
 
     context: int = 0
     cache_bytes: int = 0
     prompt_format: str | None = None
     overrides: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
     calibration: str = ""
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from numpy.typing import NDArray
 
@@ -12,7 +12,13 @@ from .report import Limit
 
 CHUNK_WEIGHTS = 1 << 20
 # The name of the one ignored setting that lies in the input, and not in the config.
-TOKEN_TYPES = "token_types"
+TOKEN_TYPES: Final = "token_types"
+# A waiver may name any of these.
+SettingName = Literal[
+    "activation_function", "dense_act_fn", "dynamic_rope", "hidden_activation", "longrope",
+    "no_rope_layers", "norm_topk_prob", "relative_attention_max_distance", "rms_norm_eps", "sliding_window",
+    "swiglu_alpha", "swiglu_limit", "token_types", "yarn",
+]  # fmt: skip
 
 PREDICTION_LAYERS = "nextn_predict_layers"
 ModelKind = Literal["causal", "embedding", "reranker", "seq2seq"]
@@ -70,7 +76,7 @@ class IgnoredSetting:
     inputs of at most `agrees_up_to` tokens, and whenever llama.cpp's context is at most `above_context`.
     """
 
-    name: str
+    name: SettingName
     description: str
     runtime_values: Mapping[str, Any] = field(default_factory=dict)
     agrees_up_to: int = 0

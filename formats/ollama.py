@@ -10,7 +10,7 @@ OLLAMA_FILES = (MODELFILE, "template", "system", "params")
 
 
 class OllamaSettings(Record):
-    """`template` is in Go. One that is `partial` lacks the source's tools or thinking."""
+    """`template` is in Go. Only version 0.1 wrote `partial`."""
 
     template: str | None = None
     partial: bool = False
@@ -18,8 +18,9 @@ class OllamaSettings(Record):
     stop: tuple[str, ...] = ()
     sampling: Mapping[str, int | float] = {}
 
-    def modelfile(self, gguf: str) -> str:
-        lines = [f"FROM ./{gguf}"]
+    def modelfile(self, *ggufs: str) -> str:
+        """For a model's file, and its projector's if it has one."""
+        lines = [f"FROM ./{gguf}" for gguf in ggufs]
         lines += [
             f'{name} """{text}"""'
             for name, text in (("TEMPLATE", self.template), ("SYSTEM", self.system))
@@ -30,10 +31,9 @@ class OllamaSettings(Record):
         return "\n".join(lines) + "\n"
 
     def hub_files(self) -> dict[str, str]:
-        """For tools and thinking, the Hub's own choice of template may do better than a partial one."""
         params = {**({"stop": self.stop} if self.stop else {}), **self.sampling}
         files = {
-            "template": None if self.partial else self.template,
+            "template": self.template,
             "system": self.system,
             "params": json.dumps(params, indent=1) + "\n" if params else None,
         }

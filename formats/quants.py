@@ -16,6 +16,8 @@ FILE_TYPES = {
     if kind not in (LlamaFileType.GUESSED, LlamaFileType.MOSTLY_NVFP4)
 } | {"Q2_0": 41}
 ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+# Up to these distances from the unquantized model, a card calls a file very close to it.
+VERY_CLOSE_KL, VERY_CLOSE_COSINE = 0.04, 0.995
 UNQUANTIZED = ("F32", "F16", "BF16")
 # llama-quantize refuses these without an importance matrix.
 NEED_IMATRIX = ("Q2_K_S", "IQ3_XS", "IQ3_XXS", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S")

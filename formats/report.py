@@ -36,7 +36,8 @@ class Example(Record):
 class Limit(Record):
     """Something that llama.cpp does differently from the source.
 
-    No file can fix it, unless there is an `alternative`, which says at what price.
+    No file can fix it, unless there is an `alternative`, which says at what price. Ordinary use meets an
+    `ordinary` one. A `material` one fails its check, unless the user `accepted` it, for this reason.
     """
 
     name: str
@@ -44,6 +45,9 @@ class Limit(Record):
     count: int = 0
     example: Example | None = None
     alternative: str = ""
+    ordinary: bool = False
+    material: bool = False
+    accepted: str | None = None
 
 
 class Shortage(Record):
@@ -58,7 +62,7 @@ class Check(Record):
 
     `files` names the files that were judged; empty means all. `needs` names what a `not_run` check lacked,
     where installing that would let it run, and `shortage` what a larger machine would give it.
-    A failure is `repairable` if a new header would fix it.
+    A failure is `repairable` if a new header would fix it. One that is `failed_by_limits` has no other cause.
     `runtime` names the llama.cpp that judged, unless that is the report's own.
     """
 
@@ -71,6 +75,7 @@ class Check(Record):
     limits: tuple[Limit, ...] = ()
     effect: Effect | None = None
     repairable: bool = False
+    failed_by_limits: bool = False
     needs: Dependency | None = None
     shortage: Shortage | None = None
     waiver: str | None = None

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import yaml
 
@@ -20,6 +20,8 @@ SEEING_TASKS = (
     "visual-question-answering",
     "video-text-to-text",
 )
+VISION_TAG = re.compile(r"(?i).*\b(image|images|video|vision|visual|vlm|ocr|multimodal|any-to-any)\b.*")
+AUDIO_TAG = re.compile(r"(?i).*\b(audio|speech|asr|voice|any-to-any)\b.*")
 # These say how the source is stored, which is not true of its GGUF files.
 FORMAT_TAG = re.compile(
     r"(?i)safetensors|onnx|openvino|pytorch|tf|jax|flax|rust|coreml|mlx|(sentence-)?transformers(\.js)?|peft|lora"
@@ -46,6 +48,12 @@ class SourceCard:
     def licences(self) -> list[str]:
         return self.license.split(",") if self.license else []
 
+    def without_claims(self, sense: re.Pattern[str], task: str) -> Self:
+        """For files that lack that sense. `task` is what they can do in place of one that needs it."""
+        is_lost = self.pipeline_tag and sense.fullmatch(self.pipeline_tag)
+        tags = tuple(tag for tag in self.tags if not sense.fullmatch(tag))
+        return replace(self, tags=tags, pipeline_tag=task if is_lost else self.pipeline_tag)
+
 
 def joined_licences(licences: Iterable[str]) -> str | None:
     """The Hub knows its licences in lower case alone."""
@@ -70,6 +78,7 @@ def read_source_card(files: SourceFiles) -> SourceCard:
         language=texts("language"),
         pipeline_tag=text("pipeline_tag"),
         base_model=texts("base_model"),
+        relation=text("base_model_relation") or "quantized",
         tags=tuple(tag for tag in texts("tags") if not FORMAT_TAG.fullmatch(tag)),
     )
 

@@ -2,22 +2,24 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from huggingface_hub import ModelCardData
 
 from ..formats import findings
 from ..formats.manifest import Guide, Manifest
+from ..formats.quants import FILE_TYPES
 from ..formats.report import Report
-from ..formats.source_card import SEEING_TASKS, SourceCard
+from ..formats.source_card import SourceCard
+from .card_claims import claims, waivers
 from .card_files import distance_column, quant_rows
 from .card_layout import Layout, with_placeholders
 from .pages import Markdown, render_blocks
 from .plot import PLOT, plot_quality
 
 TOKEN_ID = re.compile(r"(?<=[>\]']) \(\d+\)")
-ADVICE = re.compile(r"recipe|--[a-z]|\b[a-z_]+\.[a-z_]+ = |\b[Ss]et [a-z_]+(\.[a-z_]+| = )")
+ADVICE = re.compile(r"recipe|[Ii]nstall|--[a-z]|\b[a-z_]+\.[a-z_]+ = |\b[Ss]et [a-z_]+(\.[a-z_]+| = )")
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,9 @@ def render_card(
         weighted=[q.name for q in quants if manifest.of_quant(q.name)[0].uses_imatrix],
         compensated=[q.name for q in quants if manifest.of_quant(q.name)[0].rounding == "compensated"],
         documents=[entry.name for entry in manifest.with_role("document")],
-        for_downloaders=for_downloaders,
+        standard_quants=FILE_TYPES,
     )
     body = layout.render(values, sections, quants) if layout else "\n\n".join(filter(None, sections.values()))
-    if source.pipeline_tag in SEEING_TASKS and not manifest.with_role("projector"):
-        source = replace(source, pipeline_tag="text-generation")
     return Card(front_matter(source), body + "\n")
 
 
@@ -95,21 +95,21 @@ def _calibration_origin(manifest: Manifest) -> str:
 
 def _from_report(manifest: Manifest) -> dict[str, Any]:
     report = manifest.report or Report(source="", runtime="", checks=())
-    qualities, rows = findings.qualities(report), findings.rows(report)
+    qualities = findings.qualities(report)
     overrides = manifest.guide.overrides if manifest.guide else ()
     return {
-        "ollama": next((check for check in report.checks if check.name == "ollama"), None),
+        "ollama_was_tried": any(check.figures.get("works") for check in report.checks),
+        "ollama_fails": bool(findings.ollama_obstacle(report)),
+        "claims": [Markdown(claim) for claim in claims(report)],
         "runtimes": findings.judging_runtimes(report),
         "baselines": sorted({quality.baseline for quality in qualities} - {""}),
         "depths": sorted({quality.tokens for quality in qualities} - {0}),
         "texts": list(findings.columns_by_text(qualities)),
-        "warnings": findings.everyday_limits(report),
+        "warnings": [*findings.everyday_limits(report), *waivers(report)],
         "caveat": findings.caveat(report),
         "outputs_compared": findings.outputs_compared(report),
         "plot": PLOT if plot_quality(report) else None,
-        "rows": rows,
-        "waived": {check.name: check.waiver for check in rows if check.waiver},
-        "limits": findings.limits(report.checks),
+        "limits": [limit for limit in findings.limits(report.checks) if not limit.ordinary],
         "notes": [said for note in report.notes if note not in overrides and (said := for_downloaders(note))],
     }
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from ..core.sizes import human_size
 from ..formats import findings
 from ..formats.manifest import Manifest
-from ..formats.quants import UNQUANTIZED
+from ..formats.quants import UNQUANTIZED, VERY_CLOSE_COSINE, VERY_CLOSE_KL
 
 # Plain words for a mean KL up to each bound.
 BY_KL = (
     (0.01, "Nearly exact"),
-    (0.04, "Very close to the original"),
+    (VERY_CLOSE_KL, "Very close to the original"),
     (0.12, "Close to the original"),
     (0.3, "Clearly weaker"),
     (1, "Much weaker: only if nothing larger fits"),
@@ -21,7 +21,7 @@ BY_KL = (
 )
 BY_COSINE = (
     (0.9995, "Nearly exact"),
-    (0.995, "Very close to the original"),
+    (VERY_CLOSE_COSINE, "Very close to the original"),
     (0.98, "Close to the original"),
     (-1, "Clearly weaker"),
 )

@@ -58,9 +58,11 @@ def as_trained(files: SourceFiles, folder: Path | None, named_base: str | None) 
         beside = {name: place for name, place in places_in(files).items() if "/" not in name}
         files = OverlaidFiles(files.label, beside | places_in(files, newest))
     base = _open_named_base(named_base) if named_base else None
-    if has_weights(files) or not _has_adapter(files):
+    if not _has_adapter(files):
         return FineTune(files, base, tuple(notes))
     settings = read_adapter_settings(files)
+    if has_weights(files) and not base:
+        return _adapter_beside_base(files, notes)
     base = base or _base_of_adapter(settings, folder)
     if not has_weights(base.files):
         raise SourceError(f"The adapter's base, {base.files.label}, is not a whole model.", NAME_THE_BASE)
@@ -69,6 +71,16 @@ def as_trained(files: SourceFiles, folder: Path | None, named_base: str | None) 
     return FineTune(
         AdaptedFiles(files.label, _places(files, base.files), files, base.files), base, tuple(notes)
     )
+
+
+def _adapter_beside_base(files: SourceFiles, notes: list[str]) -> FineTune:
+    """transformers loads the weights of such a folder, and then applies its adapter to them."""
+    notes.append("An adapter lies beside the full weights. As in transformers, it is applied to them.")
+    events.note(f"{notes[-1]} If they hold it already, move the adapter's files away.")
+    of_adapter = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS)
+    places = {name: place for name, place in places_in(files).items() if name not in of_adapter}
+    base = OverlaidFiles(files.label, places)
+    return FineTune(AdaptedFiles(files.label, places, files, base), Base(base), tuple(notes))
 
 
 def _has_adapter(files: SourceFiles) -> bool:

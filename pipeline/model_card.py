@@ -4,8 +4,9 @@ import re
 from dataclasses import replace
 
 from ..convert.checkpoint.adapter import AdaptedFiles
+from ..convert.checkpoint.parts import hears, sees
 from ..core.source import SourceFiles
-from ..formats.source_card import SourceCard, joined_licences, read_source_card
+from ..formats.source_card import AUDIO_TAG, SourceCard, joined_licences, read_source_card
 from ..hub.files import HubFiles
 from ..recipes.schema import Recipe
 from .fine_tune import Base
@@ -24,6 +25,8 @@ def described(
             license_name=of_adapter.license_name or of_base.license_name,
             license_link=of_adapter.license_link or of_base.license_link,
         )
+    if hears(files):
+        card = card.without_claims(AUDIO_TAG, "image-text-to-text" if sees(files) else "text-generation")
     if own.license:
         listed = [own.license] if isinstance(own.license, str) else own.license
         card = replace(card, license=joined_licences(listed), license_name=None, license_link=None)

@@ -44,6 +44,7 @@ class BuildOptions(ValidateOptions, total=False):
     vocab_only: bool
     adapter_only: bool
     text_only: bool
+    leave_out: Sequence[str]
     kernels: Literal["numba", "ggml"]
     imatrix: PathLike
     calibration: PathLike
@@ -124,6 +125,7 @@ class Options:
     vocab_only: bool = False
     adapter_only: bool = False
     text_only: bool = False
+    leave_out: Sequence[str] = ()
     kernels: Literal["numba", "ggml"] = "numba"
     imatrix: Path | None = None
     calibration: Path | None = None
@@ -166,7 +168,7 @@ def parse_options(keywords: Mapping[str, Any], accepted: type) -> Options:
     for option in fields(Options):
         if option.name in given and option.type == Path | None:
             given[option.name] = Path(given[option.name])
-    for name in ("require", "remove"):
+    for name in ("require", "remove", "leave_out"):
         if isinstance(given.get(name), str):
             given[name] = (given[name],)
     if places := given.get("runtime"):

@@ -12,10 +12,11 @@ from typing import cast
 import psutil
 
 from ..convert.checkpoint.adapter import ADAPTER_CONFIG, AdaptedFiles
+from ..convert.checkpoint.parts import sees
 from ..convert.checkpoint.ranking import RANKING_TASK, is_reranker
 from ..convert.checkpoint.select import config_files, weight_files
 from ..convert.mapping.families import map_model, unmapped_because
-from ..convert.mapping.vision import sees, tower_mapping
+from ..convert.mapping.vision import tower_mapping
 from ..convert.script.conversion import script_model
 from ..convert.vocab.size import list_tokens, tokens_in_use
 from ..core import events
@@ -293,6 +294,7 @@ def _with_options(recipe: Recipe, options: Options) -> Recipe:
         revision=options.revision,
         name=options.name,
         text_only=options.text_only,
+        leave_out=options.leave_out and sorted({*recipe.leave_out, *options.leave_out}),
         base=options.base and os.fspath(options.base),
         split_size=options.split_size,
         memory=options.memory,

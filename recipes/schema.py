@@ -107,6 +107,9 @@ class Recipe(Table):
     quants: Annotated[tuple[str, ...], Field(min_length=1), Stale("tensors", "files")] = DEFAULT_QUANTS
     projector: Annotated[Literal["F32", "F16", "BF16", "Q8_0"] | None, Stale("projector")] = None
     text_only: Annotated[bool, Stale("card")] = False
+    leave_out: Annotated[
+        tuple[Literal["audio", "prediction_layers"], ...], BeforeValidator(_as_list), Stale("header")
+    ] = ()
     rounding: Annotated[Rounding, Stale("tensors")] = "ggml"
     split_size: Annotated[Size | None, Stale("header", "layout")] = None
     bare_first_shard: Annotated[bool, Stale("header", "layout")] = False

@@ -57,6 +57,10 @@ class Model:
             for start in range(first + 1, last, BATCH):
                 yield self._child.call(_logits, list(ids[start : min(last, start + BATCH)]), positions[start])
 
+    def answer_logits(self, prompt: Sequence[int], answer: Sequence[int]) -> Floats:
+        """One row for each token of a short `answer`: the logits from which it would be drawn."""
+        return self._child.call(_answer_logits, list(prompt), list(answer))
+
     def pooled(self, ids: Sequence[int]) -> Floats:
         """The embedding, or a reranker's scores. A file without pooling gives the mean over the tokens."""
         vector: Floats = self._child.call(_embeddings, list(ids), "pooled").mean(axis=0)
@@ -232,6 +236,14 @@ def _embeddings(ids: list[int], purpose: Purpose) -> Floats:
             chances = _floats(api.llama_get_embeddings_seq(context, 0), 1, width)
             return np.log(chances[:, :1]) - np.log(chances[:, 1:])
     return _floats(api.llama_get_embeddings_seq(context, 0), 1, width)
+
+
+def _answer_logits(prompt: list[int], answer: list[int]) -> Floats:
+    pending = _begin(prompt)
+    *earlier, last = pending[:1] if _session.has_encoder else pending
+    for start in range(0, len(earlier), BATCH):
+        _logits(earlier[start : start + BATCH], start, all_outputs=False)
+    return _logits([last, *answer[:-1]], len(earlier))
 
 
 def _generate(prompt: list[int], budget: int) -> Generation:

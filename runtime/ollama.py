@@ -14,21 +14,43 @@ from ..core.child import Child, ChildFailed
 from ..core.digests import hash_file
 from ..core.files import scratch_folder
 from ..formats.ollama import MODELFILE
-from .server import HOST, START_SECONDS, Refusal, Server, start_server
+from .server import HOST, MODEL_SECONDS, START_SECONDS, Refusal, Server, start_server
 
 PROGRAM, MODEL = "ollama", "judged"
 KEPT_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "TMPDIR")
 FROM_LINES = re.compile(r"^[ \t]*FROM[ \t].*$", re.IGNORECASE | re.MULTILINE)
 
 
+class NotCreated(ChildFailed):
+    """`ollama create` refused the Modelfile, or a file that it names."""
+
+
 @dataclass(frozen=True)
 class Ollama:
-    """`has_renderer`: for some architectures Ollama writes prompts in code, and ignores any template."""
+    """`shown` is what /api/show says of the model."""
 
     server: Server
     version: str
-    has_renderer: bool
+    shown: Mapping[str, Any]
     options: Mapping[str, int]
+
+    @property
+    def has_renderer(self) -> bool:
+        """For some architectures Ollama writes prompts in code, and ignores any template."""
+        return "\nRENDERER " in self.shown.get("modelfile", "")
+
+    def can(self, capability: str) -> bool:
+        return capability in self.shown.get("capabilities", ())
+
+    @property
+    def parameters(self) -> list[tuple[str, str]]:
+        """As Ollama has read them from the Modelfile. Texts are in Go's quotes."""
+        return re.findall(r"^(\S+) +(.*)$", self.shown.get("parameters", ""), re.MULTILINE)
+
+    def message(self, request: Mapping[str, Any], budget: int) -> Mapping[str, Any] | Refusal:
+        """The answer to a request to /api/chat."""
+        reply = self._ask("/api/chat", {**request, "options": {**self.options, "num_predict": budget}})
+        return reply if isinstance(reply, Refusal) else dict(reply["message"])
 
     def prompt(self, request: Mapping[str, Any]) -> str | Refusal:
         """The text that a request to /api/chat becomes."""
@@ -50,15 +72,15 @@ class Ollama:
 
     def _ask(self, path: str, request: Mapping[str, Any]) -> Any:
         return self.server.request(
-            path, {"model": MODEL, "stream": False, "options": self.options, **request}
+            path, {"model": MODEL, "stream": False, "options": self.options, **request}, MODEL_SECONDS
         )
 
 
 @contextmanager
 def running_ollama(
-    gguf: Path, modelfile: str, scratch: Path, *, context: int, threads: int
+    ggufs: Sequence[Path], modelfile: str, scratch: Path, *, context: int, threads: int
 ) -> Iterator[Ollama]:
-    """With `gguf` in place of what the Modelfile's FROM names. A failure is `ChildFailed`."""
+    """With `ggufs` in place of what the Modelfile's FROM lines name. A failure is `ChildFailed`."""
     program = str(Path(shutil.which(PROGRAM) or PROGRAM).absolute())
     with scratch_folder(scratch) as folder, Child(PROGRAM) as child:
         home = folder.absolute()
@@ -68,22 +90,27 @@ def running_ollama(
         port = child.call_within(START_SECONDS, start_server, [program, "serve"], home, env, "/api/version")
         # Finding the blob there already, `ollama create` does not copy the file.
         (home / "models" / "blobs").mkdir(parents=True, exist_ok=True)
-        for link in (home / "models" / "blobs" / f"sha256-{hash_file(gguf)}", home / "model.gguf"):
-            link.symlink_to(gguf.absolute())
-        (home / MODELFILE).write_text("FROM ./model.gguf\n" + FROM_LINES.sub("", modelfile), encoding="utf-8")
+        modelfile = FROM_LINES.sub("", modelfile)
+        for number, gguf in reversed(list(enumerate(ggufs))):
+            for link in (home / "models" / "blobs" / f"sha256-{hash_file(gguf)}", home / f"{number}.gguf"):
+                link.symlink_to(gguf.absolute())
+            modelfile = f"FROM ./{number}.gguf\n{modelfile}"
+        (home / MODELFILE).write_text(modelfile, encoding="utf-8")
         if complaint := child.call(_create, program, home, env | {"OLLAMA_HOST": f"{HOST}:{port}"}):
-            raise ChildFailed(f"`ollama create` failed: {complaint}")
+            raise NotCreated(f"`ollama create` failed: {complaint}")
         server = Server(port, PROGRAM)
         shown = server.request("/api/show", {"model": MODEL})
-        has_renderer = not isinstance(shown, Refusal) and "\nRENDERER " in shown.get("modelfile", "")
         options = {
             "num_ctx": context,
             "num_predict": 1,
             "num_gpu": 0,
             "num_thread": threads,
             "temperature": 0,
+            "repeat_penalty": 1,
+            "use_mmap": True,
         }
-        yield Ollama(server, server.request("/api/version")["version"], has_renderer, options)
+        version = server.request("/api/version")["version"]
+        yield Ollama(server, version, {} if isinstance(shown, Refusal) else shown, options)
 
 
 def _create(program: str, home: Path, env: Mapping[str, str]) -> str | None:

@@ -23,6 +23,8 @@ PROGRAM = "llama-server"
 HOST = "127.0.0.1"
 START_SECONDS = 120
 REQUEST_SECONDS = 60
+# For a request that runs a whole model, perhaps on a few cores.
+MODEL_SECONDS = 1800
 OPTIONS = ("--jinja", "--no-prefill-assistant", "--no-warmup", "--no-webui", "--parallel", "1", "-ngl", "0")
 
 
@@ -40,15 +42,22 @@ class Refusal:
 
     message: str
 
+    @property
+    def last_line(self) -> str:
+        """The template engine gives its cause below an excerpt of the template."""
+        return self.message.strip().rpartition("\n")[2][-200:]
+
 
 @dataclass(frozen=True)
 class Server:
     port: int
     program: str = PROGRAM
 
-    def request(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+    def request(
+        self, path: str, body: Mapping[str, Any] | None = None, seconds: int = REQUEST_SECONDS
+    ) -> Any:
         """The JSON reply, or a `Refusal`. http.client is used because it never goes through a proxy."""
-        connection = http.client.HTTPConnection(HOST, self.port, timeout=REQUEST_SECONDS)
+        connection = http.client.HTTPConnection(HOST, self.port, timeout=seconds)
         try:
             data = None if body is None else json.dumps(body)
             connection.request("POST" if data else "GET", path, data, {"Content-Type": "application/json"})

@@ -1,6 +1,6 @@
 """The one loader of a model's own tokenizer, for conversion, the gate and counting alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 from ..core.events import warn
@@ -8,10 +8,11 @@ from ..core.source import SourceFiles
 from ..core.tokenizer import Tokenizer
 from ..recipes.tokenizer_table import TokenizerTable
 from .choice import choose_reference
+from .engines.classes import class_framing
 from .engines.fast import FastEngine
 from .naming import choose_framing, name_tokens
 from .reference import Reference
-from .settings import read_settings
+from .settings import Settings, read_settings
 from .templates import DEFAULT, read_templates
 from .trust import Trust
 
@@ -34,7 +35,10 @@ def open_tokenizer(
         flagless = (
             engine is choice.own_class or choice.framed_by_class or engine.definition.kind == "wordpiece"
         )
-        framing, overruled = choose_framing(engine, {} if flagless else settings.config, special_ids, table)
+        flags = {} if flagless else dict(settings.config)
+        if isinstance(engine, FastEngine) and _ignores_eos_flag(files, settings, engine, flags):
+            del flags["add_eos_token"]
+        framing, overruled = choose_framing(engine, flags, special_ids, table)
         # Only tokenizer.json has a framing of its own to contradict.
         warnings = [*stale_templates, *(overruled if isinstance(engine, FastEngine) else ())]
         for warning in warnings:
@@ -44,3 +48,13 @@ def open_tokenizer(
         yield Reference(
             engine, choice.name, notes, special_tokens, special_ids, framing, templates, own_class
         )
+
+
+def _ignores_eos_flag(
+    files: SourceFiles, settings: Settings, engine: FastEngine, flags: Mapping[str, object]
+) -> bool:
+    """Trainers set add_eos_token on classes that do not read it, and it is saved all the same."""
+    if flags.get("add_eos_token") is not True or engine.framing[1]:
+        return False
+    framing = class_framing(files, settings, with_fast_file=True)
+    return framing is not None and not framing[1]

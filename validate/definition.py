@@ -24,14 +24,15 @@ class CheckDefinition:
     # Gives one result, or one for each file, or none if the model has nothing of the kind to judge.
     run: Callable[[Subject], Iterable[Check]]
     applies: Callable[[Subject], object] = lambda subject: True
-    # An optional program, and what the report says in its absence.
-    needs: Dependency | None = None
-    if_missing: str = ""
-    # Those that the check looks for by itself.
+    # The optional packages and programs without which it is not run.
+    needs: tuple[Dependency, ...] = ()
+    # Those that it needs only for some models, or in another form, and looks for by itself.
     also_needs: tuple[Dependency, ...] = ()
     # Whether the result can differ between builds of llama.cpp, so that each one is asked.
     in_each_runtime: bool = True
     # `publish` refuses a release for which this did not run.
     needed_to_publish: bool = False
+    # If it proves a part of the model, the option that leaves that part out. A build needs one of the two.
+    leave_out: str = ""
     # A report lists this as not run even where the gate never reached it.
     always_listed: bool = False

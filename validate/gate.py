@@ -17,18 +17,25 @@ from ..runtime.ggml import type_id
 from ..runtime.install import Runtime
 from ..runtime.library import runtime_version
 from ..runtime.server import find_server
+from .checks.source_outputs import NO_TORCH
 from .definition import CheckDefinition, Stage
+from .limits.catalogue import LIMIT_NAMES
 from .subject import SharedWork, Subject
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 BEFORE_WEIGHTS: tuple[Stage, ...] = ("vocabulary", "chat")
 CHECKS_IN_FIRST_RELEASE = 16
+IF_MISSING = {
+    "torch": NO_TORCH,
+    "llama-server": "llama-server is not on PATH.",
+    "ollama": "ollama is not on PATH.",
+}
 HOW_TO_INSTALL = {
     "peft": "Install the `reference` extra (`make publish-RECIPE` does)",
     "torch": "Install the `reference` extra (`make publish-RECIPE` does)",
     "llama-server": "Use `make publish-RECIPE`, or put a recent llama-server on PATH",
 }
-ADVICE = "Fix the cause shown. A difference that you accept can be waived with --waive CHECK:REASON."
+ADVICE = "Fix the cause shown. A difference that you accept can be waived with --waive NAME:REASON."
 
 
 def _find_checks() -> dict[str, CheckDefinition]:
@@ -91,10 +98,10 @@ def _run(check: CheckDefinition, subject: Subject, other: Runtime | None) -> Ite
     if not check.applies(subject):
         return []
     files = (subject.projector.name,) if subject.projector else ()
-    if check.needs == "llama-server" and other and not other.server:
+    if "llama-server" in check.needs and other and not other.server:
         return [not_run(check.name, "It has no llama-server of its own.", files)]
-    if check.needs and not is_installed(check.needs):
-        return [not_run(check.name, check.if_missing, files).model_copy(update={"needs": check.needs})]
+    if missing := next((each for each in check.needs if not is_installed(each)), None):
+        return [not_run(check.name, IF_MISSING[missing], files).model_copy(update={"needs": missing})]
     return check.run(subject)
 
 
@@ -105,11 +112,48 @@ def is_installed(dependency: str) -> bool:
 
 
 def with_waivers(checks: Iterable[Check], waivers: Mapping[str, str]) -> tuple[Check, ...]:
-    """A waiver covers a check that failed or did not run, and leaves the others as they are."""
+    """A waiver accepts one limit, or covers a whole check that failed or did not run."""
     results = []
     for check in checks:
+        if check.status == "limited":
+            check = _with_material_limits(check, waivers)
         if check.name in waivers and check.status in ("failed", "not_run"):
             check = check.model_copy(update={"status": "waived", "waiver": waivers[check.name]})
+        results.append(check)
+    return tuple(results)
+
+
+def _with_material_limits(check: Check, waivers: Mapping[str, str]) -> Check:
+    """A limit that users would feel fails the check, unless it is accepted."""
+    limits = tuple(
+        limit.model_copy(update={"accepted": waivers.get(limit.name)}) if limit.material else limit
+        for limit in check.limits
+    )
+    check = check.model_copy(update={"limits": limits})
+    if not (refused := [limit for limit in limits if limit.material and not limit.accepted]):
+        return check
+    sentences = [check.summary]
+    for limit in refused:
+        sentences += [
+            limit.description,
+            limit.alternative,
+            f"To accept that, pass --waive {limit.name}:REASON.",
+        ]
+    effect = "weights" if CHECKS[check.name].stage in ("mapping", "vision") else "chat"
+    failure = {"status": "failed", "summary": " ".join(filter(None, sentences)), "failed_by_limits": True}
+    return check.model_copy(update=failure | {"effect": "text" if check.name == "token_ids" else effect})
+
+
+def with_parts_required(checks: Iterable[Check]) -> tuple[Check, ...]:
+    """A part that cannot be proved fails. Without torch no weight is compared, and the verdict says that."""
+    results = []
+    for check in checks:
+        option = CHECKS[check.name].leave_out if check.name in CHECKS else ""
+        if option and check.status == "not_run" and check.needs != "torch":
+            summary = (
+                f"This part of the model cannot be proved. {check.summary} To leave it out, pass {option}."
+            )
+            check = check.model_copy(update={"status": "failed", "summary": summary})
         results.append(check)
     return tuple(results)
 
@@ -132,11 +176,13 @@ def with_absent(checks: Sequence[Check], required: Iterable[str]) -> tuple[Check
 
 
 def require_known_checks(names: Iterable[str], verb: str) -> None:
+    """A limit can be waived too, though not required."""
+    known = [*CHECKS, *LIMIT_NAMES] if verb == "waive" else list(CHECKS)
     for name in names:
-        if name not in CHECKS:
+        if name not in known:
             raise UsageError(
                 f"There is no check named {name} to {verb}.",
-                f"{did_you_mean(name, CHECKS)}The checks are {', '.join(CHECKS)}.",
+                f"{did_you_mean(name, known)}The checks are {', '.join(CHECKS)}.",
             )
 
 
@@ -169,6 +215,8 @@ def require_publishable(checks: Iterable[Check]) -> None:
         definition = CHECKS.get(check.name)
         if definition and definition.needed_to_publish and check.status == "not_run" and not check.runtime:
             remedy = HOW_TO_INSTALL.get(check.needs or "", "Fix the cause")
+            if check.shortage:
+                remedy = f"Use a machine with more {check.shortage.resource}"
             if definition.stage == "projector":
                 remedy += ", leave the projector out with --text-only"
             raise GateError(

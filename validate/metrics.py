@@ -36,4 +36,5 @@ def perplexity(log_probabilities: Any) -> float:
 
 def predicts_prose(perplexity: float, vocabulary: int) -> bool:
     """What tells a trained model from a random one, whose perplexity is the vocabulary's size or more."""
-    return perplexity < TRAINED_PERPLEXITY * vocabulary
+    # Among a few hundred bytes, a good model cannot get down to a hundredth.
+    return perplexity < max(TRAINED_PERPLEXITY * vocabulary, min(vocabulary / 4, 100))

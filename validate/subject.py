@@ -102,6 +102,10 @@ class Subject:
         """The first result of a check that came earlier in the same run."""
         return next((check for check in self.results if check.name == name), None)
 
+    def latest(self, name: str) -> Check | None:
+        """The same, or else its last result in an earlier stage of the build."""
+        return self.result(name) or next((c for c in reversed(self.earlier) if c.name == name), None)
+
     def shared(self, make: "Callable[[Subject], T]") -> T:
         """`make(self)`, once in a stage. If libllama failed on it, each caller gets that failure."""
         if make not in self.work.done:

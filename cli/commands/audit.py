@@ -20,6 +20,6 @@ def audit(targets: tuple[str, ...], **options: Any) -> Result:
     from ..tables import show_table
 
     result = pipeline.audit(*targets, **options)
-    rows = [(file.advice, file.path, file.reason) for file in result.files]
+    rows = [(file.advice, file.path, file.source or "", file.reason) for file in result.files]
     faulty = any(file.advice in ("repair", "reconvert") for file in result.files)
-    return Result(result, lambda: show_table(["Advice", "File", "Why"], rows), int(faulty))
+    return Result(result, lambda: show_table(["Advice", "File", "Source", "Why"], rows), int(faulty))

@@ -1,7 +1,7 @@
 """gpt-oss: attention sinks, alternating windows, and experts with biases, in MXFP4 or 16 bits."""
 
 from ...formats.header import f32, u32
-from ...formats.mapped import IgnoredSetting
+from ...formats.mapped import IgnoredSetting, SettingName
 from ..checkpoint.lazy import Lazy
 from ..mapping.attention import map_attention, map_window
 from ..mapping.ends import begin_decoder, map_decoder_ends
@@ -9,7 +9,7 @@ from ..mapping.feed_forward import Experts, map_expert_sizes
 from ..mapping.mapper import Block, Mapper
 from ..mapping.rope import map_rope, read_rope
 
-RUNTIME_SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
+RUNTIME_SWIGLU: dict[SettingName, float] = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
 
 
 def map_weights(m: Mapper) -> None:

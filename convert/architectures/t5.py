@@ -1,7 +1,7 @@
 """T5 and Flan-T5, whole or as an encoder: relative position buckets, and a decoder that reads the encoder."""
 
 from ...formats.header import f32, u32
-from ...formats.mapped import IgnoredSetting
+from ...formats.mapped import IgnoredSetting, SettingName
 from ..mapping.attention import Heads, map_sizes
 from ..mapping.ends import LANGUAGE_HEADS, map_embedding, map_pooling, own_head, require_head
 from ..mapping.feed_forward import require_tanh_gelu
@@ -62,7 +62,7 @@ def _map_settings(m: Mapper) -> None:
     m.key("feed_forward_length", u32(config.size("d_ff")))
     m.key("attention.layer_norm_rms_epsilon", f32(config.number("layer_norm_epsilon")))
     m.key("attention.relative_buckets_count", u32(config.size("relative_attention_num_buckets", least=4)))
-    key = "relative_attention_max_distance"
+    key: SettingName = "relative_attention_max_distance"
     if config.size(key) != RUNTIME_DISTANCE:
         description = f"llama.cpp takes {key} as {RUNTIME_DISTANCE}, not {config.size(key)}."
         exact = config.size("relative_attention_num_buckets") // 4

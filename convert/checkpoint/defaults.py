@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -20,6 +21,7 @@ LOADING_KEYS = re.compile(
 )
 # transformers makes a list of this length, so these are bounded before it sees them.
 LIST_LENGTHS = {"num_hidden_layers": 512, "n_layer": 512, "num_layers": 512, "num_labels": 100_000}
+ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def resolve_config(config_type: str, written: dict[str, Any]) -> Resolved:
             raise SourceError(
                 f"{key} in config.json is {count:,}; the limit is {limit:,}.", "Check the config."
             )
-    key = digest_of(config_type, settings, version("transformers"))
+    key = digest_of(config_type, settings, version("transformers"), ROPE_KEYS)
     if cached := read_cached("configs", key):
         return Resolved(*cached)
     if "transformers" in sys.modules:
@@ -63,7 +65,7 @@ def transformers_config(config_type: str, settings: dict[str, Any]) -> Any:
     try:
         config_class = CONFIG_MAPPING[config_type]
         # transformers saves an infinity as a small table.
-        return config_class(
+        config = config_class(
             **config_class._decode_special_floats(copy.deepcopy(without_loading_keys(settings)))
         )
     except Exception as error:
@@ -72,6 +74,41 @@ def transformers_config(config_type: str, settings: dict[str, Any]) -> Any:
             f"transformers does not accept config.json as {config_type}: {reason:.400}",
             "Fix that setting, or restore the file from its origin.",
         ) from None
+    _require_rope_used(config_type, settings, getattr(config, "rope_parameters", None))
+    return config
+
+
+def _require_rope_used(config_type: str, settings: dict[str, Any], resolved: object) -> None:
+    """transformers drops a setting that is not where it looks. The proof would then agree with any file."""
+    if not isinstance(resolved, dict):
+        return
+    # Where each kind of layer has a table of its own, nothing beside those tables is read.
+    tables = [table for table in resolved.values() if isinstance(table, dict)] or [resolved]
+    for key in ROPE_KEYS:
+        for name, value in _numbers(key, settings.get(key)):
+            is_used = any(table.get(name) == value for table in tables)
+            # Phi-3 keeps this one beside the table too, and that copy wins.
+            if not is_used and name != "original_max_position_embeddings":
+                where = name if name == key else f"{name:.80} in {key}"
+                raise SourceError(
+                    f"config.json sets {where} to {json.dumps(value):.80}, "
+                    f"which transformers does not use for {config_type}.",
+                    "In a copy of the checkpoint, give RoPE's settings once, as transformers reads them: "
+                    f"rope_parameters {_shape_of(resolved)}.",
+                )
+
+
+def _numbers(name: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _numbers(key, inner)
+    elif type(value) in (int, float):
+        yield name, value
+
+
+def _shape_of(parameters: dict[str, Any]) -> str:
+    kinds = sorted(kind for kind, table in parameters.items() if isinstance(table, dict))
+    return f"with one table for each of {' and '.join(kinds)}" if kinds else "as one table"
 
 
 def _resolve_without_torch(config_type: str, settings: dict[str, Any]) -> str:

@@ -9,7 +9,6 @@ from pathlib import PurePosixPath
 from ...core.documents import read_json
 from ...core.errors import SourceError
 from ...core.source import SourceFiles
-from .adapter import ADAPTER_CONFIG
 from .containers import CONTAINERS, container_of
 from .packing import SIDE_FILES, read_packing
 
@@ -64,8 +63,6 @@ def select_weights(files: SourceFiles) -> Selection:
         warnings.append(
             f"{names[0]} lies beside shards of another save. As in transformers, the shards are not used."
         )
-    if ADAPTER_CONFIG in files.sizes:
-        warnings.append("An adapter's files lie beside the full weights. The adapter is not applied.")
     return Selection(names, tuple(warnings))
 
 

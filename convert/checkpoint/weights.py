@@ -20,7 +20,7 @@ ACTIVATION_SCALES = (
 )
 OTHER_SENSES = (
     r"(vision_tower|visual|vision_model|vision_embedder|multi_modal_projector|mm_projector|embed_vision"
-    r"|audio_tower|embed_audio|vision_encoder)\..*"
+    r"|audio_tower|embed_audio|vision_encoder|connector)\..*"
 )
 NOT_TEXT = re.compile(rf"{OTHER_SENSES}|mtp\..*")
 

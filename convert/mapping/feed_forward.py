@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gguf.constants import ExpertGatingFuncType
 
 from ...formats.header import f32, flag, u32
-from ...formats.mapped import IgnoredSetting
+from ...formats.mapped import IgnoredSetting, SettingName
 from ..checkpoint.lazy import Lazy, stacked
 from .mapper import Block, Mapper
 
@@ -22,7 +22,7 @@ class Experts:
     inner: int
 
 
-def require_tanh_gelu(m: Mapper, key: str) -> None:
+def require_tanh_gelu(m: Mapper, key: SettingName) -> None:
     if m.config.require(key, *TANH_GELU, "gelu") == "gelu":
         description = "llama.cpp computes GELU by its tanh approximation, and the source computes it exactly."
         m.ignored.append(IgnoredSetting(key, description, {key: TANH_GELU[0]}))

@@ -76,10 +76,6 @@ class Tower:
             self.m.key("use_silu" if activation == "silu" else "use_gelu", flag(True))
 
 
-def sees(files: SourceFiles) -> bool:
-    return bool(read_json(files, "config.json").get("vision_config"))
-
-
 def image_settings(files: SourceFiles) -> dict[str, Any]:
     """transformers 5 keeps them inside the processor's file."""
     nested = read_json(files, "processor_config.json").get("image_processor")

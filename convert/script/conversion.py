@@ -21,11 +21,9 @@ from ...formats.tensor_types import block_weights, byte_count
 from ...runtime.architectures import require_architecture
 from ...runtime.ggml import dequantize
 from ...runtime.script import Script
-from ..checkpoint.adapter import LAYER
-from ..checkpoint.containers import read_stored
+from ..checkpoint.parts import has_prediction_layers
 from ..checkpoint.pooling import refuse_dense_modules
 from ..checkpoint.select import weight_files
-from ..checkpoint.weights import NOT_TEXT, plain_name
 from ..mapping.families import text_config
 from .staging import lossless_type, settings_files, stage
 
@@ -89,19 +87,10 @@ def _run(script: Script, files: SourceFiles, path: Path, *options: str, outline:
             folder / "mmproj-out.gguf",
             *options,
             outline=outline,
-            has_mtp=_has_prediction_layers(files),
+            has_mtp=has_prediction_layers(files),
         )
         (folder / "mmproj-out.gguf").replace(path)
     return read_header(path)
-
-
-def _has_prediction_layers(files: SourceFiles) -> bool:
-    count = _settings(files).get("num_hidden_layers")
-    for tensor in read_stored(files, weight_files(files)):
-        layer = LAYER.search(name := plain_name(tensor.name))
-        if "mtp" in name or (layer and int(layer[2]) == count and not NOT_TEXT.fullmatch(name)):
-            return True
-    return False
 
 
 def _settings(files: SourceFiles) -> dict[str, Any]:

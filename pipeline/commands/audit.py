@@ -56,7 +56,8 @@ def _gather(targets: Sequence[str]) -> Iterator[ExistingFile | AuditedFile]:
 def _audit_one(file: ExistingFile, auditors: Auditors, options: Options) -> AuditedFile | None:
     row = AuditedFile(path=file.path, advice="unknown", reason="", shards=len(file.names))
     try:
-        named = str(options.source or read_source_card(file.files).base_model)
+        card = read_source_card(file.files)
+        named = str(options.source or (card.base_model, card.relation))
         key = digest_of(file.path, file.identity, named)
         cached = read_cached("audit", key)
         if cached and auditors.of(cached["file"]["source"]).fingerprint == cached["fingerprint"]:

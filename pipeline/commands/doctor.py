@@ -45,7 +45,7 @@ def doctor(runtime: Sequence[str] = ()) -> Diagnosis:
 
 
 def _optional_part(dependency: Dependency) -> Part:
-    checks = tuple(name for name, check in CHECKS.items() if dependency in (check.needs, *check.also_needs))
+    checks = tuple(name for name, check in CHECKS.items() if dependency in (*check.needs, *check.also_needs))
     if not is_installed(dependency):
         return Part(name=dependency, remedy=COMMANDS[dependency], checks=checks)
     program = {"llama-server": find_server(), "ollama": shutil.which("ollama")}.get(dependency)

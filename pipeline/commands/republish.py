@@ -9,7 +9,7 @@ from typing import Unpack
 from ...core import events
 from ...core.errors import UsageError, system_errors_explained
 from ...formats.file_names import file_stem
-from ...formats.findings import untried_engine
+from ...formats.findings import caveat, untried_engine
 from ...formats.outcomes import Survey, Task
 from ...recipes.catalogue import Found
 from ..cluster import run_on_cluster
@@ -48,7 +48,8 @@ def publish_model(found: Found, options: Options) -> Task:
 
 def _publish(source: Source, task: Task) -> Task:
     result = run(source, to=task.destination)
-    if result.url and result.manifest.report and (untried := untried_engine(result.manifest.report)):
-        events.warn(untried)
+    if result.url and (report := result.manifest.report):
+        for sentence in filter(None, (caveat(report), untried_engine(report))):
+            events.warn(sentence)
     status = "published" if result.url else "current"
     return task.model_copy(update={"status": status, "reasons": result.reasons, "url": result.url})

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...convert.vocab.encoding import TRIGGERS
 from ...core.digests import digest_of
-from ...core.errors import SourceError, UsageError
+from ...core.errors import SourceError
 from ...formats.header import Header, Metadata, encode_entry, string
 from ...formats.mapped import MappedModel
 from ...formats.outcomes import Advice
@@ -51,7 +51,9 @@ def rank(check: Check) -> int:
 
 
 def failures(checks: Sequence[Check]) -> tuple[Check, ...]:
-    return tuple(sorted((check for check in checks if check.status == "failed"), key=rank))
+    """Without those that llama.cpp's limits cause, which neither a new header nor a new file would mend."""
+    faults = [check for check in checks if check.status == "failed" and not check.failed_by_limits]
+    return tuple(sorted(faults, key=rank))
 
 
 def _vocabulary_digest(metadata: Metadata) -> str:
@@ -129,7 +131,9 @@ class Auditor:
             f" {c.summary}" for c in checks if c.name == "hyperparameters" and c.status == "not_run"
         )
         if not findings:
-            return Diagnosis("leave", f"Nothing was found.{unjudged}")
+            felt = [check for check in checks if check.failed_by_limits]
+            found = f"No other file would do better. {felt[0].summary}" if felt else "Nothing was found."
+            return Diagnosis("leave", found + unjudged)
         worst = f"{EFFECT_WORDS[findings[0].effect or 'text']}. {findings[0].summary}"
         if findings[0].effect == "rare":
             return Diagnosis("leave", worst + unjudged, findings)
@@ -157,11 +161,7 @@ class Auditors:
         self._latest: Auditor | None = None
 
     def source_of(self, file: ExistingFile) -> str:
-        if source := self._options.source or file.named_source():
-            return str(source)
-        raise UsageError(
-            f"Neither the card nor the header names the source of {file.names[0]}.", "Pass --source."
-        )
+        return str(self._options.source or file.named_source())
 
     def of(self, source: str) -> Auditor:
         if source not in self._known:

@@ -18,12 +18,10 @@ from ...hub.files import HubFiles
 from ...hub.folder_destination import SEARCH_DEPTH
 from ...hub.listing import gguf_repositories
 from ...recipes.catalogue import HUB_PREFIX, parse_model_id
+from ..release.provenance import COMMIT_KEY
 
-SOURCE_KEYS = (
-    "general.source.huggingface.repository",
-    "general.source.repo_url",
-    "general.base_model.0.repo_url",
-)
+SOURCE_KEYS = ("general.source.huggingface.repository", "general.source.repo_url")
+BASE_KEY = "general.base_model.0.repo_url"
 
 
 @dataclass(frozen=True)
@@ -69,11 +67,37 @@ class ExistingFile:
             if self.files.sizes[name] < end:
                 raise SourceError(f"{name} ends {end - self.files.sizes[name]:,} bytes early.", advice)
 
-    def named_source(self) -> str | None:
-        """The Hub id that the card gives, or else the header. Never a path: both are a stranger's words."""
-        card = read_source_card(self.files).base_model
-        named = card if len(card) == 1 else (str(self.headers[0].get(key, "")) for key in SOURCE_KEYS)
-        return next(filter(None, (parse_model_id(name)[0] for name in named)), None)
+    def named_source(self) -> str:
+        """The Hub id that the card or the header gives. Never a path: both are a stranger's words."""
+        card, header = read_source_card(self.files), self.headers[0]
+        of_card = parse_model_id(card.base_model[0])[0] if len(card.base_model) == 1 else None
+        base = parse_model_id(str(header.get(BASE_KEY, "")))[0]
+        is_quantized = card.relation == "quantized"
+        # llama.cpp's converter copies base_model from the source's own card, so it is often the source's
+        # parent. So is that of a card that was copied beside the file.
+        if of_card and is_quantized and of_card != base:
+            return of_card
+        for key in SOURCE_KEYS:
+            if source := parse_model_id(str(header.get(key, "")))[0]:
+                return source
+        if base and is_quantized and (header.get(COMMIT_KEY) or self._is_named_after(base)):
+            return base
+        if doubtful := base or of_card:
+            raise UsageError(
+                f"{self.names[0]} names {doubtful} as its base model, which may be its source or only "
+                "what its source was trained from.",
+                "Pass --source.",
+            )
+        raise UsageError(
+            f"Neither the card nor the header names the source of {self.names[0]}.", "Pass --source."
+        )
+
+    def _is_named_after(self, repo: str) -> bool:
+        own, other = (
+            re.sub(r"[\W_]", "", name).lower()
+            for name in (str(self.headers[0].get("general.name", "")), repo.rpartition("/")[2])
+        )
+        return own == other
 
 
 def repositories(target: str) -> list[str] | None:

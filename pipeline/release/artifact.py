@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ...convert.checkpoint.adapter import AdaptedFiles
-from ...convert.mapping.vision import sees
+from ...convert.checkpoint.parts import sees
 from ...convert.quantize.plan import LOW_BIT_TYPES, Mix
 from ...formats.manifest import FileEntry, Role
 from ...formats.quants import (

@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Collection, Mapping
 
-from ...convert.mapping.vision import sees
+from ...convert.checkpoint.parts import sees
 from ...core import events
 from ...core.documents import read_user_text
 from ...core.errors import UsageError
+from ...formats.findings import ollama_obstacle
 from ...formats.manifest import MANIFEST, FileEntry, Manifest, encode_record
 from ...formats.ollama import MODELFILE
-from ...formats.source_card import README
+from ...formats.source_card import README, SEEING_TASKS, VISION_TAG
 from ...formats.tensor_type_file import encode_tensor_types
 from ...hub.card import front_matter, render_card
 from ...hub.card_layout import Layout
@@ -77,9 +78,13 @@ def make_documents(
     documents |= _ollama_files(manifest, place, old)
     for quant in manifest.fitted:
         documents[f"{source.stem}-{quant}{TYPES_SUFFIX}"] = encode_tensor_types(manifest.fitted[quant])
+    described = with_live_link(source)
+    is_blind = sees(source.files) or described.pipeline_tag in SEEING_TASKS
+    if is_blind and not manifest.with_role("projector"):
+        described = described.without_claims(VISION_TAG, "text-generation")
     card = render_card(
         _with_documents(manifest, documents),
-        with_live_link(source),
+        described,
         source.recipe.card.text,
         place.repo,
         layout=card_layout(source),
@@ -108,9 +113,10 @@ def obsolete_files(place: Destination, old: Release | None, staying: Collection[
 
 
 def _left_out(source: Source, manifest: Manifest) -> list[str]:
+    sentences = list(manifest.guide.left_out if manifest.guide else ())
     if manifest.with_role("model") and sees(source.files) and not manifest.with_role("projector"):
-        return ["These files are for text alone: the model's vision projector was left out."]
-    return []
+        sentences.insert(0, "These files are for text alone: the model's vision projector was left out.")
+    return sentences
 
 
 def _reports(manifest: Manifest) -> dict[str, bytes]:
@@ -132,9 +138,10 @@ def _with_documents(manifest: Manifest, documents: Mapping[str, bytes]) -> Manif
 def _ollama_files(manifest: Manifest, place: Destination, old: Release | None) -> dict[str, bytes]:
     """One that somebody wrote or edited stays as it is."""
     entries = manifest.of_quant(manifest.suggested_quant or "")
-    if not manifest.ollama or len(entries) != 1:
+    if not manifest.ollama or len(entries) != 1 or (manifest.report and ollama_obstacle(manifest.report)):
         return {}
-    files = {MODELFILE: manifest.ollama.modelfile(entries[0].name)}
+    names = [entry.name for entry in (*entries, *manifest.with_role("projector"))]
+    files = {MODELFILE: manifest.ollama.modelfile(*names)}
     files |= manifest.ollama.hub_files() if place.repo else {}
     for name in [name for name in files if is_theirs(place, old, name)]:
         events.note(f"{name} in {place.address} is yours, so it stays. It was not checked.")

@@ -16,7 +16,7 @@ PROMPT = {"role": "user", "content": "{prompt}"}
 SYSTEM = {"role": "system", "content": "{system_prompt}"}
 
 
-def user_guide(source: Source, subject: Subject, model: MappedModel) -> Guide:
+def user_guide(source: Source, subject: Subject, model: MappedModel, left_out: tuple[str, ...]) -> Guide:
     context = min(USUAL_CONTEXT, model.setting("context_length", USUAL_CONTEXT))
     is_causal = model.kind == "causal"
     return Guide(
@@ -24,6 +24,7 @@ def user_guide(source: Source, subject: Subject, model: MappedModel) -> Guide:
         cache_bytes=context * _cached_values(model) * CACHE_VALUE_BYTES if is_causal else 0,
         prompt_format=_prompt_format(subject.tokenizer) if is_causal else None,
         overrides=overrides_in_words(source.recipe, subject.changed_chats),
+        left_out=left_out,
     )
 
 

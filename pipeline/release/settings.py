@@ -16,6 +16,7 @@ OPTIONS = {
     "revision": "revision",
     "base": "base",
     "name": "name",
+    "leave_out": "leave_out",
     "chat.template": "chat_template",
     "llama_cpp.tree": "llama_cpp",
     "rounding": "rounding",

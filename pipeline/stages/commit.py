@@ -77,7 +77,7 @@ def make_manifest(
         files=tuple(entries),
         derivations=derivations(model),
         report=without_corpus(report, source) if work.gated else None,
-        guide=user_guide(source, plan.subject, model) if model else None,
+        guide=user_guide(source, plan.subject, model, plan.left_out) if model else None,
         ollama=plan.ollama,
         fitted=plan.fitted,
     )

@@ -32,12 +32,13 @@ from ...runtime.architectures import require_architecture
 from ...runtime.choice import current_runtime
 from ...text.settings import read_settings
 from ...text.templates import read_templates
-from ...validate.chat.ollama_setup import ollama_setup
+from ...validate.ollama.settings import ollama_setup
 from ...validate.subject import Subject
 from ...validate.vocab.choose import choose_vocab
 from ..release.artifact import LORA, PROJECTOR, VOCABULARY, Artifact
 from ..release.provenance import commit_key, descriptive_keys, name_keys
 from ..source import Source
+from .parts import as_chosen, left_out_parts
 from .projector import projector_name, write_projector_of
 
 # A header must name an architecture, even one that holds nothing but a vocabulary.
@@ -92,6 +93,8 @@ class Plan:
     ollama: OllamaSettings | None = None
     # By a mix's name, the types that a search chose for it.
     fitted: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    # A sentence for each part of the model that the files lack.
+    left_out: tuple[str, ...] = ()
 
     @property
     def imatrix_name(self) -> str:
@@ -126,8 +129,10 @@ def open_plan(source: Source, artifacts: Sequence[Artifact], scratch: Path) -> I
                 mapping()  # A fault of the checkpoint as a whole says more than one of its tokenizer.
                 raise
             model, scripted = mapping()
+        left_out: tuple[str, ...] = ()
         if model:
             _require_task(source, model)
+            left_out, model = left_out_parts(source, model), as_chosen(source, model)
         architecture = model.architecture if model else VOCAB_ARCHITECTURE
         if current_runtime().place != PIN:
             require_architecture(architecture)
@@ -157,7 +162,7 @@ def open_plan(source: Source, artifacts: Sequence[Artifact], scratch: Path) -> I
         subject = replace(subject, metadata=metadata, planned=True, model=model)
         notes = (*subject.notes, *(model.notes if model else ()), *vocab.notes)
         ollama = ollama_setup(subject).settings if model and model.kind == "causal" else None
-        plan = Plan(source, subject, scripted, notes, files={}, ollama=ollama)
+        plan = Plan(source, subject, scripted, notes, files={}, ollama=ollama, left_out=left_out)
         yield replace(plan, files=plan_artifacts(plan, model, artifacts))
 
 
@@ -186,7 +191,8 @@ def _warn_of_other_template(source: Source, tokenizer: Tokenizer) -> None:
 def load_model(plan: Plan) -> MappedModel | None:
     """The model, with tensors that can be read."""
     if plan.scripted and plan.source.script:
-        return script_model(plan.source.script, plan.source.files, plan.subject.scratch, outline=False)
+        model = script_model(plan.source.script, plan.source.files, plan.subject.scratch, outline=False)
+        return as_chosen(plan.source, model)
     return plan.subject.model
 
 

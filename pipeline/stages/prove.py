@@ -22,6 +22,7 @@ from ...validate.gate import (
     require_publishable,
     run_checks,
     with_absent,
+    with_parts_required,
     with_required,
     with_unreached,
     with_waivers,
@@ -55,7 +56,8 @@ def _vocabulary_checks(subject: Subject) -> Sequence[Check]:
         events.note("This very vocabulary has been proved before.")
         return [Check.model_validate(check) for check in known]
     checks = run_checks(subject, ["vocabulary"])
-    if all(check.status in ("passed", "limited") for check in checks):
+    is_felt = any(limit.material for check in checks for limit in check.limits)  # Then a waiver decides.
+    if all(check.status in ("passed", "limited") for check in checks) and not is_felt:
         write_cached("vocabularies", key, [check.model_dump(mode="json") for check in checks])
     return checks
 
@@ -124,7 +126,8 @@ def _add(report: Report, work: Work, subject: Subject, stages: Sequence[Stage]) 
 
 def add_checks(report: Report, work: Work, found: Iterable[Check]) -> Report:
     """Stops the build at a failure, or at a check that publishing needs and that did not run."""
-    checks = with_required(with_waivers(found, work.source.recipe.waivers), work.source.options.require)
+    checks = with_waivers(found, work.source.recipe.waivers)
+    checks = with_parts_required(with_required(checks, work.source.options.require))
     # A quant's `quality` comes again, failed, if a later batch holds a smaller quant that outdoes it.
     again = {(check.name, check.files, check.runtime) for check in checks}
     earlier = [check for check in report.checks if (check.name, check.files, check.runtime) not in again]

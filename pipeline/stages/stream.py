@@ -9,12 +9,13 @@ from ...convert.quantize.write import Written
 from ...core import events
 from ...core.digests import digest_of
 from ...core.files import scratch_folder, write_atomically
+from ...core.sizes import human_size
 from ...core.source import read_range
 from ...formats.header import encode_header
 from ...formats.manifest import FileEntry
 from ...formats.mapped import MappedModel
 from ...formats.output import Output, write_hollow
-from ...formats.report import Check, Record, Report
+from ...formats.report import Check, GateError, Record, Report
 from ...hub.destination import changed_after_gate
 from ...validate.quants.streamed import (
     NOTE,
@@ -51,6 +52,12 @@ def proving_within(plan: Plan, work: Work, stream: Stream | None) -> Iterator[Pl
     if not stream:
         yield plan
         return
+    if "loads" not in plan.source.recipe.waivers:
+        raise GateError(
+            "The disk holds no whole quant, so none could be run before it is published.",
+            f"Give it {human_size(stream.for_whole_quants, up=True)}. To send each shard alone, "
+            "read back but never run, pass --waive loads:REASON.",
+        )
     events.warn("The disk holds no whole model, so each shard is made and sent alone, and no quant is run.")
     notes = (*plan.notes, NOTE, *([PROJECTOR_NOTE] if PROJECTOR in plan.files else []))
     with _weights_in_turns(plan, work, stream.source_room):

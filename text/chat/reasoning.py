@@ -18,11 +18,32 @@ class Reasoning:
     closing: str
     padding: str = "\n"
     gap: str = "\n\n"
+    # Tags that a model is told to put around its answer, once it has thought.
+    around_answer: tuple[str, str] = ("", "")
 
     def is_open(self, text: str) -> bool:
         """Whether the text ends inside a block."""
         _, opening, rest = text.rpartition(self.opening)
         return bool(opening) and self.closing not in rest
+
+
+@dataclass(frozen=True)
+class Switch:
+    """The template's own variable for thinking."""
+
+    name: str
+    default: bool
+
+
+def find_switch(renderer: Renderer) -> Switch | None:
+    def prompt(**variables: bool) -> str:
+        return renderer.text(Chat([user(QUESTION)], variables=variables))
+
+    for name in THINKING_ON:
+        on, off = prompt(**{name: True}), prompt(**{name: False})
+        if on and off and on != off:
+            return Switch(name, default=prompt() != off)
+    return None
 
 
 def find_reasoning(
@@ -32,6 +53,7 @@ def find_reasoning(
         _written_around_thought(renderer, markup, dialect)
         or _added_to_prompt(renderer, markup)
         or _shown_by_history(renderer, markup)
+        or _asked_for_in_prompt(renderer, markup)
     )
     if named and (found is None or (found.opening, found.closing) != named):
         return Reasoning(*named)
@@ -113,3 +135,16 @@ def _shown_by_history(renderer: Renderer, markup: Markup) -> Reasoning | None:
         if ANSWER in text and (THOUGHT not in text or opening + closing in text.partition(THOUGHT)[0]):
             return Reasoning(opening, closing)
     return None
+
+
+def _asked_for_in_prompt(renderer: Renderer, markup: Markup) -> Reasoning | None:
+    """With thinking on, an instruction names a pair of tags, and perhaps a second for the answer."""
+    on, off = (
+        markup.tags(renderer.text(Chat([user(QUESTION)], variables=switch)))
+        for switch in (THINKING_ON, THINKING_OFF)
+    )
+    pairs = dict.fromkeys(tag_pair(tag) for tag in on if tag not in off)
+    named = [pair for pair in pairs if all(tag in on for tag in pair)]
+    if not off or not named:
+        return None
+    return Reasoning(*named[0], padding="", gap="", around_answer=named[1] if named[1:] else ("", ""))

@@ -16,7 +16,7 @@ from .conversations import CONVERSATIONS
 from .dialect import Dialect, find_dialect
 from .embedded import template_keys, unsupplied_tokens, with_variables
 from .markup import Markup
-from .reasoning import Reasoning, find_reasoning
+from .reasoning import Reasoning, Switch, find_reasoning, find_switch
 from .render import Renderer, Rendering
 from .stops import END_SLOTS, STOP_SPELLINGS, Stops, assign_slots, describe, listed_eos
 from .turns import Turn, find_turn
@@ -39,6 +39,7 @@ class Behaviour:
     dialect: Dialect = field(default_factory=Dialect)
     turn: Turn = field(default_factory=Turn)
     reasoning: Reasoning | None = None
+    switch: Switch | None = None
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,8 @@ def _observe(tokenizer: Tokenizer, eos: Mapping[int, str], chat: ChatTable) -> B
         dialect = find_dialect(renderer)
         reasoning = find_reasoning(renderer, markup, dialect, chat.reasoning_tags)
         turn = find_turn(renderer, markup, dialect, reasoning, eos)
-    return Behaviour(renderings, unsupplied, dialect, turn, reasoning)
+        switch = find_switch(renderer)
+    return Behaviour(renderings, unsupplied, dialect, turn, reasoning, switch)
 
 
 def _written(tokenizer: Tokenizer, renderings: tuple[Rendering, ...]) -> str:

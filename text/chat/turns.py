@@ -1,12 +1,13 @@
 """How a template lays out the assistant's turn: the part that a model generates."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from ...core.tokenizer import AddedToken
 from .conversations import THINKING_ON, TIDES, assistant, user
 from .dialect import ANSWER, ARGUMENT, QUESTION, Dialect, calling
-from .markup import Markup, shared_length
+from .markup import Markup, shared_length, tag_pair
 from .reasoning import Reasoning, after_question, thoughtful_turn
 from .render import Chat, Renderer
 from .stops import STOP_SPELLINGS
@@ -29,6 +30,8 @@ class Turn:
     call_ends: tuple[int, ...] = ()
     call_tags: tuple[str, ...] = ()
     opens_reasoning: bool = False
+    # The tags that the template's instructions on tools tell the model to write.
+    told_tags: tuple[str, ...] = ()
 
 
 def find_turn(
@@ -52,6 +55,8 @@ def find_turn(
     closing = markup.tags(calls.rpartition(ARGUMENT)[2])
     ends = [t for t in written if t.text in STOP_SPELLINGS and t.text in closing and t.text not in usual]
     tags = [t.text for t in written if t.text not in usual and t.text not in STOP_SPELLINGS]
+    told = _told_to_write(renderer, markup, usual)
+    tags += [tag for tag in told if tag in markup.added and tag not in STOP_SPELLINGS]
     return Turn(
         header,
         footer,
@@ -60,7 +65,16 @@ def find_turn(
         tuple(dict.fromkeys(token.id for token in ends)),
         tuple(dict.fromkeys(tags)),
         reasoning is not None and (reasoning.is_open(prompt) or reasoning.is_open(thinking_prompt)),
+        tuple(told),
     )
+
+
+def _told_to_write(renderer: Renderer, markup: Markup, usual: Collection[str]) -> list[str]:
+    """Tags that stand inside a sentence, as in "respond with <|tool_call|>", once there are tools."""
+    prompt = renderer.text(Chat(ASKING.messages, [TIDES]))
+    tags = dict.fromkeys(tag for tag in markup.tags(prompt) if tag not in usual)
+    in_sentence = [tag for tag in tags if re.search(rf"[a-z] {re.escape(tag)}", prompt)]
+    return [tag for tag in tags if tag_pair(tag)[0] in in_sentence]
 
 
 def _before_block(header: str, reasoning: Reasoning | None) -> str:

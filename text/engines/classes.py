@@ -108,9 +108,11 @@ def stock_class(files: SourceFiles, settings: Settings, fallback: str) -> tuple[
     return name, FastEngine(text, name, settings)
 
 
-def class_framing(files: SourceFiles, settings: Settings) -> tuple[list[str], list[str]] | None:
-    """What the class of transformers puts around a text, without tokenizer.json. None if no class loads."""
-    names = [name for name in tokenizer_files(files.sizes) if name != "tokenizer.json"]
+def class_framing(
+    files: SourceFiles, settings: Settings, *, with_fast_file: bool = False
+) -> tuple[list[str], list[str]] | None:
+    """What the class of transformers puts around a text. None if no class loads."""
+    names = [name for name in tokenizer_files(files.sizes) if with_fast_file or name != "tokenizer.json"]
     key = digest_of({name: files.digest(name) for name in names}, version("transformers"))
     if not (found := read_cached("framings", key)):
         with scratch_folder() as folder, Child("transformers", env=OFFLINE) as child:

@@ -59,12 +59,15 @@ class ChatPair:
         return tuple(limits)
 
 
-def _load_pair(subject: Subject) -> ChatPair:
-    subject.work.enter_context(step("Proving chats and stop tokens"))
+def load_pair(subject: Subject) -> ChatPair:
     runtime = subject.work.enter_context(VocabRuntime())
     file = subject.shared(vocab_file)
     judge = Judge(runtime, file.path, file.header, file.source)
     return ChatPair(subject, judge, LoadedFile(runtime, file.path, file.header, judge.pair.loaded))
+
+
+def _announce(subject: Subject) -> None:
+    subject.work.enter_context(step("Proving chats and stop tokens"))
 
 
 def with_pair(
@@ -74,7 +77,8 @@ def with_pair(
 
     def run(subject: Subject) -> list[Check]:
         try:
-            check = compare(replace(subject.shared(_load_pair), subject=subject))
+            subject.shared(_announce)
+            check = compare(replace(subject.shared(load_pair), subject=subject))
         except ChildFailed as failure:  # `token_ids` fails for the same cause.
             reason = f"The vocabulary does not work in libllama: {failure.cause}"
             return [not_run(name, reason)] if source_has(subject) else []

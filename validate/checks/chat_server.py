@@ -3,26 +3,20 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from ...formats.report import Check, Example
 from ...runtime.install import server_version
-from ...runtime.server import PROGRAM, Refusal, ServerFailed, find_server, running_server
+from ...runtime.server import PROGRAM, Refusal, ServerFailed, find_server
 from ...text.chat.conversations import CONVERSATIONS
-from ...text.chat.embedded import template_keys
 from ...text.chat.render import Chat, Rejection, Renderer
-from ...text.chat.sandbox import TODAY
 from ..chat.pair import ChatPair, Finding, first_examples, status_of, with_pair
-from ..chat.stub import write_stub
+from ..chat.served import DATES, serve, with_fixed_clock
 from ..definition import CheckDefinition
 from ..limits.definition import RuntimeLimit
 from ..limits.server import SERVER_LAST_TURN, rewritings
 
 NAME = "chat_server"
 
-# The server reads the clock for these variables and for `strftime_now`, so both sides get one fixed day.
-DATES = {"date_string": f"{TODAY:%d %b %Y}", "datetime": f"{TODAY:%b %d %Y}"}
-FIXED_CLOCK = f"{{% macro strftime_now(layout) %}}{TODAY:%Y-%m-%d}{{% endmacro %}}\n"
 TEMPLATE_ERROR = re.compile(r"chat template parsing error|failed to initialize chat template")
 
 Reply = str | Refusal
@@ -41,7 +35,8 @@ def check_chat_server(pair: ChatPair) -> Check:
     if not chats or "conversations" not in chat_check.figures:
         return Check(name=NAME, status="not_run", summary=f"No chat can be rendered. {chat_check.summary}")
     try:
-        replies = _ask(program, pair, chats)
+        served = pair.subject.shared(serve)
+        replies = {name: served.prompt(chat) for name, chat in chats.items()}
     except ServerFailed as failure:
         check = _not_answered(failure)
     else:
@@ -53,30 +48,6 @@ def check_chat_server(pair: ChatPair) -> Check:
             "repairable": check.status == "failed" and chat_check.repairable,
         }
     )
-
-
-def _with_fixed_clock(templates: Mapping[str, str]) -> dict[str, str]:
-    return {name: FIXED_CLOCK * ("strftime_now" in text) + text for name, text in templates.items()}
-
-
-def _request_body(chat: Chat) -> dict[str, Any]:
-    return {
-        "messages": chat.messages,
-        "add_generation_prompt": chat.add_generation_prompt,
-        "chat_template_kwargs": chat.variables,
-        **({"tools": chat.tools} if chat.tools else {}),
-    }
-
-
-def _ask(program: str, pair: ChatPair, chats: Mapping[str, Chat]) -> dict[str, Reply]:
-    templates = template_keys(_with_fixed_clock(pair.file.tokenizer.templates))
-    stub = write_stub(pair.subject.scratch / "stub.gguf", {**pair.file.header.metadata, **templates})
-    try:
-        with running_server(program, stub, "--threads", "1") as server:
-            replies = {name: server.request("/apply-template", _request_body(c)) for name, c in chats.items()}
-    finally:
-        stub.unlink()
-    return {name: reply if isinstance(reply, Refusal) else reply["prompt"] for name, reply in replies.items()}
 
 
 def _not_answered(failure: ServerFailed) -> Check:
@@ -91,15 +62,16 @@ def _compare(pair: ChatPair, chats: Mapping[str, Chat], replies: Mapping[str, Re
     faults: list[Example] = []
     limits: list[Finding] = []
     limited = 0
-    with Renderer(_with_fixed_clock(pair.source.templates), pair.source.special_tokens) as renderer:
+    with Renderer(with_fixed_clock(pair.source.templates), pair.source.special_tokens) as renderer:
         for name, chat in chats.items():
             text, reply = renderer.text(chat), replies[name]
             if reply == pair.file.without_framing(text):
                 continue
             expected, actual = pair.file.encode_chats([text, reply if isinstance(reply, str) else ""])
             if isinstance(reply, Refusal):
-                reason = reply.message.strip().rpartition("\n")[2][-200:]
-                faults.append(pair.example(expected, actual, f'{PROGRAM} refuses "{name}": {reason}'))
+                faults.append(
+                    pair.example(expected, actual, f'{PROGRAM} refuses "{name}": {reply.last_line}')
+                )
             elif found := _explain(pair, renderer, chat, reply):
                 limits += [(limit, pair.example(expected, actual)) for limit in found]
                 limited += 1
@@ -144,9 +116,9 @@ CHECK = CheckDefinition(
     name=NAME,
     stage="chat",
     order=2,
-    revision=1,
+    revision=2,
     run=with_pair(NAME, check_chat_server, lambda subject: subject.tokenizer.templates),
     applies=lambda subject: subject.result("chat"),
-    needs="llama-server",
-    if_missing="llama-server is not on PATH, so llama.cpp's own template engine was not tried.",
+    needs=("llama-server",),
+    needed_to_publish=True,
 )

@@ -11,12 +11,13 @@ from ...core.tokenizer import Tokenizer
 from ...formats import vocab as keys
 from ...formats.mapped import model_kind, predicts_tokens
 from ...formats.output import Output
-from ...formats.report import Check, Example, Status, not_run, of_memory
+from ...formats.report import Check, Example, Status, not_run
 from ...runtime.model import Generation, open_model
 from ...text.chat.conversations import THINKING_OFF, user
 from ...text.chat.render import Chat, Renderer
 from ...text.chat.stops import describe
 from ..definition import CheckDefinition
+from ..serving import largest_runnable
 from ..subject import Subject
 from .quality import is_trained
 
@@ -37,20 +38,12 @@ class Answer:
 
 def chat_stops(subject: Subject) -> list[Check]:
     """One greedy chat, in the largest sound file that fits in memory."""
-    broken = {name for check in subject.results if check.status == "failed" for name in check.files}
-    sound = [output for output in subject.outputs if broken.isdisjoint(output.names)]
-    fitting = sorted((o for o in sound if o.size <= subject.memory), key=lambda output: output.size)
-    if not sound:
-        failed = dict.fromkeys(
-            check.name for check in subject.results if check.status == "failed" and check.files
-        )
-        return [not_run(NAME, f"Every file failed an earlier check: {', '.join(failed)}.")]
-    if not fitting:
-        least = min(output.size for output in sound)
-        return [not_run(NAME, "No sound file fits in the memory allowed.", shortage=of_memory(least))]
-    if not predicts_tokens(model_kind(fitting[-1].headers[0])):
+    output = largest_runnable(subject, NAME)
+    if isinstance(output, Check):
+        return [output]
+    if not predicts_tokens(model_kind(output.headers[0])):
         return []  # Embedding models that were tuned from a chat model still carry its template.
-    return [chat_with(fitting[-1], subject, is_trained([*subject.results, *subject.earlier]))]
+    return [chat_with(output, subject, is_trained([*subject.results, *subject.earlier]))]
 
 
 def chat_with(output: Output, subject: Subject, trained: bool | None) -> Check:

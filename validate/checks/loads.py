@@ -25,4 +25,6 @@ def loads(subject: Subject) -> Iterator[Check]:
             yield not_run(NAME, run.unmeasured, output.names, run.shortage)
 
 
-CHECK = CheckDefinition(name=NAME, stage="weights", order=1, revision=2, run=loads, always_listed=True)
+CHECK = CheckDefinition(
+    name=NAME, stage="weights", order=1, revision=3, run=loads, needed_to_publish=True, always_listed=True
+)

@@ -6,7 +6,7 @@ from ...convert.mapping.families import map_model
 from ...formats.report import Check
 from ..definition import CheckDefinition
 from ..subject import Subject
-from .source_outputs import NO_TORCH, prove_mapping
+from .source_outputs import prove_mapping
 
 NAME = "lora_outputs"
 
@@ -28,8 +28,7 @@ CHECK = CheckDefinition(
     revision=1,
     run=lora_outputs,
     applies=lambda subject: subject.lora,
-    needs="torch",
+    needs=("torch",),
     also_needs=("peft",),
-    if_missing=NO_TORCH,
     needed_to_publish=True,
 )

@@ -1,155 +1,220 @@
-"""Ollama, with the release's Modelfile, writes the source's prompts and gives its ids.
+"""Ollama, with the release's Modelfile, writes the source's prompts, gives its ids and has its parameters.
 
-Only what a Modelfile can mend blocks: the plain chats that the source's layout describes.
+A result whose figure `works` is false keeps the Modelfile, and Ollama's commands, out of the release.
 """
 
+import json
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import date
+from itertools import accumulate, takewhile
+from statistics import fmean
 from typing import Any
 
 from ...core.child import ChildFailed
 from ...core.events import step
+from ...core.tokenizer import Ids, Tokenizer
 from ...formats.mapped import model_kind
 from ...formats.output import Output
-from ...formats.report import Check, Example, not_run, of_memory
-from ...runtime.ollama import Ollama, running_ollama
+from ...formats.report import Check, Example, Limit, not_run, of_memory
+from ...runtime.model import open_model
+from ...runtime.ollama import NotCreated, Ollama, running_ollama
 from ...runtime.server import Refusal
-from ...text.chat.conversations import CONVERSATIONS
-from ...text.chat.render import Chat, reasoning_of
+from ...text.chat.markup import shared_length
+from ...text.chat.render import Renderer
 from ...text.samples import natural_texts
-from ..chat.ollama_setup import OllamaSetup, ollama_setup
 from ..definition import CheckDefinition
+from ..effects import ANSWER_TOKENS, MATERIAL_KL, answer_divergence, has_random_weights
+from ..limits.jobs import OLLAMA_IDS
+from ..ollama.replies import unparsed_replies
+from ..ollama.requests import Offer, Request, requests
+from ..ollama.settings import OllamaSetup, ollama_setup
+from ..ollama.spellings import filled, with_marked_clock
+from ..serving import context_of
 from ..subject import Subject
 
 NAME = "ollama"
-CONTEXT, SPARE_TOKENS = 2048, 16
+CONTEXT, SPARE_TOKENS = 4096, 16
 SAMPLE_CHARACTERS = 200
-NAMES_SHOWN = 4
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """`text` is the source's prompt. A Modelfile can give that of a `plain` one."""
-
-    name: str
-    request: Mapping[str, Any]
-    text: str
-    plain: bool
+PLAIN_CHATS = ("one question", "system prompt", "two turns", "four turns", "digits", "other scripts")
+NO_TEMPLATE = "No Go template was found that gives the source's prompts, so there is no Modelfile."
 
 
 def ollama(subject: Subject) -> list[Check]:
-    output = min(_generating(subject), key=lambda output: (len(output.paths), output.size))
+    output = min(generating(subject), key=lambda output: (len(output.paths), output.size))
     if len(output.paths) > 1:
         return [not_run(NAME, "Ollama cannot take split files.")]
     if output.size > subject.memory:
         return [not_run(NAME, "No file fits in the memory allowed.", shortage=of_memory(output.size))]
-    setup, header = ollama_setup(subject), output.headers[0]
-    modelfile = setup.settings.modelfile("") if subject.planned else subject.modelfile
-    longest = header.get(f"{header.get('general.architecture')}.context_length")
-    context = min(CONTEXT, longest) if isinstance(longest, int) else CONTEXT
-    try:
-        with (
-            step("Asking Ollama"),
-            running_ollama(
-                output.paths[0], modelfile or "", subject.scratch, context=context, threads=subject.threads
-            ) as running,
-        ):
-            if isinstance(refusal := running.ids("Hello"), Refusal):
-                raise ChildFailed(f"Ollama {running.version} does not run {output.quant}: {refusal.message}")
-            chats = list(_conversations(subject, setup, context))
-            return [_judge(subject, running, chats, setup, has_modelfile=modelfile is not None)]
-    except ChildFailed as failure:  # `loads` says whether the file is at fault.
+    setup = ollama_setup(subject)
+    modelfile = subject.modelfile
+    if subject.planned:
+        modelfile = setup.settings.modelfile() if setup.settings else None
+    if modelfile is None:
         return [
-            not_run(NAME, re.sub(r"(?<!\S)/\S*/", "", failure.cause.partition("\n")[0]).rstrip(".") + ".")
+            unusable(NAME, NO_TEMPLATE) if subject.planned else not_run(NAME, "No Modelfile lies beside it.")
         ]
+    try:
+        with step("Asking Ollama"):
+            return [_judge(subject, output, setup, modelfile)]
+    except NotCreated as failure:
+        return [_failed(without_paths(failure), {})]
+    except ChildFailed as failure:  # `loads` says whether the file is at fault.
+        return [unusable(NAME, without_paths(failure))]
 
 
-def _generating(subject: Subject) -> list[Output]:
+def generating(subject: Subject) -> list[Output]:
     return [each for each in subject.outputs if not each.damage and model_kind(each.headers[0]) == "causal"]
 
 
-def _conversations(subject: Subject, setup: OllamaSetup, context: int) -> Iterator[Conversation]:
-    """Those that Ollama's API can carry, and that it need not cut short."""
-    for (name, chat), text in zip(CONVERSATIONS.items(), subject.roles.behaviour.renderings, strict=False):
-        in_parts = any(isinstance(message.get("content"), list) for message in chat.messages)
-        if not isinstance(text, str) or in_parts or not chat.add_generation_prompt:
-            continue
-        if len(subject.encode(text)) + SPARE_TOKENS <= context:
-            text = text.removeprefix(setup.added_bos)
-            plain = setup.layout is not None and setup.layout.render(chat.messages) == text
-            yield Conversation(name, _request(chat, plain), text, plain)
+def unusable(name: str, reason: str, files: tuple[str, ...] = ()) -> Check:
+    """The release is not for Ollama, through no fault of its files."""
+    return not_run(name, reason, files).model_copy(update={"figures": {"works": False}})
 
 
-def _request(chat: Chat, plain: bool) -> dict[str, Any]:
-    """Tools and switches that the source ignores are left out, since Ollama would refuse them."""
-    if plain:
-        return {"messages": [{"role": m["role"], "content": m["content"]} for m in chat.messages]}
-    messages = [{**message, "thinking": reasoning_of(message)} for message in chat.messages]
-    think = chat.variables.get("reasoning_effort", chat.variables.get("enable_thinking"))
-    return {"messages": messages, "tools": chat.tools, "think": think}
+def without_paths(failure: ChildFailed) -> str:
+    return re.sub(r"(?<!\S)/\S*/", "", failure.cause.partition("\n")[0]).rstrip(".") + "."
 
 
-def _judge(
-    subject: Subject, running: Ollama, chats: Sequence[Conversation], setup: OllamaSetup, has_modelfile: bool
-) -> Check:
-    prompts = {chat.name: running.prompt(chat.request) for chat in chats}
-    differing = [chat for chat in chats if str(prompts[chat.name]).removeprefix(setup.added_bos) != chat.text]
-    differing.sort(key=lambda chat: not chat.plain)
-    failed = has_modelfile and not running.has_renderer and any(chat.plain for chat in differing)
-    samples = [text[:SAMPLE_CHARACTERS] for text in natural_texts().values()]
-    samples += [chat.text for chat in chats[:1]]
-    split_otherwise = [text for text in samples if not _has_same_ids(subject, running, text)]
-
-    given = "with ggufpress's" if subject.planned else "with the" if has_modelfile else "without a"
-    summary = f"Ollama {running.version}, {given} Modelfile, gives the source's "
-    if chats:
-        summary += f"prompt for {len(chats) - len(differing)} of {len(chats)} conversations, and its "
-    summary += f"ids for {len(samples) - len(split_otherwise)} of {len(samples)} texts."
-    if differing:
-        names = ", ".join(f'"{chat.name}"' for chat in differing[:NAMES_SHOWN])
-        more = f" and {len(differing) - NAMES_SHOWN} more" if len(differing) > NAMES_SHOWN else ""
-        summary += f" It refuses or writes otherwise {names}{more}."
-    figures: dict[str, Any] = {"version": running.version, "conversations": len(chats)}
-    figures |= {
-        "other_prompts": [chat.name for chat in differing],
-        "texts": len(samples),
-        "other_ids": len(split_otherwise),
+def _judge(subject: Subject, output: Output, setup: OllamaSetup, modelfile: str) -> Check:
+    context = context_of(output, CONTEXT)
+    with running_ollama(
+        output.paths, modelfile, subject.scratch, context=context, threads=subject.threads
+    ) as running:
+        name = f"Ollama {running.version}"
+        if isinstance(refusal := running.ids("Hello"), Refusal):
+            return unusable(
+                NAME, without_paths(ChildFailed(f"{name} does not run {output.quant}: {refusal.message}"))
+            )
+        prompts = list(_prompts(subject, running, setup, context))
+        wrong = [
+            example for request, text in prompts if (example := _difference(running, request, text, setup))
+        ]
+        faults = list(_wrong_parameters(subject, running, setup))
+        samples = [text[:SAMPLE_CHARACTERS] for text in natural_texts().values()]
+        ids = [_both_ids(subject, running, text) for text in (*samples, *(text for _, text in prompts[:1]))]
+        has_renderer = running.has_renderer
+    figures: dict[str, Any] = {
+        "version": running.version,
+        "conversations": len(prompts),
+        "other_prompts": len(wrong),
     }
-    if chats and isinstance(count := running.prompt_tokens(chats[0].request), int):
-        [source_ids] = subject.tokenizer.encode([setup.added_bos + chats[0].text])
-        figures |= {"prompt_tokens": count, "source_prompt_tokens": len(source_ids)}
+    if wrong and has_renderer:
+        return unusable(
+            NAME, f"{name} writes this model's prompts by itself, and {len(wrong)} are not the source's."
+        )
+    if wrong:
+        summary = (
+            f"{name} gives another prompt than the source for {len(wrong)} of {len(prompts)} conversations."
+        )
+        return _failed(summary, figures, wrong[:1])
+    if subject.planned and not has_renderer:
+        faults += unparsed_replies(subject, output.headers[0].metadata, setup)
+        figures |= {"tools": setup.offer.tools, "thinking": setup.offer.thinking}
+    if faults:
+        return _failed(f"In {name}: {' '.join(faults)}", figures)
+
+    differing = [(expected, actual) for expected, actual in ids if expected != actual]
+    figures |= {"works": True, "texts": len(ids), "other_ids": len(differing)}
+    summary = f"{name} gives the source's "
+    summary += f"prompt for {len(prompts)} conversations, its " if prompts else ""
+    summary += f"parameters, and its ids for {len(ids) - len(differing)} of {len(ids)} texts."
+    limits = (_effect_of_ids(subject, output, differing, len(ids)),) if differing else ()
     return Check(
-        name=NAME,
-        status="failed" if failed else "limited" if differing or split_otherwise else "passed",
-        summary=summary,
-        figures=figures,
-        examples=tuple(_example(chat, prompts[chat.name]) for chat in differing[:1]),
-        effect="chat" if failed else None,
+        name=NAME, status="limited" if limits else "passed", summary=summary, figures=figures, limits=limits
     )
 
 
-def _has_same_ids(subject: Subject, running: Ollama, text: str) -> bool:
-    """The text's last tokens may join the answer."""
-    [expected], found = subject.tokenizer.encode([text]), running.ids(text)
-    return not isinstance(found, Refusal) and list(found[: len(expected[:-2])]) == list(expected[:-2])
+def _prompts(
+    subject: Subject, running: Ollama, setup: OllamaSetup, context: int
+) -> Iterator[tuple[Request, str]]:
+    """The source's, as of today, for the requests that it accepts and that Ollama need not cut short."""
+    tokenizer, behaviour = subject.tokenizer, subject.roles.behaviour
+    if not tokenizer.templates:
+        return
+    # Somebody else's Modelfile is held to plain chats alone.
+    asked = requests(behaviour, setup.offer if subject.planned else Offer(thinking=running.can("thinking")))
+    with Renderer(with_marked_clock(dict(tokenizer.templates)), tokenizer.special_tokens) as renderer:
+        texts = renderer.render([behaviour.dialect.adapt(request.chat) for request in asked])
+    for request, text in zip(asked, texts, strict=True):
+        is_judged = subject.planned or request.name in PLAIN_CHATS
+        if is_judged and isinstance(text, str) and len(subject.encode(text)) + SPARE_TOKENS <= context:
+            yield request, filled(text, date.today()).removeprefix(setup.added_bos)
 
 
-def _example(chat: Conversation, prompt: str | Refusal) -> Example:
-    did = f"refuses it: {prompt.message}" if isinstance(prompt, Refusal) else f"writes {prompt!r:.400}"
-    return Example(
-        text=chat.text[:400], cause=f'That is the source\'s prompt for "{chat.name}". Ollama {did}'
+def _difference(running: Ollama, request: Request, text: str, setup: OllamaSetup) -> Example | None:
+    prompt = running.prompt(request.body)
+    if isinstance(prompt, Refusal):
+        did = f"refuses it: {prompt.message}"
+    elif (prompt := prompt.removeprefix(setup.added_bos)) != text:
+        start = max(0, shared_length(prompt, text) - SAMPLE_CHARACTERS)
+        text, did = text[start:], f"writes {prompt[start:]!r:.400}"
+    else:
+        return None
+    return Example(text=text[:400], cause=f'That is the source\'s prompt for "{request.name}". Ollama {did}')
+
+
+def _wrong_parameters(subject: Subject, running: Ollama, setup: OllamaSetup) -> Iterator[str]:
+    values = dict(running.parameters)
+    for name, wanted in setup.sampling.items():
+        if name not in values:
+            yield f"{name} is not set, and the source's is {wanted}."
+        elif not math.isclose(float(values[name]), wanted, rel_tol=1e-5):
+            yield f"{name} is {values[name]}, and the source's is {wanted}."
+    texts = "\n".join([*natural_texts().values(), *subject.roles.tags])
+    for name, value in running.parameters:
+        with suppress(ValueError):  # Go has a few escapes that JSON lacks.
+            if name == "stop" and json.loads(value) in texts:
+                yield f"It stops at {value}, which an ordinary answer may hold."
+
+
+def _both_ids(subject: Subject, running: Ollama, text: str) -> tuple[Ids, Ids]:
+    """The source's and Ollama's. Ollama's go on with its answer, which may join the text's last tokens."""
+    tokenizer = subject.tokenizer
+    [expected], found = tokenizer.encode([text]), running.ids(text)
+    if isinstance(found, Refusal):
+        raise ChildFailed(f"Ollama {running.version} refuses a text: {found.message}")
+    # Both end at the last place, short of the text's end, where both have a border between tokens.
+    ends = [_ends(tokenizer, ids) for ids in (expected[:-2], found)]
+    end = max(ends[0].keys() & ends[1].keys())
+    start = list(tokenizer.framing[0])
+    return [*start, *expected[: ends[0][end]]], [*start, *found[: ends[1][end]]]
+
+
+def _ends(tokenizer: Tokenizer, ids: Sequence[int]) -> dict[int, int]:
+    """For each count of bytes that are not spaces, how many tokens spell them."""
+    known = takewhile(lambda token: token < len(tokenizer.definition.tokens), ids)
+    sizes = (len(tokenizer.token_bytes(token).replace(b" ", b"")) for token in known)
+    return {size: count for count, size in reversed(list(enumerate(accumulate(sizes, initial=0))))}
+
+
+def _effect_of_ids(
+    subject: Subject, output: Output, differing: Sequence[tuple[Ids, Ids]], texts: int
+) -> Limit:
+    context = max(len(ids) for pair in differing for ids in pair) + ANSWER_TOKENS
+    with open_model(output.paths, threads=subject.threads, exact=False, context=context) as model:
+        kl = fmean(answer_divergence(model, *pair) for pair in differing) * len(differing) / texts
+    is_material = not kl <= MATERIAL_KL and not has_random_weights(subject.model)
+    limit = OLLAMA_IDS.in_ordinary_use(f"Its answers move by a mean KL of {kl:.2g}.", material=is_material)
+    return limit.model_copy(update={"ordinary": is_material})
+
+
+def _failed(summary: str, figures: dict[str, Any], examples: Sequence[Example] = ()) -> Check:
+    figures = figures | {"works": False}
+    return Check(
+        name=NAME, status="failed", summary=summary, figures=figures, examples=tuple(examples), effect="chat"
     )
 
 
 CHECK = CheckDefinition(
     name=NAME,
     stage="generation",
-    order=2,
-    revision=1,
+    order=3,
+    revision=2,
     run=ollama,
-    applies=_generating,
-    needs="ollama",
-    if_missing="ollama is not on PATH.",
+    applies=generating,
+    needs=("ollama",),
     in_each_runtime=False,
 )

@@ -23,7 +23,6 @@ from ..mapping.reference import reference_child
 from ..mapping.unmapped import memory_needed
 from ..subject import Subject
 from ..texts import builtin_prose
-from .source_outputs import NO_TORCH
 
 NAME = "prediction_outputs"
 TOKENS = 64
@@ -49,7 +48,7 @@ def prediction_outputs(subject: Subject) -> list[Check]:
             return [
                 not_run(
                     NAME,
-                    "transformers does not run this family's prediction layer, so it is written unproved.",
+                    "transformers does not run this family's prediction layer.",
                 )
             ]
         write_f32(model, vocabulary_keys(subject.metadata), folder / "model.gguf", subject.threads)
@@ -102,10 +101,11 @@ CHECK = CheckDefinition(
     name=NAME,
     stage="mapping",
     order=4,
-    revision=1,
+    revision=2,
     in_each_runtime=False,
     run=prediction_outputs,
     applies=lambda subject: subject.model and subject.model.setting(PREDICTION_LAYERS),
-    needs="torch",
-    if_missing=NO_TORCH,
+    needs=("torch",),
+    needed_to_publish=True,
+    leave_out="--leave-out prediction_layers",
 )

@@ -42,7 +42,6 @@ CHECK = CheckDefinition(
     revision=1,
     run=projector_loads,
     applies=lambda subject: subject.projector,
-    needs="llama-server",
-    if_missing="llama-server is not on PATH.",
+    needs=("llama-server",),
     needed_to_publish=True,
 )

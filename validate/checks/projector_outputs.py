@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import JsonValue
 
 from ...convert.mapping.vision import image_settings
@@ -22,12 +21,13 @@ from ...runtime.choice import using
 from ...runtime.library import runtime_child
 from ...runtime.vision import Multimodal, Seen, find_multimodal, see
 from ..definition import CheckDefinition
+from ..limits.jobs import IMAGE_PREPROCESSING, IMAGE_TOKENS
 from ..mapping.excerpt import write_towers
 from ..mapping.reference import read_checkpoint, reference_child
 from ..mapping.reference_vision import Expected, expected
 from ..metrics import cosines
+from ..pictures import picture
 from ..subject import Subject
-from .source_outputs import NO_TORCH
 
 NAME = "projector_outputs"
 MIN_COSINE, MIN_COSINE_IN_8_BITS = 0.999, 0.995
@@ -108,15 +108,12 @@ def _native_sizes(subject: Subject) -> list[Size]:
 
 def _verdict(native: Trial, others: Sequence[Trial], bound: float, names: tuple[str, ...]) -> Check:
     summary, limits = (
-        f"The projector gives {native.text} against transformers, where neither side resizes.",
+        f"The projector gives {native.text} against transformers.",
         [],
     )
     if differing := [trial.text for trial in others if not trial.is_close(bound)]:
-        description = (
-            "llama.cpp scales or pads images otherwise than the source does, "
-            f"which gives {' and '.join(differing)}."
-        )
-        limits.append(Limit(name="image_preprocessing", description=description))
+        description = f"{IMAGE_PREPROCESSING.description} That gives {' and '.join(differing)}."
+        limits.append(Limit(name=IMAGE_PREPROCESSING.name, description=description))
     ours = (native.runtime.before, native.runtime.after)
     if native.source.sides is None:
         summary += (
@@ -128,8 +125,7 @@ def _verdict(native: Trial, others: Sequence[Trial], bound: float, names: tuple[
             (*before[-3:], *after[:3]) for before, after in (native.source.sides, ours)
         )
         example = Example(text="an image in a chat", source_ids=source_ids, runtime_ids=runtime_ids)
-        description = "llama.cpp puts other tokens around an image than the source does."
-        limits.append(Limit(name="image_tokens", description=description, example=example))
+        limits.append(Limit(name=IMAGE_TOKENS.name, description=IMAGE_TOKENS.description, example=example))
     figures: dict[str, JsonValue] = {
         "cosine": native.cosine,
         "other_shapes": [trial.cosine for trial in others],
@@ -184,25 +180,16 @@ def _trials(subject: Subject, multimodal: Multimodal, projector: Output) -> Iter
         yield attempt
 
 
-def picture(width: int, height: int) -> NDArray[np.uint8]:
-    """Waves of several lengths in each colour, so that no two patches are alike."""
-    random, (rows, columns) = np.random.default_rng(0), np.mgrid[:height, :width]
-    speeds, starts = random.normal(0, 0.03, (2, 3, 4)), random.uniform(0, 6, (3, 4))
-    waves = np.sin(rows[..., None, None] * speeds[0] + columns[..., None, None] * speeds[1] + starts)
-    pixels: NDArray[np.uint8] = (127.5 + 127 * waves.mean(axis=-1)).astype(np.uint8)
-    return pixels
-
-
 CHECK = CheckDefinition(
     name=NAME,
     stage="vision",
     order=1,
-    revision=1,
+    revision=2,
     in_each_runtime=False,
     run=projector_outputs,
     applies=lambda subject: subject.projector and subject.model,
-    needs="torch",
+    needs=("torch",),
     also_needs=("llama-server",),
-    if_missing=NO_TORCH,
     needed_to_publish=True,
+    leave_out="--text-only",
 )

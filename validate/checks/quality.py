@@ -9,6 +9,7 @@ from ...formats.quants import UNQUANTIZED
 from ...formats.report import Check, not_run
 from ...recipes.quant_tables import QUALITY_TOKENS, QualityTable
 from ..definition import CheckDefinition
+from ..effects import has_random_weights
 from ..quants.allowed import MEASURES, default_bound, nominal_bits
 from ..quants.baseline import Baseline
 from ..quants.runs import run_outputs
@@ -20,6 +21,10 @@ NAME = "quality"
 # Right files are not ordered by size: a quant can have nearly twice the KL of a smaller one.
 SMALLER_FILE_FACTOR = 3
 SMALLER_FILE_SLACK = 0.01
+MISREAD = (
+    "The model predicts no prose, although its weights are not random. So the source is damaged, or its "
+    "packing, adapter or config was misread."
+)
 RECIPE_KEYS = {"kl": "max_kl", "cosine": "min_cosine", "score_difference": "max_score_difference"}
 
 
@@ -37,7 +42,11 @@ def quality(subject: Subject) -> list[Check]:
             skipped = not_run(NAME, run.unmeasured, output.names, run.shortage)
             checks.append(unmeasured(skipped, output.quant, subject.recipe.quality))
     source_trained = _said_of_training([*subject.results, *subject.earlier], "source_outputs")
-    checks += judge(fresh, subject.earlier, subject.recipe.quality, source_trained)
+    predicts_nothing = any(check.figures["trained"] is False for check in fresh)
+    if predicts_nothing and not source_trained and not has_random_weights(subject.model):
+        checks += [_failed(check, MISREAD) for check in fresh]
+    else:
+        checks += judge(fresh, subject.earlier, subject.recipe.quality, source_trained)
     order = {output.names: index for index, output in enumerate(subject.outputs)}
     return sorted(checks, key=lambda check: order.get(check.files, len(order)))
 
@@ -154,7 +163,7 @@ def _of_unpredicting(check: Check, source_trained: bool | None, within_own_bound
     elif within_own_bound:
         return check
     else:
-        reason = "The source is untrained, so only a bound in the recipe can judge these figures."
+        reason = "The source's weights are random, so only a bound in the recipe can judge these figures."
     return check.model_copy(update={"status": "not_run", "summary": f"{check.summary} {reason}"})
 
 
@@ -187,4 +196,4 @@ def _outdone(figures: Mapping[str, Any], others: Iterable[Check]) -> str:
     return ""
 
 
-CHECK = CheckDefinition(name=NAME, stage="weights", order=3, revision=3, run=quality, always_listed=True)
+CHECK = CheckDefinition(name=NAME, stage="weights", order=3, revision=4, run=quality, always_listed=True)

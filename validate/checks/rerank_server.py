@@ -1,85 +1,115 @@
-"""llama-server's /v1/rerank gives the scores that were proved, from the same prompt and ids."""
+"""llama-server's /v1/rerank puts passages in the source's order, from the source's prompt and ids."""
+
+from typing import Any
 
 import numpy as np
-from pydantic import JsonValue
 
 from ...convert.checkpoint.ranking import RERANK_PROMPT
 from ...core.child import ChildFailed
-from ...formats.report import Check, not_run, of_memory
+from ...core.events import step
+from ...formats.mapped import TOKEN_TYPES
+from ...formats.output import Output
+from ...formats.report import Check, Example, Limit
 from ...formats.vocab import RERANK_TEMPLATE
+from ...runtime.ggml import Floats
 from ...runtime.model import open_model
-from ...runtime.server import Refusal, find_server, running_server
+from ...runtime.server import MODEL_SECONDS, Refusal, find_server, running_server
 from ..definition import CheckDefinition
+from ..effects import MATERIAL_SCORE, has_random_weights
+from ..mapping.inputs import Input
+from ..ranking import CONTEXT, encoded_pairs, question_pairs, source_answers, wrong_tops
+from ..serving import context_of, file_to_serve
 from ..subject import Subject
+from ..texts import builtin_questions
 
 NAME = "rerank_server"
-QUERY = "How did the town protect itself from the river?"
-DOCUMENTS = (
-    "A wall was built along the bank, and the low streets were raised.",
-    "Bread needs flour, water and time.",
-)
-CONTEXT = 512
-# In log odds. The server takes other batches, which moves a quant's results a little.
-TOLERANCE = 0.25
+# A chance in F32 tells no odds beyond these apart.
+LARGEST_LOG_ODDS = 12
 
 
 def rerank_server(subject: Subject) -> list[Check]:
-    output, program = max(subject.outputs, key=lambda output: output.size), find_server()
-    assert program
-    if output.damage:
-        return [not_run(NAME, f"{output.quant} is damaged.")]
-    if output.size > subject.memory:
-        reason = f"{output.quant} is too large for the memory allowed."
-        return [not_run(NAME, reason, shortage=of_memory(output.size))]
-    prompts = [RERANK_PROMPT.format(query=QUERY, document=document) for document in DOCUMENTS]
+    if isinstance(output := file_to_serve(subject, NAME), Check):
+        return [output]
     try:
-        with open_model(
-            output.paths, threads=subject.threads, exact=False, context=CONTEXT, ranks=True
-        ) as model:
-            inputs = subject.tokenizer.encode(prompts)
-            expected = [float(model.pooled(ids)[0]) for ids in inputs]
-        with running_server(program, output.paths[0], "--reranking", "--ctx-size", str(CONTEXT)) as server:
-            reply = server.request("/v1/rerank", {"query": QUERY, "documents": DOCUMENTS})
+        with step("Ranking passages"):
+            return [_judge(subject, output)]
     except ChildFailed as failure:
-        reply = Refusal(failure.cause)
-    if isinstance(reply, Refusal):
-        return [
-            Check(
-                name=NAME,
-                status="failed",
-                summary=f"{output.quant} does not rank: {reply.message}",
-                effect="weights",
-            )
-        ]
-    chances = np.array(
-        [row["relevance_score"] for row in sorted(reply["results"], key=lambda row: row["index"])]
-    )
-    low, high = (1 / (1 + np.exp(margin - np.array(expected))) for margin in (TOLERANCE, -TOLERANCE))
-    same_length = reply["usage"]["prompt_tokens"] == sum(map(len, inputs))
-    agrees = same_length and bool(((low - 1e-6 <= chances) & (chances <= high + 1e-6)).all())
-    summary = (
-        f"llama-server's scores for {output.quant} are{'' if agrees else ' not'} those of the source's "
-        "prompt and ids."
-    )
-    figures: dict[str, JsonValue] = {"scores": [round(float(chance), 4) for chance in chances]}
-    return [
-        Check(
-            name=NAME,
-            status="passed" if agrees else "failed",
-            summary=summary,
-            figures=figures,
-            effect=None if agrees else "weights",
+        return [_failed(f"{output.quant} does not rank: {failure.cause}")]
+
+
+def _judge(subject: Subject, output: Output) -> Check:
+    model, questions = subject.model, builtin_questions()
+    assert model
+    if RERANK_TEMPLATE in model.metadata:
+        prompts = [RERANK_PROMPT.format(query=query, document=passage) for query, passage in question_pairs()]
+        inputs = [Input(tuple(ids)) for ids in subject.tokenizer.encode(prompts)]
+    else:
+        inputs = encoded_pairs(subject)
+    context = context_of(output, CONTEXT)
+    # The same file on the source's ids, so that the quant's own error takes no part.
+    with open_model(output.paths, threads=subject.threads, exact=False, context=context, ranks=True) as file:
+        direct = np.array([file.pooled(each.ids)[0] for each in inputs]).reshape(len(questions), -1)
+    served, tokens = _served_scores(output, context)
+    if RERANK_TEMPLATE in model.metadata:  # A decoder's score is the chance of "yes".
+        served = np.log(np.clip(served, 1e-9, 1)) - np.log(np.clip(1 - served, 1e-9, 1))
+        served, direct = (np.clip(scores, -LARGEST_LOG_ODDS, LARGEST_LOG_ODDS) for scores in (served, direct))
+    if tokens != sum(len(each.ids) for each in inputs) or not abs(served - direct).mean() <= MATERIAL_SCORE:
+        return _failed(
+            f"llama-server's scores for {output.quant} are not those of the source's prompt and ids."
         )
-    ]
+
+    expected = source_answers(subject, inputs)[:, 0].reshape(direct.shape)
+    wrong = [] if has_random_weights(model) else wrong_tops(expected, served, 2 * MATERIAL_SCORE)
+    figures: dict[str, Any] = {"quant": output.quant, "questions": len(questions), "other_top": len(wrong)}
+    figures["score_difference"] = float(f"{abs(expected - served).mean():.2g}")
+    if not wrong:
+        summary = (
+            f"In llama-server, {output.quant} finds the source's best passage for {len(questions)} questions."
+        )
+        return Check(name=NAME, status="passed", summary=summary, figures=figures)
+    share = f"{len(wrong)} of {len(questions)} questions"
+    summary = f"For {share}, {output.quant} puts another passage first than the source does."
+    if setting := next((each for each in model.ignored if each.name == TOKEN_TYPES), None):
+        limit = Limit(
+            name=TOKEN_TYPES, description=f"{setting.description} {summary}", ordinary=True, material=True
+        )
+        return Check(name=NAME, status="limited", summary=summary, figures=figures, limits=(limit,))
+    question, chosen = questions[wrong[0]], served[wrong[0]].argmax()
+    example = Example(
+        text=question["question"], cause=f"llama-server puts this first: {question['passages'][chosen]}"
+    )
+    return _failed(summary).model_copy(update={"figures": figures, "examples": (example,)})
+
+
+def _served_scores(output: Output, context: int) -> tuple[Floats, int]:
+    """A row for each question, and the tokens that the server counted."""
+    program, rows, tokens = find_server(), [], 0
+    assert program
+    with running_server(program, output.paths[0], "--reranking", "--ctx-size", str(context)) as server:
+        for each in builtin_questions():
+            reply = server.request(
+                "/v1/rerank", {"query": each["question"], "documents": each["passages"]}, MODEL_SECONDS
+            )
+            if isinstance(reply, Refusal):
+                raise ChildFailed(reply.message)
+            rows.append(
+                [row["relevance_score"] for row in sorted(reply["results"], key=lambda row: row["index"])]
+            )
+            tokens += reply["usage"]["prompt_tokens"]
+    return np.array(rows), tokens
+
+
+def _failed(summary: str) -> Check:
+    return Check(name=NAME, status="failed", summary=summary, effect="weights")
 
 
 CHECK = CheckDefinition(
     name=NAME,
     stage="generation",
-    order=3,
-    revision=1,
+    order=4,
+    revision=2,
     run=rerank_server,
-    applies=lambda subject: subject.outputs and subject.model and RERANK_TEMPLATE in subject.model.metadata,
-    needs="llama-server",
-    if_missing="llama-server is not on PATH.",
+    applies=lambda subject: subject.outputs and subject.model and subject.model.kind == "reranker",
+    needs=("torch", "llama-server"),
+    needed_to_publish=True,
 )

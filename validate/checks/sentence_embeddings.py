@@ -13,7 +13,7 @@ from ...core.events import step
 from ...core.files import scratch_folder
 from ...core.source import SourceFiles
 from ...formats.mapped import MappedModel
-from ...formats.report import Check, Limit, not_run, of_memory
+from ...formats.report import Check, not_run, of_memory
 from ...formats.vocab import vocabulary_keys
 from ...runtime.ggml import Floats
 from ...runtime.model import open_model
@@ -38,10 +38,7 @@ def sentence_embeddings(subject: Subject) -> list[Check]:
     prompt = default_prompt(files)
     if not find_spec("sentence_transformers") or not find_spec("torch"):
         absent = not_run(NAME, "sentence-transformers is not installed. It is in the `reference` extra.")
-        found = {"needs": "sentence_transformers"} | (
-            {"status": "limited", "limits": (_limit(prompt),)} if prompt else {}
-        )
-        return [absent.model_copy(update=found)]
+        return [absent.model_copy(update={"needs": "sentence_transformers"})]
     if model.packing or model.adapted:
         return [not_run(NAME, "The source is packed, or an adapter.")]
     if (needed := memory_needed(files)) > subject.memory:
@@ -58,14 +55,10 @@ def sentence_embeddings(subject: Subject) -> list[Check]:
         with open_model(
             folder / "model.gguf", threads=subject.threads, exact=True, context=context
         ) as running:
-
-            def least_cosine(prefix: str) -> float:
-                inputs = [_cut(subject, prefix + text, context) for text in texts]
-                # With truncate_dim the library keeps the first dimensions.
-                found = np.array([running.pooled(ids)[: expected.shape[1]] for ids in inputs])
-                return round(float(cosines(expected, found).min()), 6)
-
-            cosine, bare = least_cosine(prompt), least_cosine("")
+            inputs = [_cut(subject, prompt + text, context) for text in texts]
+            # With truncate_dim the library keeps the first dimensions.
+            found = np.array([running.pooled(ids)[: expected.shape[1]] for ids in inputs])
+    cosine = round(float(cosines(expected, found).min()), 6)
     summary = (
         f"In F32 and on {len(texts)} texts, the worst embedding has a cosine of {cosine:.6f} to that of "
         "encode()"
@@ -76,28 +69,7 @@ def sentence_embeddings(subject: Subject) -> list[Check]:
         return [
             Check(name=NAME, status="failed", summary=summary, figures={"cosine": cosine}, effect="weights")
         ]
-    limits = (
-        (_limit(prompt, f" Without it, the cosine to the source's embedding falls to {bare:.2f}."),)
-        if prompt
-        else ()
-    )
-    figures = {"cosine": cosine, "cosine_without_prompt": bare}
-    return [
-        Check(
-            name=NAME,
-            status="limited" if prompt else "passed",
-            summary=summary,
-            figures=figures,
-            limits=limits,
-        )
-    ]
-
-
-def _limit(prompt: str, measured: str = "") -> Limit:
-    description = (
-        f'Write "{prompt}" before each text: sentence-transformers does so by default, and llama.cpp cannot.'
-    )
-    return Limit(name="default_prompt", description=description + measured)
+    return [Check(name=NAME, status="passed", summary=summary, figures={"cosine": cosine})]
 
 
 def _cut(subject: Subject, text: str, length: int) -> list[int]:
@@ -124,7 +96,7 @@ CHECK = CheckDefinition(
     name=NAME,
     stage="mapping",
     order=3,
-    revision=1,
+    revision=2,
     also_needs=("torch", "sentence_transformers"),
     in_each_runtime=False,
     run=sentence_embeddings,

@@ -16,14 +16,15 @@ from ...core.child import ChildFailed
 from ...core.errors import SourceError
 from ...core.events import step
 from ...core.files import scratch_folder
-from ...formats.mapped import IgnoredSetting, MappedModel
+from ...formats.mapped import MappedModel
 from ...formats.output import Output
-from ...formats.report import Check, Limit, not_run, of_memory
+from ...formats.report import Check, not_run, of_memory
 from ...formats.vocab import vocabulary_keys
 from ..definition import CheckDefinition
 from ..mapping.comparison import Comparison, Proof
 from ..mapping.distance import Distance
 from ..mapping.excerpt import bound_to, lora_excerpt, write_excerpt
+from ..mapping.ignored import limit_of
 from ..mapping.inputs import Input, describe, make_inputs, prose_tokens
 from ..mapping.lengths import source_lengths
 from ..mapping.own_code import own_model_code, staged_code
@@ -48,7 +49,7 @@ def source_outputs(subject: Subject) -> list[Check]:
 
 
 def prove_mapping(subject: Subject, model: MappedModel, lora: Path | None = None) -> Check:
-    model = model.without_prediction_layers()
+    model = whole = model.without_prediction_layers()
     files, vocab, lengths = subject.files, vocabulary_keys(subject.metadata), source_lengths(subject.files)
     try:
         code = own_model_code(files, subject.trust)
@@ -83,11 +84,11 @@ def prove_mapping(subject: Subject, model: MappedModel, lora: Path | None = None
             summary = f"The F32 conversion could not be compared with the source: {failure.cause}"
             return Check(name=NAME, status="failed", summary=summary, effect="weights")
     reference = "peft" if source.adapter else "the source's own code" if code else "transformers"
-    return _verdict(comparison, plan, inputs, model.embedding_rows, reference)
+    return _verdict(comparison, plan, inputs, whole, reference)
 
 
 def _verdict(
-    comparison: Comparison, plan: ProofPlan, inputs: Sequence[Input], vocabulary: int, reference: str
+    comparison: Comparison, plan: ProofPlan, inputs: Sequence[Input], model: MappedModel, reference: str
 ) -> Check:
     proved, ignored, tokens = comparison.proved, comparison.ignored, prose_tokens(inputs)
     summary = f"In F32, {plan.scope} gives {proved.text} against {reference}"
@@ -109,14 +110,18 @@ def _verdict(
     figures |= {"tokens": tokens, "whole_model": plan.part is None}
     if plan.part:
         figures |= {"layers": list(plan.part.layers), "experts": plan.part.experts}
+        figures |= {
+            "all_layers": model.setting("block_count"),
+            "all_experts": model.setting("expert_count", 0),
+        }
     else:
-        figures |= _training(comparison.perplexity, vocabulary)
+        figures |= _training(comparison.perplexity, model.embedding_rows)
     return Check(
         name=NAME,
         status="failed" if not proved.close else "limited" if ignored else "passed",
         summary=summary,
         figures=figures,
-        limits=tuple(_limit(setting, comparison, tokens, plan) for setting in ignored if proved.close),
+        limits=tuple(limit_of(setting, model, comparison, plan) for setting in ignored if proved.close),
         effect=None if proved.close else "weights",
     )
 
@@ -173,26 +178,14 @@ def _training(perplexity: float | None, vocabulary: int) -> dict[str, Any]:
     }
 
 
-def _limit(setting: IgnoredSetting, comparison: Comparison, tokens: int, plan: ProofPlan) -> Limit:
-    sentences = [setting.description]
-    if setting.agrees_up_to:
-        sentences.append(f"The two agree on inputs of up to {setting.agrees_up_to:,} tokens.")
-    if setting.agrees_up_to < plan.tokens:
-        subject = "this gives" if len(comparison.ignored) == 1 else "this and the other settings give"
-        where = " in the part that was run" if plan.part else ""
-        sentences.append(f"On {tokens:,} tokens{where}, {subject} {comparison.true.text}.")
-    return Limit(name=setting.name, description=" ".join(sentences))
-
-
 CHECK = CheckDefinition(
     name=NAME,
     stage="mapping",
     order=2,
-    revision=2,
+    revision=3,
     run=source_outputs,
     applies=lambda subject: subject.model or subject.outputs,
-    needs="torch",
-    if_missing=NO_TORCH,
+    needs=("torch",),
     needed_to_publish=True,
     always_listed=True,
 )

@@ -1,5 +1,6 @@
 """Every probe gets the source's ids from libllama."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from pydantic import JsonValue
@@ -13,11 +14,13 @@ from ..limits.byte_bpe import inexact_regex
 from ..subject import Subject
 from ..vocab.examples import fault_examples, ids_example, limits_met
 from ..vocab.judge import Judge
+from ..vocab.ordinary import lost_characters, ordinary_passages
 from ..vocab.outcome import NATURAL_BOUND, Outcome
 from ..vocab.probes import ProbeOptions
 from ..vocab.probing import probe_counts, probe_status, probe_summary, run_probes, vocab_file, why_not_probed
 
 NAME = "token_ids"
+CHARACTERS_SHOWN = 6
 
 
 def token_ids(subject: Subject) -> list[Check]:
@@ -44,6 +47,10 @@ def _compare(judge: Judge, outcome: Outcome, options: ProbeOptions) -> Check:
     shares: dict[str, JsonValue] = {kind: round(share, 5) for kind, share in outcome.shares.items()}
     in_worst = outcome.ids.get(Case(natural_texts()[max(outcome.shares, key=outcome.shares.__getitem__)]))
     most = round(max(outcome.shares.values()), 5)
+    losses = _losses(judge)
+    limits = [
+        _with_rate(limit, outcome) for limit in limits_met(judge, outcome.ids, judge.explain, ids_example)
+    ]
     return Check(
         name=NAME,
         status=probe_status(outcome.ids),
@@ -51,11 +58,28 @@ def _compare(judge: Judge, outcome: Outcome, options: ProbeOptions) -> Check:
         figures={**counts, "seed": options.seed, "share_affected": most, "share_affected_by_kind": shares}
         | ({"in_ordinary_text": in_worst[0].name} if in_worst else {}),
         examples=fault_examples(judge, faults, judge.explain, ids_example),
-        limits=tuple(
-            _with_rate(limit, outcome) for limit in limits_met(judge, outcome.ids, judge.explain, ids_example)
-        ),
+        limits=tuple(_with_loss(limit, losses.get(limit.name, "")) for limit in limits),
         effect=effects[faults[0]] if faults else None,
     )
+
+
+def _losses(judge: Judge) -> dict[str, str]:
+    """By a limit's name, the characters of ordinary text that it takes from the model."""
+    tokenizer, losses = judge.reference.tokenizer, defaultdict[str, str](str)
+    cases = [Case(text) for texts in ordinary_passages(tokenizer).values() for text in texts]
+    for case, limits in judge.explain(cases).items():
+        [expected], [actual] = judge.reference.ids([case]), judge.ids([case])
+        for limit in limits[:1]:
+            losses[limit.name] += lost_characters(tokenizer, expected, actual or [])
+    return losses
+
+
+def _with_loss(limit: Limit, lost: str) -> Limit:
+    if not lost:
+        return limit
+    shown = " ".join(list(dict.fromkeys(lost))[:CHARACTERS_SHOWN])
+    description = f"{limit.description} The model loses characters of ordinary text, such as {shown}."
+    return limit.model_copy(update={"description": description, "ordinary": True, "material": True})
 
 
 def _rate(outcome: Outcome) -> str:
@@ -90,4 +114,4 @@ def _effect(judge: Judge, case: Case, options: ProbeOptions) -> Effect:
     return "text" if ordinary else "rare"
 
 
-CHECK = CheckDefinition(name=NAME, stage="vocabulary", order=1, revision=1, run=token_ids)
+CHECK = CheckDefinition(name=NAME, stage="vocabulary", order=1, revision=2, run=token_ids)

@@ -46,6 +46,11 @@ class RuntimeLimit:
             alternative=alternative,
         )
 
+    def in_ordinary_use(self, detail: str, *, material: bool) -> Limit:
+        """`detail` says what was seen, or measured."""
+        description = f"{self.description} {detail}".strip()
+        return Limit(name=self.name, description=description, ordinary=True, material=material)
+
 
 def shown_by_rewrite(
     name: str, description: str, *, order: int, allowed_in_chats: bool = True

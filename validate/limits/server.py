@@ -27,7 +27,8 @@ SERVER_REASONING = RuntimeLimit(
 )
 SERVER_DEFAULTS = RuntimeLimit(
     "server_defaults",
-    "llama-server always sets enable_thinking, and leaves add_generation_prompt unset when it is false.",
+    "llama-server sets enable_thinking, may keep earlier reasoning, and leaves add_generation_prompt "
+    "unset when it is false.",
 )
 SERVER_LAST_TURN = RuntimeLimit(
     "server_last_turn", "llama-server closes a finished chat's last answer as it closes the earlier ones."
@@ -95,6 +96,12 @@ def _thinking(enabled: bool) -> ChatRewrite:
     return lambda chat: replace(chat, variables={"enable_thinking": enabled, **chat.variables})
 
 
+def _reasoning_preserved(chat: Chat) -> Chat:
+    """The default of --reasoning-preserve, under each name that templates have for it."""
+    dropping = dict.fromkeys(("clear_thinking", "truncate_history_thinking", "drop_thinking"), False)
+    return replace(chat, variables={"preserve_thinking": True, **dropping, **chat.variables})
+
+
 def _generation_prompt_left_to_template(chat: Chat) -> Chat:
     return replace(chat, add_generation_prompt=chat.add_generation_prompt or None)
 
@@ -110,5 +117,6 @@ REWRITES: tuple[tuple[RuntimeLimit, ChatRewrite], ...] = (
     (SERVER_REASONING, _reasoning_under_one_name),
     (SERVER_DEFAULTS, _thinking(True)),
     (SERVER_DEFAULTS, _thinking(False)),
+    (SERVER_DEFAULTS, _reasoning_preserved),
     (SERVER_DEFAULTS, _generation_prompt_left_to_template),
 )

@@ -11,6 +11,7 @@ from ...formats.mapped import ModelKind, predicts_tokens
 from ...runtime.model import Model
 from ..metrics import cosines, kl_divergence, log_softmax
 from .inputs import Input, Topic
+from .plan import PAST_WINDOW
 
 MAX_KL = 1e-4
 # The two sides round RoPE's angles differently, by an amount that grows with the position.
@@ -41,6 +42,7 @@ class Distance:
     """`text` gives the figures in words, and `bound` what a right mapping reaches.
 
     `error` is one figure that grows from zero. With `mostly_close`, only a minority of tokens is off.
+    `late_kl` is the mean at the end of the prose, which alone lies past a sliding window.
     """
 
     figures: dict[str, float]
@@ -49,6 +51,7 @@ class Distance:
     bound: str
     error: float
     mostly_close: bool = False
+    late_kl: float = 0.0
 
 
 def runtime_answer(kind: ModelKind, model: Model, given: Input) -> Answer:
@@ -91,6 +94,7 @@ def _kl_distance(by_topic: dict[Topic, list[float]], farthest: int) -> Distance:
         f"under {bounds[shown]:.2g}",
         float(np.max(list(means.values()))),
         all(np.median(by_topic[topic]) < bounds[topic] for topic in over),
+        _rounded(np.mean(by_topic["prose"][-PAST_WINDOW:])),
     )
 
 

@@ -1,6 +1,7 @@
 """What transformers makes of an image, in a child process: the tower's features, and the ids around them."""
 
 import inspect
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,7 @@ def expected(source: Checkpoint, folder: Path, image: NDArray[np.uint8]) -> Expe
 
 
 _towers: dict[Path, Any] = {}
+_models: dict[Path, Any] = {}
 
 
 def _load_tower(source: Checkpoint) -> Any:
@@ -65,15 +67,11 @@ def _load_tower(source: Checkpoint) -> Any:
 
     def without_text(self: Any, config: Any) -> None:
         whole.__init__(self, config)
-        self.language_model = self.audio_tower = self.embed_audio = None
+        self.language_model = self.text_model = self.audio_tower = self.embed_audio = None
 
     tower: Any = type(whole.__name__, (whole,), {"__init__": without_text, "__module__": whole.__module__})
-    state: dict[str, Any] = {}
-    for path in source.paths:
-        tensors = container_of(path.name).load_in_torch(path)
-        state |= {
-            name: tensor.float() for name, tensor in tensors.items() if NOT_TEXT.fullmatch(plain_name(name))
-        }
+    stored = _stored_tensors(source)
+    state = {name: tensor.float() for name, tensor in stored if NOT_TEXT.fullmatch(plain_name(name))}
     model, loading = tower.from_pretrained(
         None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
     )
@@ -85,40 +83,78 @@ def _load_tower(source: Checkpoint) -> Any:
 def _chat(
     source: Checkpoint, folder: Path, images: Any, picture: Any
 ) -> tuple[str, tuple[list[int], list[int]] | None]:
+    try:
+        processor, rendered = _processor(source, folder, images)
+        text = rendered({"type": "text", "text": BEFORE}, {"type": "image"}, {"type": "text", "text": AFTER})
+        ids = list(processor(text=[text], images=[picture], add_special_tokens=False)["input_ids"][0])
+        image_token = transformers_config(source.written["model_type"], dict(source.written)).image_token_id
+        places = [place for place, token in enumerate(ids) if token == image_token]
+        sides = ids[: places[0]], ids[places[-1] + 1 :]
+        return rendered({"type": "text", "text": BEFORE + MARKER + AFTER}), sides
+    except Exception:  # There is no template, or the processor needs torchvision. The report says so.
+        return MARKER, None
+
+
+def answer_logits(
+    source: Checkpoint, folder: Path, image: NDArray[np.uint8], question: str, answer: Sequence[int]
+) -> Floats:
+    """The whole model's logits for each token of this answer to a question about the image."""
+    import torch
+    import transformers
+    from PIL import Image
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    if folder not in _models:
+        config = transformers_config(source.written["model_type"], dict(source.written))
+        state = {name: tensor.float() for name, tensor in _stored_tensors(source)}
+        whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        model = whole.from_pretrained(None, config=config, state_dict=state, dtype=torch.float32)
+        _models[folder] = (with_adapter(model, source.adapter) if source.adapter else model).eval()
+    processor, rendered = _processor(source, folder, AutoImageProcessor.from_pretrained(folder))
+    text = rendered({"type": "image"}, {"type": "text", "text": question})
+    inputs = processor(
+        text=[text], images=[Image.fromarray(image)], add_special_tokens=False, return_tensors="pt"
+    )
+    for name, values in inputs.items():  # The answer is attended to, and is text.
+        if getattr(values, "shape", None) == inputs["input_ids"].shape and name != "input_ids":
+            inputs[name] = torch.cat([values, values[:, -1:].repeat(1, len(answer) - 1)], dim=1)
+    inputs["input_ids"] = torch.cat(
+        [inputs["input_ids"], torch.tensor([answer[:-1]], dtype=torch.long)], dim=1
+    )
+    with torch.no_grad():
+        return np.asarray(_models[folder](**inputs, logits_to_keep=len(answer)).logits[0])
+
+
+def _stored_tensors(source: Checkpoint) -> Iterator[tuple[str, Any]]:
+    for path in source.paths:
+        yield from container_of(path.name).load_in_torch(path).items()
+
+
+def _processor(source: Checkpoint, folder: Path, images: Any) -> tuple[Any, Callable[..., str]]:
+    """And a function that writes the chat for one message of some parts."""
     import transformers
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    template = tokenizer.chat_template or read_json(FolderFiles(folder), "chat_template.json").get(
-        "chat_template"
-    )
+    tokenizer, files = transformers.AutoTokenizer.from_pretrained(folder), FolderFiles(folder)
+    template = tokenizer.chat_template or read_json(files, "chat_template.json").get("chat_template")
 
     def rendered(*parts: dict[str, str]) -> str:
         chat = [{"role": "user", "content": list(parts)}]
-        return str(
-            tokenizer.apply_chat_template(
-                chat, chat_template=template, tokenize=False, add_generation_prompt=True
-            )
-        )
+        options: dict[str, Any] = {
+            "chat_template": template,
+            "tokenize": False,
+            "add_generation_prompt": True,
+        }
+        return str(tokenizer.apply_chat_template(chat, **options))
 
-    try:
-        config = transformers_config(source.written["model_type"], dict(source.written))
-        # Its parts for video and audio need further packages, and an image needs neither.
-        with patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
-            processor_class = PROCESSOR_MAPPING[type(config)]
-            parts = dict.fromkeys(processor_class.get_attributes()) | {
-                "image_processor": images,
-                "tokenizer": tokenizer,
-            }
-            own = read_json(FolderFiles(folder), "processor_config.json")
-            settings = {key: own[key] for key in inspect.signature(processor_class).parameters if key in own}
-            processor = processor_class(**settings | parts)
-        text = rendered({"type": "text", "text": BEFORE}, {"type": "image"}, {"type": "text", "text": AFTER})
-        ids = list(processor(text=[text], images=[picture], add_special_tokens=False)["input_ids"][0])
-        places = [place for place, token in enumerate(ids) if token == config.image_token_id]
-        return rendered({"type": "text", "text": BEFORE + MARKER + AFTER}), (
-            ids[: places[0]],
-            ids[places[-1] + 1 :],
-        )
-    except Exception:  # There is no template, or the processor needs torchvision. The report says so.
-        return MARKER, None
+    config = transformers_config(source.written["model_type"], dict(source.written))
+    # Its parts for video and audio need further packages, and an image needs neither.
+    with patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
+        processor_class = PROCESSOR_MAPPING[type(config)]
+        parts = dict.fromkeys(processor_class.get_attributes()) | {
+            "image_processor": images,
+            "tokenizer": tokenizer,
+        }
+        own = read_json(files, "processor_config.json")
+        settings = {key: own[key] for key in inspect.signature(processor_class).parameters if key in own}
+        return processor_class(**settings | parts), rendered

@@ -14,7 +14,9 @@ from ...convert.checkpoint.stored import DTYPES
 from ...convert.checkpoint.weights import NOT_TEXT, TRAINING_WRAPPERS, plain_name
 
 # The text model of a multimodal checkpoint is loaded as a model of its own.
-TEXT_MODEL = re.compile(r"^(module\.)?(model\.(?=language_model\.))?(language_model\.)?")
+TEXT_MODEL = re.compile(
+    r"^(module\.)?(model\.(?=language_model\.))?(language_model\.)?|(?<=^model\.)text_model\."
+)
 
 
 def load_state(

@@ -17,3 +17,8 @@ def builtin_prose() -> str:
 
 def builtin_chats() -> Any:
     return json.loads(builtin_text("chat.json"))
+
+
+def builtin_questions() -> Any:
+    """Each has a `question` and `passages`, of which the first answers it."""
+    return json.loads(builtin_text("questions.json"))

@@ -1,5 +1,6 @@
 """GPTQ: levels packed along the inputs, zero points along the outputs, and each input's group in `g_idx`."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,9 @@ from ..scales import SCALE_TYPES
 from ..stored import StoredTensors
 
 BITS = (2, 3, 4, 8)
+# Before version 7, GPTQModel took these from each three words of 3-bit zero points. They are not one in
+# each field, so such a file can be read only by adding the same again.
+EARLY_3_BIT_OFFSETS = (0x24924924, 0x92492492, 0x49249249)
 
 
 def declared_by(scheme: Scheme) -> bool:
@@ -52,7 +56,7 @@ def decode(tensors: StoredTensors, name: str) -> Lazy:
     same_as = grid_type(bits, width, groups, symmetric) if in_order else None
 
     def grid(start: int, stop: int) -> Grid:
-        points = _zero_points(zeros.whole(), bits, first_format)[:, start:stop].T
+        points = _zero_points(zeros.whole(), bits, settings)[:, start:stop].T
         by_column = checked_groups(order, groups) if order else None
         if symmetric and (points != 2 ** (bits - 1)).any():
             raise SourceError(
@@ -69,17 +73,29 @@ def decode(tensors: StoredTensors, name: str) -> Lazy:
             groups=by_column,
         )
 
-    return on_grid((height, width), f"{words.derivation}, as GPTQ {1 if first_format else 2}", grid, same_as)
+    derivation = f"{words.derivation}, as GPTQ {1 if first_format else 2}"
+    if first_format and bits == 3 and _is_by_early_gptqmodel(settings):
+        derivation += " of GPTQModel before 7"
+    return on_grid((height, width), derivation, grid, same_as)
 
 
 def _is_first_format(settings: Mapping[str, Any]) -> bool:
     return (settings.get("checkpoint_format") or settings.get("format")) != "gptq_v2"
 
 
-def _zero_points(words: Array, bits: int, first_format: bool) -> Array:
+def _is_by_early_gptqmodel(settings: Mapping[str, Any]) -> bool:
+    meta = settings.get("meta")
+    version = re.search(r"gptqmodel:(\d+)\.", str(meta.get("quantizer"))) if isinstance(meta, dict) else None
+    return version is not None and int(version[1]) < 7
+
+
+def _zero_points(words: Array, bits: int, settings: Mapping[str, Any]) -> Array:
     """The first format stores one less. GPTQModel subtracts that from whole words, so a zero borrows."""
-    if not first_format:
+    if not _is_first_format(settings):
         return numbers(words, bits)
+    if bits == 3 and _is_by_early_gptqmodel(settings):
+        offsets = np.resize(np.array(EARLY_3_BIT_OFFSETS, np.uint32), words.shape[1])
+        return numbers(words.view(np.uint32) + offsets, bits)
     if bits == 3:
         points: Array = (numbers(words, bits) + 1) % 8
         return points
@@ -91,7 +107,10 @@ def decode_in_torch(state: dict[str, Any], name: str, scheme: Scheme) -> Any:
     words, zeros, scales = (state.pop(f"{module}.{part}") for part in ("qweight", "qzeros", "scales"))
     bits = zeros.shape[1] * 32 // scales.shape[1]
     levels, offset = numbers_in_torch(words.T, bits), int(_is_first_format(scheme.settings))
-    if bits == 3:
+    if bits == 3 and offset and _is_by_early_gptqmodel(scheme.settings):
+        offsets = zeros.long().new_tensor(EARLY_3_BIT_OFFSETS).repeat(zeros.shape[1] // 3)
+        points = numbers_in_torch((zeros.long() + offsets).int(), bits)
+    elif bits == 3:
         points = numbers_in_torch(zeros, bits) + offset & 7
     else:
         points = numbers_in_torch(zeros + sum(offset << shift for shift in range(0, 32, bits)), bits)

@@ -1,0 +1,39 @@
+"""A release lacks no part of the model that the user did not leave out."""
+
+from ...convert.checkpoint.parts import has_prediction_layers, hears
+from ...core.errors import SourceError
+from ...formats.mapped import PREDICTION_LAYERS, MappedModel
+from ..source import Source
+
+NO_AUDIO = "These files take no audio: the model's audio encoder was left out."
+NO_PREDICTION = (
+    "The model's layers for multi-token prediction were left out. Its answers are the same without them."
+)
+
+
+def left_out_parts(source: Source, model: MappedModel) -> tuple[str, ...]:
+    """A sentence for each. Refuses a part that cannot be made. The projector has a stage of its own."""
+    if source.options.adapter_only:
+        return ()
+    recipe, sentences = source.recipe, []
+    if hears(source.files):
+        if not recipe.text_only and "audio" not in recipe.leave_out:
+            raise SourceError(
+                f"{source.origin.id} has an audio encoder, which ggufpress cannot convert and prove.",
+                "To build the model without it, pass --leave-out audio.",
+            )
+        sentences.append(NO_AUDIO)
+    is_mapped = bool(model.setting(PREDICTION_LAYERS))
+    if is_mapped or (model.kind == "causal" and has_prediction_layers(source.files)):
+        if "prediction_layers" in recipe.leave_out:
+            sentences.append(NO_PREDICTION)
+        elif not is_mapped:
+            raise SourceError(
+                f"{source.origin.id} has layers for multi-token prediction, which ggufpress cannot convert.",
+                "To build the model without them, pass --leave-out prediction_layers.",
+            )
+    return tuple(sentences)
+
+
+def as_chosen(source: Source, model: MappedModel) -> MappedModel:
+    return model.without_prediction_layers() if "prediction_layers" in source.recipe.leave_out else model

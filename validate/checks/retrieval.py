@@ -1,0 +1,103 @@
+"""With llama-server's /v1/embeddings, each question finds the passage that it finds in the source."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...convert.checkpoint.sentences import default_prompt
+from ...core.child import ChildFailed
+from ...core.events import step
+from ...formats.output import Output
+from ...formats.report import Check, Example
+from ...runtime.ggml import Floats
+from ...runtime.model import open_model
+from ...runtime.server import MODEL_SECONDS, Refusal, find_server, running_server
+from ..definition import CheckDefinition
+from ..effects import MATERIAL_COSINE, has_random_weights
+from ..mapping.inputs import Input
+from ..metrics import cosines
+from ..ranking import CONTEXT, question_pairs, source_answers, wrong_tops
+from ..serving import context_of, file_to_serve
+from ..subject import Subject
+from ..texts import builtin_questions
+
+NAME = "retrieval"
+# Two passages whose similarities lie within this share of their whole range are tied.
+TIE = 0.1
+
+
+def retrieval(subject: Subject) -> list[Check]:
+    if isinstance(output := file_to_serve(subject, NAME), Check):
+        return [output]
+    try:
+        with step("Finding passages"):
+            return [_judge(subject, output)]
+    except ChildFailed as failure:
+        return [_failed(f"{output.quant} gives no embeddings: {failure.cause}")]
+
+
+def _judge(subject: Subject, output: Output) -> Check:
+    questions = [each["question"] for each in builtin_questions()]
+    passages = [passage for _, passage in question_pairs()]
+    texts = [default_prompt(subject.files) + text for text in (*questions, *passages)]
+    inputs, context = [Input(tuple(subject.encode(text))) for text in texts], context_of(output, CONTEXT)
+    served = _served_embeddings(output, texts, context)
+    # The same file on the source's ids, so that the quant's own error takes no part.
+    with open_model(output.paths, threads=subject.threads, exact=False, context=context) as file:
+        direct = np.array([file.pooled(each.ids) for each in inputs])
+    if served.shape != direct.shape or not cosines(direct, served).mean() >= MATERIAL_COSINE:
+        return _failed(f"llama-server's embeddings for {output.quant} are not those of the source's ids.")
+
+    expected, found = (
+        _similarities(rows, len(questions)) for rows in (source_answers(subject, inputs), served)
+    )
+    wrong = (
+        []
+        if has_random_weights(subject.model)
+        else wrong_tops(expected, found, TIE * float(np.ptp(expected)))
+    )
+    figures: dict[str, Any] = {"quant": output.quant, "questions": len(questions), "other_top": len(wrong)}
+    if not wrong:
+        summary = (
+            f"In llama-server, {output.quant} finds the source's best of {len(passages)} passages "
+            f"for {len(questions)} questions."
+        )
+        return Check(name=NAME, status="passed", summary=summary, figures=figures)
+    share = f"{len(wrong)} of {len(questions)} questions"
+    summary = f"For {share}, {output.quant} finds another passage than the source does."
+    example = Example(text=questions[wrong[0]], cause=f"It finds this: {passages[found[wrong[0]].argmax()]}")
+    return _failed(summary).model_copy(update={"figures": figures, "examples": (example,)})
+
+
+def _served_embeddings(output: Output, texts: Sequence[str], context: int) -> Floats:
+    program = find_server()
+    assert program
+    with running_server(program, output.paths[0], "--embeddings", "--ctx-size", str(context)) as server:
+        reply = server.request("/v1/embeddings", {"input": texts}, MODEL_SECONDS)
+    if isinstance(reply, Refusal):
+        raise ChildFailed(reply.message)
+    return np.array(
+        [row["embedding"] for row in sorted(reply["data"], key=lambda row: row["index"])], np.float32
+    )
+
+
+def _similarities(embeddings: Floats, questions: int) -> Floats:
+    units = embeddings / np.maximum(np.linalg.norm(embeddings, axis=1, keepdims=True), 1e-30)
+    similarities: Floats = units[:questions] @ units[questions:].T
+    return similarities
+
+
+def _failed(summary: str) -> Check:
+    return Check(name=NAME, status="failed", summary=summary, effect="weights")
+
+
+CHECK = CheckDefinition(
+    name=NAME,
+    stage="generation",
+    order=5,
+    revision=1,
+    run=retrieval,
+    applies=lambda subject: subject.outputs and subject.model and subject.model.kind == "embedding",
+    needs=("torch", "llama-server"),
+)

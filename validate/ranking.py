@@ -1,0 +1,62 @@
+"""Questions with passages, and what the source in transformers makes of them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..convert.checkpoint.pooling import read_pooling
+from ..convert.script.staging import write_settings
+from ..core.files import scratch_folder
+from ..runtime.ggml import Floats
+from ..text.tokenizer_files import tokenizer_files
+from .mapping.inputs import Input
+from .mapping.reference import Variation, load_answers, read_checkpoint, reference_child, save_answers
+from .subject import Subject
+from .texts import builtin_questions
+
+CONTEXT = 512
+
+
+def source_answers(subject: Subject, inputs: Sequence[Input]) -> Floats:
+    """One row for each input: its embedding, or its scores. A failure is `ChildFailed`."""
+    model, files = subject.model, subject.files
+    assert model
+    source = read_checkpoint(model.kind, files, model.weight_files)
+    with scratch_folder(subject.scratch) as folder, reference_child() as child:
+        child.call(save_answers, source, Variation(), inputs, folder, subject.threads)
+        answers = load_answers(folder, len(inputs), read_pooling(files) or "mean", source.dense)
+        return np.array([answer.pooled for answer in answers])
+
+
+def question_pairs() -> list[tuple[str, str]]:
+    return [(each["question"], passage) for each in builtin_questions() for passage in each["passages"]]
+
+
+def encoded_pairs(subject: Subject) -> list[Input]:
+    """As transformers' tokenizer joins two texts, with the place where the second one's type begins."""
+    with scratch_folder(subject.scratch) as folder, reference_child() as child:
+        write_settings(subject.files, folder)
+        for name in tokenizer_files(subject.files.sizes):
+            if "/" not in name and not name.endswith(".py") and not (folder / name).exists():
+                (folder / name).write_bytes(subject.files.read(name))
+        return child.call(_encode_pairs, folder, question_pairs())
+
+
+def wrong_tops(expected: Floats, found: Floats, margin: float) -> list[int]:
+    """The rows whose best passage in `found` lies more than `margin` below the best in `expected`."""
+    chosen = expected[np.arange(len(expected)), found.argmax(axis=1)]
+    return [int(row) for row in np.flatnonzero(expected.max(axis=1) - chosen > margin)]
+
+
+def _encode_pairs(folder: Path, pairs: Sequence[tuple[str, str]]) -> list[Input]:
+    from transformers import AutoTokenizer
+
+    tokenizer, inputs = AutoTokenizer.from_pretrained(folder), []
+    for pair in pairs:
+        encoded = tokenizer(*pair)
+        types = list(encoded.get("token_type_ids", ()))
+        inputs.append(
+            Input(tuple(encoded["input_ids"]), second_text_from=types.index(1) if 1 in types else None)
+        )
+    return inputs

@@ -1,0 +1,34 @@
+"""Choosing the file that a check uses as a client would."""
+
+from ..formats.output import Output
+from ..formats.report import Check, not_run, of_memory
+from .mapping.unmapped import memory_needed
+from .subject import Subject
+
+
+def largest_runnable(subject: Subject, name: str) -> Output | Check:
+    """The largest sound file that fits in memory, or else why the check of this name cannot run."""
+    failures = [check for check in (*subject.earlier, *subject.results) if check.status == "failed"]
+    broken = {file for check in failures for file in check.files}
+    sound = [output for output in subject.outputs if not output.damage and broken.isdisjoint(output.names)]
+    if not sound:
+        failed = dict.fromkeys(check.name for check in failures if check.files)
+        return not_run(name, f"Every file failed an earlier check: {', '.join(failed)}.")
+    if not (fitting := [output for output in sound if output.size <= subject.memory]):
+        least = min(output.size for output in sound)
+        return not_run(name, "No sound file fits in the memory allowed.", shortage=of_memory(least))
+    return max(fitting, key=lambda output: output.size)
+
+
+def file_to_serve(subject: Subject, name: str) -> Output | Check:
+    """The same for a check that runs the whole source beside it."""
+    if (needed := memory_needed(subject.files)) > subject.memory:
+        return not_run(name, "The source is too large for the memory allowed.", shortage=of_memory(needed))
+    return largest_runnable(subject, name)
+
+
+def context_of(output: Output, wanted: int) -> int:
+    """So many tokens, or as many as the model takes."""
+    header = output.headers[0]
+    longest = header.get(f"{header.get('general.architecture')}.context_length")
+    return min(wanted, longest) if isinstance(longest, int) else wanted
