@@ -102,6 +102,7 @@ def _from_report(manifest: Manifest) -> dict[str, Any]:
         "ollama_fails": bool(findings.ollama_obstacle(report)),
         "claims": [Markdown(claim) for claim in claims(report)],
         "runtimes": findings.judging_runtimes(report),
+        "too_old": [check.summary for check in report.checks if check.name == findings.RUNTIME],
         "baselines": sorted({quality.baseline for quality in qualities} - {""}),
         "depths": sorted({quality.tokens for quality in qualities} - {0}),
         "texts": list(findings.columns_by_text(qualities)),

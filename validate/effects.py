@@ -14,6 +14,7 @@ from ..formats.quants import VERY_CLOSE_COSINE, VERY_CLOSE_KL
 from ..runtime.ggml import widen
 from ..runtime.model import Model
 from .metrics import kl_divergence, log_softmax
+from .subject import Subject
 
 MATERIAL_KL, MATERIAL_COSINE = VERY_CLOSE_KL, VERY_CLOSE_COSINE
 # In log odds. It moves an even chance of relevance by six points.
@@ -31,8 +32,14 @@ def answer_divergence(model: Model, expected: Ids, actual: Ids) -> float:
     return float(np.mean([abs(kl_divergence(*rows)) for rows in zip(right, found, strict=True)]))
 
 
+def is_untrained(subject: Subject) -> bool:
+    """Whether no difference can be felt, since the model predicts nothing and its weights are noise."""
+    predicts = any(check.figures.get("trained") for check in (*subject.earlier, *subject.results))
+    return not predicts and has_random_weights(subject.model)
+
+
 def has_random_weights(model: MappedModel | None) -> bool:
-    """Whether the embeddings are mere noise. Then no output means anything, and no difference is felt.
+    """Whether the embeddings are mere noise.
 
     `source_rows` holds these rows to the source's. A model that cannot be looked at counts as trained.
     """

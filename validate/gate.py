@@ -115,7 +115,7 @@ def with_waivers(checks: Iterable[Check], waivers: Mapping[str, str]) -> tuple[C
     """A waiver accepts one limit, or covers a whole check that failed or did not run."""
     results = []
     for check in checks:
-        if check.status == "limited":
+        if check.limits and check.status in ("limited", "not_run"):
             check = _with_material_limits(check, waivers)
         if check.name in waivers and check.status in ("failed", "not_run"):
             check = check.model_copy(update={"status": "waived", "waiver": waivers[check.name]})

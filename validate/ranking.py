@@ -16,6 +16,8 @@ from .subject import Subject
 from .texts import builtin_questions
 
 CONTEXT = 512
+# Two passages are tied if their scores lie within this share of the range of all scores.
+TIE = 0.05
 
 
 def source_answers(subject: Subject, inputs: Sequence[Input]) -> Floats:
@@ -43,10 +45,10 @@ def encoded_pairs(subject: Subject) -> list[Input]:
         return child.call(_encode_pairs, folder, question_pairs())
 
 
-def wrong_tops(expected: Floats, found: Floats, margin: float) -> list[int]:
-    """The rows whose best passage in `found` lies more than `margin` below the best in `expected`."""
+def wrong_tops(expected: Floats, found: Floats) -> list[int]:
+    """The questions whose best passage in `found` is not the best in `expected`, nor tied with that."""
     chosen = expected[np.arange(len(expected)), found.argmax(axis=1)]
-    return [int(row) for row in np.flatnonzero(expected.max(axis=1) - chosen > margin)]
+    return [int(row) for row in np.flatnonzero(expected.max(axis=1) - chosen > TIE * np.ptp(expected))]
 
 
 def _encode_pairs(folder: Path, pairs: Sequence[tuple[str, str]]) -> list[Input]:

@@ -1,7 +1,12 @@
 """Gemma 3: Gemma 2 with norms on Q and K, and another RoPE base in the sliding layers."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from ...core.errors import SourceError
-from ...formats.header import f32, u32
+from ...formats.header import f32, flag, u32
+from ..checkpoint.lazy import computed
 from ..checkpoint.pooling import dense_matrices
 from ..mapping.attention import FULL, SLIDING, map_attention, map_window
 from ..mapping.ends import map_decoder_ends
@@ -24,7 +29,7 @@ def map_weights(m: Mapper) -> None:
     )
     # The pattern is in layer_types, and transformers applies no softcap to Gemma 3's attention.
     config.accept("sliding_window_pattern", "attn_logit_softcapping")
-    map_window(m, config.size("sliding_window"), period=6)
+    sliding = map_window(m, config.size("sliding_window"), period=6)
     if both_ways:
         _map_dense_modules(m, heads.width)
     cap = f32(config.number("final_logit_softcapping")) if config.get("final_logit_softcapping") else None
@@ -40,6 +45,27 @@ def map_weights(m: Mapper) -> None:
         block.put("attn_q_norm.weight", query_norm.times(scale), depends_on_depth=is_27b)
         block.copy("attn_k_norm", "self_attn.k_norm", (heads.size,), plus=1)
         map_gated(block, heads.width, config.size("intermediate_size"))
+    if both_ways and len(set(sliding)) == 1:
+        _add_idle_layer(m, sliding)
+
+
+def _add_idle_layer(m: Mapper, sliding: list[bool]) -> None:
+    """Without a cache, llama.cpp aborts unless a model has both a sliding layer and a full one.
+
+    So the last layer is repeated as the other kind, with zeros in the norms through which it would write.
+    """
+    last, idle = f"blk.{len(sliding) - 1}.", f"blk.{len(sliding)}."
+    for tensor in [tensor for tensor in m.tensors if tensor.name.startswith(last)]:
+        name = tensor.name.replace(last, idle)
+        if name.startswith(f"{idle}post_"):
+            m.put(name, computed(np.zeros(tensor.shape), "zeros"))
+        else:
+            m.tensors.append(replace(tensor, name=name))
+    m.key("block_count", u32(len(sliding) + 1))
+    m.key("attention.sliding_window_pattern", flag([*sliding, not sliding[0]]))
+    m.notes.append(
+        "llama.cpp needs two kinds of layer, so the file has one more layer, which changes nothing."
+    )
 
 
 def _map_dense_modules(m: Mapper, width: int) -> None:

@@ -2,7 +2,9 @@
 
 from gguf.constants import PoolingType
 
+from ...core.errors import SourceError
 from ...formats.header import f32, string, u32
+from ..checkpoint.config import refuse_setting
 from ..mapping.attention import FULL, SLIDING, map_window
 from ..mapping.ends import begin_encoder, map_embedding, map_labels
 from ..mapping.feed_forward import TANH_GELU
@@ -26,7 +28,12 @@ def map_weights(m: Mapper) -> None:
     m.key(
         "rope.freq_base_swa", f32(read_rope(m, heads.size, ("default",), SLIDING).base), implied=f32(10000.0)
     )
-    map_window(m, config.size("local_attention"), period=3, full_at=0)
+    sliding = map_window(m, config.size("local_attention"), period=3, full_at=0)
+    # Without a cache, llama.cpp aborts if it has a window, and lacks either kind of layer.
+    if all(sliding):
+        refuse_setting("layer_types", m.layer_kinds, "llama.cpp needs a layer of full attention", SourceError)
+    if not any(sliding):
+        m.key("attention.sliding_window", u32(0))
 
     map_embedding(m, "embeddings.tok_embeddings.weight")
     m.copy("token_embd_norm", "embeddings.norm", (width,))

@@ -8,7 +8,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from ...core.tokenizer import Definition, Tokenizer
 from ...formats import vocab as keys
-from ...formats.header import Value, blob, f32, flag, i32, string, u32
+from ...formats.header import Metadata, Value, blob, f32, flag, i32, string, u32
 from ...formats.vocab import TokenRoles, id_key
 from ...text.chat.embedded import template_keys
 from ...text.engines.ranks import merges_of
@@ -144,3 +144,11 @@ def _pre_name(encoding: Encoding, model: str) -> str:
     # Only BPE splits by `pre`, so the others can carry the word whatever it means there.
     carries_word = model != "gpt2" or encoding.pre == BY_NAME[LSTRIP_IN_PRE].names[0]
     return LSTRIP_IN_PRE if encoding.strip == LSTRIP_IN_PRE and carries_word else encoding.pre or "default"
+
+
+def pair_keys(vocabulary: Metadata) -> Metadata:
+    """For a WordPiece reranker. llama-server ends each of two texts with EOS, and puts SEP only between."""
+    if vocabulary[keys.MODEL].data != "bert":
+        return {}
+    flags = {keys.PREFIX + "add_eos_token": flag(True), keys.PREFIX + "add_sep_token": flag(False)}
+    return flags | {id_key("eos"): vocabulary[id_key("sep")]}

@@ -17,6 +17,7 @@ from ...convert.mapping.families import map_model
 from ...convert.quantize.plan import Mix, plan_types
 from ...convert.quantize.shards import DEFAULT_SPLIT_SIZE, plan_files
 from ...convert.script.conversion import script_model
+from ...convert.vocab.metadata import pair_keys
 from ...core import events
 from ...core.background import in_background
 from ...core.documents import read_json
@@ -151,6 +152,7 @@ def open_plan(source: Source, artifacts: Sequence[Artifact], scratch: Path) -> I
             **commit_key(source),
             **(model.metadata if model else {}),
             **vocab.metadata,
+            **(pair_keys(vocab.metadata) if model and model.kind == "reranker" else {}),
         }
         if LORA in artifacts:
             _warn_of_other_template(source, subject.tokenizer)

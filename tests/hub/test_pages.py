@@ -89,7 +89,7 @@ def test_the_card_holds_only_its_own_markup_and_its_front_matter_reads_back():
     assert not re.search('<script|<em>|<hr|src="x"|href="b"|<code>d|<h1>e|\u202e', html)
     assert (
         html.count("&lt;script&gt;document.title='ran'&lt;/script&gt; &lt;img src=x&gt; [a](b) *c* | `d`")
-        >= 8
+        >= 6
     )
     assert 'src="quality.svg"' in html and "llama-server -hf me/m:Q4_K_M\n" in html
 

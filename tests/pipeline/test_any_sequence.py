@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from ggufpress.cli.main import main
 from ggufpress.formats.header_reader import read_header
 from ggufpress.validate.texts import builtin_prose
-from support.press import UNPROVED, contents, rewritten
+from support.press import UNPROVED, WAIVERS, contents, rewritten
 from support.small_source import TEMPLATE, edit_json, write_source
 
 SEQUENCES, SEED = int(os.environ.get("SEQUENCES", "8")), int(os.environ.get("SEED", "1"))
@@ -42,7 +42,8 @@ RECIPE = f"""
 source = "../run1/merged"
 quants = {json.dumps(RECIPE_QUANTS)}
 destination.to = "hf://me/open"
-waivers.source_outputs = "{UNPROVED.partition(":")[2]}"
+waivers.source_outputs = "{WAIVERS["source_outputs"]}"
+waivers.chat_server = "{WAIVERS["source_outputs"]}"
 quality.tokens = 16
 """
 WATCHING = """
@@ -50,6 +51,7 @@ source = "lab/open"
 quants = ["Q4_0"]
 destination = { to = "hf://me/watched-{name}", allow_public = true }
 waivers.source_outputs = "Not the point."
+waivers.chat_server = "Not the point."
 quality.tokens = 16
 watch = [{ author = "lab", pattern = "*" }]
 """
@@ -143,7 +145,7 @@ class World:
         options += (
             [step.flag] if step.flag and (step.command == "publish" or step.flag != "--private") else []
         )
-        options += ["--waive", UNPROVED, "--quality-tokens", 16]
+        options += [*UNPROVED, "--quality-tokens", 16]
         if step.command == "publish":
             return ["publish", source, "--to", to, *options]
         return [step.command, source, "--out", "published" if step.to == 3 else "models", *options]

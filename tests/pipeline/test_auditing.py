@@ -162,3 +162,29 @@ def test_a_folder_is_repaired_in_place_but_not_against_another_models_vocabulary
     run("repair", folder, "--source", made[0], "--publish")
     assert contents(folder).keys() == {"a.gguf", "README.md"}
     assert set(advice(folder, "--source", made[0], expect=0).values()) == {"leave"}
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "advice"),
+    [
+        ("Small Instruct", None, "unknown"),
+        ("Small Instruct", CARD.format("lab/small"), "unknown"),
+        ("Small Instruct", CARD.format("lab/other\r\nbase_model_relation: finetune"), "unknown"),
+        ("Small", None, "leave"),
+    ],
+)
+def test_a_base_model_is_taken_for_the_source_only_if_the_file_is_named_after_it(
+    made, hub, tmp_path, name, card, advice
+):
+    """llama.cpp's converter copies base_model from the card of the model that it converts."""
+    hub.put("lab/small", made[0])
+    keys = {
+        "general.name": string(name),
+        "general.base_model.0.repo_url": string("https://huggingface.co/lab/small"),
+    }
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs/model.gguf").write_bytes(rewritten(made[1], keys))
+    if card:
+        (tmp_path / "theirs/README.md").write_text(card)
+    [row] = run_json("audit", tmp_path / "theirs")["files"]
+    assert row["advice"] == advice and "lab/small" in run("audit", tmp_path / "theirs").stdout

@@ -79,12 +79,12 @@ def test_a_name_with_accents_in_the_c_locale(source):
 def test_a_failed_write_names_its_place_and_the_option_that_moves_it(source):
     def advice(most_bytes, *arguments):
         limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
-        command = [GGUFPRESS, *arguments, "small", "--quant", "F32", "--waive", UNPROVED]
+        command = [GGUFPRESS, *arguments, "small", "--quant", "F32", *UNPROVED]
         done = subprocess.run(command, preexec_fn=limit, capture_output=True, text=True)
         assert done.returncode == 4, done.stderr
         return done.stderr
 
     assert "with TMPDIR" in advice(5000, "convert")
-    run("publish", "small", "--quant", "F32", "--waive", UNPROVED, "--to", "first")
+    subprocess.run([GGUFPRESS, "publish", "small", "--quant", "F32", *UNPROVED, "--to", "first"], check=True)
     said = advice(Path("first/small-F32.gguf").stat().st_size - 1, "publish", "--to", "second")
     assert "with --to" in said and "second/" in said

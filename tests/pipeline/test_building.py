@@ -40,7 +40,7 @@ def test_a_build_from_the_hub_from_first_run_to_nothing_to_do(hub, source, bare_
     assert report == json.loads((out / "report.json").read_text())
     assert not hub.requests(r"\.(bin|h5|onnx)$")
     assert hub.requests("resolve") == hub.requests(f"resolve/{commit}/")
-    assert "| source_outputs | not run |" in (out / "README.md").read_text()
+    assert "weights were not compared" in (out / "README.md").read_text()
     assert not any(str(tmp_path).encode() in data for data in contents(out).values())
 
     header = read_header(out / "small-Q8_0.gguf")

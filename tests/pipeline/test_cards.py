@@ -19,7 +19,7 @@ LLAMA = (
 
 def publish(lines="", expect=0):
     Path("own.toml").write_text(f'source = "lab/Small-150K-Chat"\nquants = ["Q8_0"]\n{lines}')
-    return run("publish", "own.toml", "--to", "hf://me/s", "--waive", UNPROVED, expect=expect)
+    return run("publish", "own.toml", "--to", "hf://me/s", *UNPROVED, expect=expect)
 
 
 def test_the_card_the_licence_and_the_header_say_what_a_downloader_needs(source, hub):
@@ -64,7 +64,7 @@ def test_the_card_the_licence_and_the_header_say_what_a_downloader_needs(source,
         b"Ours, and the publisher's.",
     )
     text = hub.read("me/s", "README.md").decode()
-    assert "# Mine\nQ8_0 is " in text and "Which file" not in text and "source_outputs was waived" in text
+    assert "# Mine\nQ8_0 is " in text and "Which file" not in text and "The publisher waived that" in text
 
 
 def test_a_bad_card_stops_before_the_build_and_a_licence_may_have_capitals(source, hub):
@@ -93,5 +93,5 @@ def test_the_doctor_names_each_check_that_cannot_run_and_its_remedy():
         "source_outputs" in missing["torch"]["checks"] and "chat_server" in missing["llama-server"]["checks"]
     )
     assert {*found["can_run"]} == {*CHECKS} - {name for part in missing.values() for name in part["checks"]}
-    assert "ollama cannot run. To get it: conda install" in run("doctor").stdout
+    assert "ollama_images cannot run. To get it: conda install" in run("doctor").stdout
     assert "can run: none" in run("doctor", "--runtime", "nowhere", expect=2).stdout

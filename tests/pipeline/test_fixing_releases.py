@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ggufpress.formats.header_reader import read_header
-from support.press import UNPROVED, rewritten, run, run_json, statuses, tensor_bytes
+from support.press import WAIVERS, rewritten, run, run_json, statuses, tensor_bytes
 from support.trained import CHATML
 from tests.support.vocabs import edit_json
 
@@ -20,8 +20,8 @@ pytestmark = pytest.mark.usefixtures("bare_machine")
 def publish(lines="", *options, expect=0, source="small", quants='"Q4_0"'):
     Path("recipes").mkdir(exist_ok=True)
     head = f'source = "../{source}"\nquants = [{quants}]\ndestination.to = "published"\n'
-    check, reason = UNPROVED.split(":")
-    Path("recipes/own.toml").write_text(f'{head}waivers.{check} = "{reason}"\n{lines}')
+    waivers = "".join(f'waivers.{check} = "{reason}"\n' for check, reason in WAIVERS.items())
+    Path("recipes/own.toml").write_text(head + waivers + lines)
     return run("publish", "own", *options, expect=expect)
 
 

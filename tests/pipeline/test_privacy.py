@@ -14,7 +14,7 @@ from support.press import UNPROVED, contents, rewritten, run, run_json
 from support.small_source import edit_json
 
 REPO, SECRET = "me/small-GGUF", "Quillfeather"
-QUICK = ("--waive", UNPROVED, "--quality-tokens", 16)
+QUICK = (*UNPROVED, "--quality-tokens", 16)
 
 
 def publish(source, *options, expect=0, quant="Q4_0"):
@@ -188,7 +188,7 @@ def test_consent_belongs_to_one_source(hub, source, bare_machine):
     Path("recipes").mkdir()
     Path("recipes/family.toml").write_text(
         'source = "lab/small-1"\nquants = ["Q8_0"]\n'
-        'waivers.source_outputs = "Not the point."\nquality.tokens = 16\n'
+        'waivers.source_outputs = "No."\nwaivers.chat_server = "No."\nquality.tokens = 16\n'
         '[destination]\nto = "hf://me/{name}-GGUF"\nallow_public = true\n'
         '[[watch]]\nauthor = "lab"\npattern = "small-*"'
     )

@@ -17,7 +17,7 @@ THEIRS = b"---\r\nlicense: other\r\n---\r\n# My own words \xe2\x98\x95\r\n"
 
 
 def publish(*arguments, expect=0):
-    return run("publish", *arguments, "--waive", UNPROVED, expect=expect)
+    return run("publish", *arguments, *UNPROVED, expect=expect)
 
 
 def is_whole(held):
@@ -39,7 +39,7 @@ def test_a_folder_keeps_other_peoples_work_and_never_gets_a_file_that_changed_af
     place.mkdir()
     for name, data in {"README.md": THEIRS, "notes.txt": b"mine", "small-Q8_0.gguf": b"mine"}.items():
         (place / name).write_bytes(data)
-    run("build", source, "--waive", UNPROVED)
+    run("build", source, *UNPROVED)
     assert "--adopt" in publish(source, "--to", place, expect=2).stderr
     good = built.read_bytes()
     built.write_bytes(good[:-100] + bytes(100))
@@ -50,7 +50,7 @@ def test_a_folder_keeps_other_peoples_work_and_never_gets_a_file_that_changed_af
     assert is_whole(held)
     assert (held["small-Q8_0.gguf"], held["notes.txt"]) == (good, b"mine")
     assert held["README.md"].startswith(THEIRS)
-    assert b"was waived:** This test is about something else." in held["README.md"]
+    assert b"waived that: This test is about something else." in held["README.md"]
 
     (place / "README.md").write_bytes(held["README.md"] + b"A line below.\r\n")
     publish(source, "--to", place, "--quant", "Q8_0", "--prune")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.interface import promises
-from support.press import contents, run, run_json, tensor_bytes
+from support.press import UNPROVED, contents, run, run_json, tensor_bytes
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -35,7 +35,7 @@ def test_publishing_over_it_keeps_every_tensor_as_it_is(published):
         return {path.name: tensor_bytes(path) for path in published.glob("*.gguf")}
 
     before = models()
-    run("publish", "small", "--seed", "1")
+    run("publish", "small", "--seed", "1", UNPROVED[1])
     assert len(before) == 3 and models() == before
 
 
@@ -50,8 +50,7 @@ def made_with_options(source, bare_machine):
         source,
         "--to",
         "published",
-        "--waive",
-        "source_outputs:No torch.",
+        *UNPROVED,
         "--quality-tokens",
         64,
     )

@@ -107,7 +107,9 @@ def test_the_life_of_a_release(hub, source, tmp_path):
 
 def test_one_failure_stops_no_other_and_a_match_inherits_no_trust(hub, source, bare_machine):
     trusted = f'[trusted_code]\n"tokenizer.py" = "{hashlib.sha256(CODE.encode()).hexdigest()}"\n'
-    write_recipe("family", f'waivers.source_outputs = "Not the point."\n{WATCHING}{trusted}')
+    write_recipe(
+        "family", f'waivers.source_outputs = "No."\nwaivers.chat_server = "No."\n{WATCHING}{trusted}'
+    )
     write_recipe("broken", "source = ")
     named = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["tokenizer.Own", None]}}
     hub.put(

@@ -8,13 +8,15 @@ import torch
 from ggufpress.convert.checkpoint.ranking import RERANK_PROMPT
 from ggufpress.formats.output import Output
 from ggufpress.formats.vocab import RERANK_TEMPLATE
-from ggufpress.validate.checks.rerank_server import DOCUMENTS, QUERY
+from ggufpress.runtime.server import find_server, running_server
 from support.parts import program
 from support.press import rewritten, run, run_json, statuses
 from support.proofs import in_this_process, prove
 from support.small_source import edit_json
 from support.tiny_models import tiny_checkpoint, write_json
 from support.trained import CHATML
+
+QUERY, DOCUMENTS = "What protects the town?", ("A wall runs along the river.", "Bread needs flour.")
 
 
 def reranker(folder, family="qwen3", **settings):
@@ -34,7 +36,10 @@ def test_llama_server_gives_the_chance_of_yes_that_transformers_does(tmp_path):
     program("llama-server")
     with in_this_process():
         report = run_json("build", source, "--quant", "F32", "--out", tmp_path / "out")
-    [scores] = [check["figures"]["scores"] for check in report["checks"] if check["name"] == "rerank_server"]
+    assert statuses(report)["rerank_server"] == "passed"
+    with running_server(find_server(), tmp_path / "out/ranker-F32.gguf", "--reranking") as server:
+        ranked = server.request("/v1/rerank", {"query": QUERY, "documents": DOCUMENTS})["results"]
+    scores = [row["relevance_score"] for row in sorted(ranked, key=lambda row: row["index"])]
     model, tokenizer = (
         auto.from_pretrained(source)
         for auto in (transformers.AutoModelForCausalLM, transformers.PreTrainedTokenizerFast)
@@ -49,9 +54,8 @@ def test_llama_server_gives_the_chance_of_yes_that_transformers_does(tmp_path):
     faulty = tmp_path / "ranker-F32.gguf"
     faulty.write_bytes(rewritten(tmp_path / "out" / faulty.name, {RERANK_TEMPLATE: lambda text: text[:-2]}))
     with in_this_process():
-        assert (
-            statuses(run_json("validate", faulty, "--source", source, expect=1))["rerank_server"] == "failed"
-        )
+        options = ("--source", source, "--waive", "hyperparameters:It would stop this file earlier.")
+        assert statuses(run_json("validate", faulty, *options, expect=1))["rerank_server"] == "failed"
 
 
 def test_a_reranker_with_a_head_of_its_own_keeps_its_scores(tmp_path):
@@ -65,19 +69,24 @@ def test_a_task_that_the_file_cannot_do_is_refused(tmp_path):
     )
 
 
-def test_embedding_gemma_attends_both_ways_and_has_its_dense_modules(tmp_path):
+@pytest.mark.parametrize("kinds", [("sliding", "full"), ("sliding", "sliding"), ("full",)])
+def test_embedding_gemma_attends_both_ways_and_has_its_dense_modules(tmp_path, kinds):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
-    gemma = tiny_checkpoint(tmp_path / "gemma", "gemma3_text", head="", use_bidirectional_attention=True)
+    layers = {"num_hidden_layers": len(kinds), "layer_types": [f"{kind}_attention" for kind in kinds]}
+    gemma = tiny_checkpoint(
+        tmp_path / "gemma", "gemma3_text", head="", use_bidirectional_attention=True, **layers
+    )
     edit_json(gemma / "tokenizer_config.json", model_max_length=512)
     dense = [
         modules.Dense(*sizes, bias=False, activation_function=torch.nn.Identity())
-        for sizes in ((64, 96), (96, 64))
+        for sizes in ((64, 128), (128, 64))
     ]
     SentenceTransformer(modules=[modules.Transformer(str(gemma)), modules.Pooling(64), *dense]).save(
         str(tmp_path / "finder")
     )
+    edit_json(tmp_path / "finder/tokenizer_config.json", pad_token=None)
     with in_this_process():
         found = statuses(run_json("build", tmp_path / "finder", "--quant", "Q8_0", "--out", tmp_path / "out"))
     assert (found["source_outputs"], found["sentence_embeddings"]) == ("passed", "passed")

@@ -121,5 +121,5 @@ def test_the_option_wins_over_the_environment_and_that_over_the_recipe(source, t
 
 
 def test_a_publication_without_the_template_engine_says_so_last(source):
-    output = run("publish", source, "--quant", "Q8_0", "--to", "place", "--waive", UNPROVED).stdout
+    output = run("publish", source, "--quant", "Q8_0", "--to", "place", *UNPROVED).stdout
     assert "not tried in llama.cpp's own template engine" in output.strip().splitlines()[-1]

@@ -22,6 +22,7 @@ quants = ["Q8_0", "Q4_0"]
 destination.to = "hf://{REPO}"
 imatrix.calibration = "calibration.txt"
 waivers.source_outputs = "This test is about something else."
+waivers.chat_server = "This test is about something else."
 """
 BOTH = {"Q8_0", "Q4_0"}
 

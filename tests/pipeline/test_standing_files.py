@@ -11,7 +11,7 @@ from support.press import UNPROVED, contents, ggufs, rewritten, run, run_json, s
 from support.small_source import TEMPLATE, write_source
 
 pytestmark = pytest.mark.usefixtures("bare_machine")
-QUICK = ("--waive", UNPROVED, "--quality-tokens", 16)
+QUICK = (*UNPROVED, "--quality-tokens", 16)
 CAREFUL = ("--rounding", "compensated", "--calibration", "text.txt")
 FIXED = ("--chat-template", "fixed.jinja")
 
@@ -225,13 +225,14 @@ def test_a_check_that_lacked_memory_is_owed_and_a_bound_that_it_would_test_stops
         Path("recipes/own.toml"),
         'source = "../small"\nquants = ["Q4_0"]\ndestination.to = "place"\n',
     )
-    lines += 'waivers.source_outputs = "Not the point."\nquality.tokens = 16\n'
+    lines += 'waivers.source_outputs = "No."\nwaivers.chat_server = "No."\nquality.tokens = 16\n'
+    lines += 'waivers.loads = "The runner is small."\n'
     recipe.write_text(lines + "quality.max_kl = 0.001")
     [task] = run_json("republish", "--memory", "50k", expect=1)["failed"]
     assert "quality" in task["error"] and not ggufs("place")
     recipe.write_text(lines)
     run("republish", "--memory", "50k")
-    assert statuses(json.loads(Path("place/report.json").read_text()))["loads"] == "not_run"
+    assert statuses(json.loads(Path("place/report.json").read_text()))["loads"] == "waived"
     assert "Nothing to do" in run("republish", "--memory", "60k").stderr
     assert "there is memory now for loads" in run("republish").stderr
     assert statuses(json.loads(Path("place/report.json").read_text()))["loads"] == "passed"

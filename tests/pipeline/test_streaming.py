@@ -27,6 +27,7 @@ ARGUMENTS = (
     f"hf://{REPO}",
     "--out",
     "out",
+    "--waive=loads:The disk is small.",
 )
 UPLOADS = "PUT /lfs/|POST .*/v1/shards"
 
@@ -78,6 +79,8 @@ def test_a_third_of_the_sources_size_gives_the_same_files_and_says_what_was_prov
     forecast = run_json("check", *ARGUMENTS[:7], "--max-disk", limit)
     assert forecast["smallest_disk"] <= limit == forecast["disk"]
     assert "Will not run" in forecast["planned_checks"]["quality"]
+    refusal = run("publish", *ARGUMENTS[:-1], "--max-disk", limit, expect=1).stderr
+    assert "--waive loads:REASON" in refusal and not hub.requests(UPLOADS)
     with disk_used(tmp_path) as used:
         run("publish", *ARGUMENTS, "--max-disk", limit)
     assert limit / 2 < max(used) <= limit
@@ -89,12 +92,12 @@ def test_a_third_of_the_sources_size_gives_the_same_files_and_says_what_was_prov
     assert {found[name] for name in ("source_outputs", "source_rows", "hyperparameters", "read_back")} == {
         "passed"
     }
-    assert found["loads"] == found["quality"] == "not_run"
+    assert (found["loads"], found["quality"]) == ("waived", "not_run")
     assert "one shard at a time" in " ".join(report["notes"])
     assert "Nothing to do" in run("publish", *ARGUMENTS, "--max-disk", limit).stderr
 
     if transport == "lfs":
-        whole = run_json("build", *ARGUMENTS[:7], "--out", "whole", "--waive", UNPROVED)
+        whole = run_json("build", *ARGUMENTS[:7], "--out", "whole", *UNPROVED)
         assert statuses(whole)["loads"] == "passed"
         assert shards_on(hub) == {path.name: path.read_bytes() for path in Path("whole").glob("*.gguf")}
         read_back = [
@@ -110,13 +113,13 @@ def test_a_third_of_the_sources_size_gives_the_same_files_and_says_what_was_prov
 
 def test_a_bound_that_streaming_cannot_test_stops_the_publish(hub, size, bare_machine):
     Path("own.toml").write_text(f'source = "{SOURCE}"\nquality.max_kl = 0.001')
-    options = (*ARGUMENTS[1:], "--max-disk", size // 3, "--waive", UNPROVED)
+    options = (*ARGUMENTS[1:], "--max-disk", size // 3, *UNPROVED)
     assert "max_kl cannot be tested" in run("publish", "own.toml", *options, expect=1).stderr
     assert not hub.requests(UPLOADS)
 
 
 def test_a_killed_run_goes_on_without_sending_a_shard_twice(hub, size, transport):
-    arguments = ("publish", *ARGUMENTS, "--max-disk", size // 3, "--waive", UNPROVED)
+    arguments = ("publish", *ARGUMENTS, "--max-disk", size // 3, *UNPROVED)
     process = start(*arguments)
     hub.plant("/preupload/", skip=6, action=lambda: process.send_signal(signal.SIGKILL))
     assert process.wait() == -signal.SIGKILL, process.communicate()
@@ -147,7 +150,7 @@ def test_a_projector_is_proved_within_the_smallest_disk(hub, tmp_path, tmp_path_
 
 
 def test_shards_that_the_hub_has_dropped_are_sent_again(hub, size, bare_machine):
-    arguments = ("publish", *ARGUMENTS, "--max-disk", size // 3, "--waive", UNPROVED)
+    arguments = ("publish", *ARGUMENTS, "--max-disk", size // 3, *UNPROVED)
     before = set(hub.blobs)
     hub.plant("/commit/", 403)
     run(*arguments, expect=4)
@@ -167,10 +170,7 @@ def test_a_damaged_shard_is_never_sent(hub, size, bare_machine, monkeypatch):
         return finish(self)
 
     monkeypatch.setattr(sink.Sink, "finish", damaged)
-    assert (
-        "read_back"
-        in run("publish", *ARGUMENTS, "--max-disk", size // 3, "--waive", UNPROVED, expect=1).stderr
-    )
+    assert "read_back" in run("publish", *ARGUMENTS, "--max-disk", size // 3, *UNPROVED, expect=1).stderr
     assert 0 < len(hub.requests(UPLOADS)) < 6 and not hub.requests("/commit/")
 
 
@@ -185,6 +185,6 @@ def test_a_damaged_shard_is_never_sent(hub, size, bare_machine, monkeypatch):
 def test_what_needs_a_whole_quant_is_refused_before_any_upload(
     hub, size, bare_machine, options, status, words
 ):
-    arguments = (*ARGUMENTS, "--max-disk", size // 3, "--waive", UNPROVED, *options)
+    arguments = (*ARGUMENTS, "--max-disk", size // 3, *UNPROVED, *options)
     assert words in run("publish", *arguments, expect=status).stderr
     assert not hub.requests(UPLOADS)

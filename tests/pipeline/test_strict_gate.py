@@ -39,7 +39,7 @@ def test_without_torch_a_model_that_predicts_nothing_is_called_that(source, bare
 
 def test_with_torch_the_source_shows_that_it_is_untrained(source):
     output = run("build", source, "--quant", "Q8_0", "--out", "out").stdout
-    assert "source is untrained" in " ".join(output.split())
+    assert "weights are random" in " ".join(output.split())
     assert CAVEAT not in output
     assert "outputs were compared" in Path("out/README.md").read_text()
 
@@ -57,8 +57,7 @@ def test_a_required_check_that_does_not_run_fails(built, bare_machine, tmp_path)
     run(*build)
     run(*build, "--require", "source_outputs", expect=1)
     assert (
-        "both required and waived"
-        in run(*build, "--require", "source_outputs", "--waive", UNPROVED, expect=2).stderr
+        "both required and waived" in run(*build, "--require", "source_outputs", *UNPROVED, expect=2).stderr
     )
 
 
@@ -69,7 +68,7 @@ def test_publishing_measures_deeper_than_building_unless_the_recipe_says(source,
         assert 0 < figures["kl_standard_error"] < figures["kl"] < figures["kl_p99"]
         return figures["tokens"]
 
-    quant, to = ("--quant", "Q4_0"), ("--waive", UNPROVED, "--to")
+    quant, to = ("--quant", "Q4_0"), (*UNPROVED, "--to")
     assert depth(run_json("build", source, *quant)) == 256
     assert depth(run_json("publish", source, *quant, *to, "deep")["report"]) >= 8192
     Path("own.toml").write_text('source = "small"\n[quality]\ntokens = 1024\n')

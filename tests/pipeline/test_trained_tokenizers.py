@@ -49,7 +49,9 @@ def library_source(folder, normalizer=None, framing=None, unigram=False):
 
 
 def gated(folder):
-    return run_json("build", folder, "--vocab-only", "--out", folder / "out")
+    # Without byte tokens, or with them in a Unigram model, these two lose text.
+    accepted = [f"--waive={limit}:Only ASCII is used." for limit in ("unknown_characters", "normalizer")]
+    return run_json("build", folder, "--vocab-only", "--out", folder / "out", *accepted)
 
 
 @pytest.mark.parametrize("model_type", ["unigram", "bpe"])

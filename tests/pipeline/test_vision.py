@@ -1,16 +1,16 @@
 """A vision model from the command line: its projector comes unasked, and is left out only on request."""
 
-import base64
-import io
+import shutil
 
-from PIL import Image
+import pytest
 
 from ggufpress.runtime.server import find_server, running_server
-from ggufpress.validate.checks.projector_outputs import picture
-from support.parts import hide_programs, program
-from support.press import run, run_json, statuses
+from ggufpress.validate.pictures import as_base64, picture
+from support.parts import hide_programs, hub_folder, program
+from support.press import UNPROVED, run, run_json, statuses
 from support.proofs import in_this_process
 from support.seeing_models import seeing_checkpoint
+from support.small_source import edit_json
 
 
 def test_a_qwen3_vl_is_published_with_its_projector_and_its_answer_follows_the_image(tmp_path):
@@ -47,10 +47,9 @@ def test_a_qwen3_vl_is_published_with_its_projector_and_its_answer_follows_the_i
 
 
 def first_token_chances(server, pixels):
-    Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
     image = {
         "type": "image_url",
-        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"},
+        "image_url": {"url": f"data:image/png;base64,{as_base64(pixels)}"},
     }
     request = {
         "messages": [{"role": "user", "content": [image, {"type": "text", "text": "What is it?"}]}],
@@ -95,9 +94,21 @@ def test_without_llama_server_a_vision_model_is_not_published_blind_and_its_proj
     with in_this_process():
         with monkeypatch.context() as bare:
             hide_programs(bare)
-            assert "--text-only" in run(*publish, expect=1).stderr
-            run(*publish, "--text-only", "--waive", "chat_server:No server is here.")
+            assert "--text-only" in run(*publish, UNPROVED[1], expect=1).stderr
+            assert "--text-only" in run("build", source, "--out", tmp_path / "out", expect=1).stderr
+            run(*publish, "--text-only", UNPROVED[1])
         assert "vision projector was left out" in (place / "README.md").read_text()
         run(*publish)
     assert (place / "mmproj-seeing-F16.gguf").exists()
     assert "left out" not in (place / "README.md").read_text()
+
+
+@pytest.mark.long
+def test_an_image_that_is_prepared_otherwise_fails_if_the_answer_feels_it(tmp_path):
+    """This copy of SmolVLM sees an image whole, and llama.cpp cuts it into tiles."""
+    program("llama-server")
+    source = shutil.copytree(hub_folder("HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "whole")
+    edit_json(source / "preprocessor_config.json", resample=0)
+    with in_this_process():
+        report = run_json("build", source, "--quant", "Q8_0", "--out", tmp_path / "out", expect=1)
+    assert statuses(report)["image_answers"] == "failed"

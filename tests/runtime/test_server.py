@@ -7,7 +7,7 @@ import pytest
 
 from ggufpress.runtime.server import Refusal, running_server
 from ggufpress.text.infill import infill_prompts
-from ggufpress.validate.chat.stub import write_stub
+from ggufpress.validate.chat.stub import Stub
 from support.chats import File, source_of, write_infill_source
 from support.parts import program
 
@@ -28,7 +28,7 @@ def file(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stub(file):
-    return write_stub(file.folder / "stub.gguf", file.metadata)
+    return Stub.write(file.folder / "stub.gguf", file.metadata).path
 
 
 def servers(parent):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from ggufpress.core.source import FolderFiles
 from ggufpress.formats.header import Header, encode_header, i32, string
@@ -62,7 +62,9 @@ def upstream_template(name):
     return (llama_cpp_tree() / "models" / "templates" / f"{name}.jinja").read_text()
 
 
-def write_source(folder, template=PLAIN, *, special=(), plain=(), words=(), eos=None, **config):
+def write_source(
+    folder, template=PLAIN, *, special=(), plain=(), words=(), eos=None, ends_texts=False, **config
+):
     """One token for each byte, then `words`, `SPECIAL`, and the other added tokens."""
     folder.mkdir(parents=True, exist_ok=True)
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -77,6 +79,8 @@ def write_source(folder, template=PLAIN, *, special=(), plain=(), words=(), eos=
     backend.pre_tokenizer, backend.decoder = splitter, decoders.ByteLevel()
     backend.add_special_tokens([*SPECIAL, *special])
     backend.add_tokens([AddedToken(text, normalized=False) for text in plain])
+    if ends_texts:
+        backend.post_processor = processors.TemplateProcessing("$A <|finis|>", None, [("<|finis|>", FINIS)])
     backend.save(str(folder / "tokenizer.json"))
     settings = {"bos_token": SPECIAL[0], "eos_token": SPECIAL[1], "chat_template": template} | config
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -13,7 +13,9 @@ from ggufpress.formats.header import encode_header
 from ggufpress.formats.header_reader import read_header
 
 GGUFPRESS = Path(sys.executable).with_name("ggufpress")
-UNPROVED = "source_outputs:This test is about something else."
+# What publishing needs on a machine without torch and llama-server.
+WAIVERS = dict.fromkeys(("source_outputs", "chat_server"), "This test is about something else.")
+UNPROVED = tuple(f"--waive={check}:{reason}" for check, reason in WAIVERS.items())
 
 
 def run(*arguments, expect=0, stdin=None):

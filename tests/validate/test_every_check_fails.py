@@ -118,6 +118,13 @@ ELSEWHERE = (
     "projector_outputs",
     "prediction_outputs",
     "fitted_size",
+    "tool_calls",
+    "thinking",
+    "printed_tokens",
+    "limit_effects",
+    "retrieval",
+    "image_answers",
+    "ollama_images",
 )
 # These need a vocabulary with tags and markers.
 CHAT_FAULTS = {
@@ -141,8 +148,8 @@ def test_every_check_has_a_fault():
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_check_fails_only_with_its_fault(name, right, tmp_path):
-    if CHECKS[name].needs in ("llama-server", "ollama"):
-        program(CHECKS[name].needs)
+    for needed in {"llama-server", "ollama"}.intersection(CHECKS[name].needs):
+        program(needed)
     assert "failed" not in statuses(name, right)
     assert statuses(name, FAULTS[name](right, tmp_path / right.path.name)) == {"failed"}
 

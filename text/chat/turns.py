@@ -56,7 +56,8 @@ def find_turn(
     ends = [t for t in written if t.text in STOP_SPELLINGS and t.text in closing and t.text not in usual]
     tags = [t.text for t in written if t.text not in usual and t.text not in STOP_SPELLINGS]
     told = _told_to_write(renderer, markup, usual)
-    tags += [tag for tag in told if tag in markup.added and tag not in STOP_SPELLINGS]
+    if not dialect.shows_calls:
+        tags = [tag for tag in told if tag in markup.added and tag not in STOP_SPELLINGS]
     return Turn(
         header,
         footer,

@@ -15,7 +15,7 @@ from ...formats.report import Check, not_run
 from ...runtime.ggml import Floats
 from ...runtime.server import MODEL_SECONDS, Refusal, find_server, running_server
 from ..definition import CheckDefinition
-from ..effects import ANSWER_TOKENS, MATERIAL_KL, has_random_weights
+from ..effects import ANSWER_TOKENS, MATERIAL_KL, is_untrained
 from ..mapping.reference import read_checkpoint, reference_child
 from ..mapping.reference_vision import answer_logits
 from ..metrics import log_softmax
@@ -35,7 +35,7 @@ def image_answers(subject: Subject) -> list[Check]:
     proof, model, projector = subject.latest("projector_outputs"), subject.model, subject.projector
     assert proof and model and projector
     names = (projector.name,)
-    if has_random_weights(model):
+    if is_untrained(subject):
         return []
     if isinstance(output := file_to_serve(subject, NAME), Check):
         return [output.model_copy(update={"files": names})]

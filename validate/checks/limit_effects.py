@@ -29,7 +29,7 @@ from ..effects import (
     MATERIAL_KL,
     MATERIAL_SCORE,
     answer_divergence,
-    has_random_weights,
+    is_untrained,
 )
 from ..limits.catalogue import CATALOGUE
 from ..limits.chat import INFILL_SPACE
@@ -78,7 +78,7 @@ def limit_effects(subject: Subject) -> list[Check]:
     except ChildFailed as failure:
         return [Check(name=NAME, status="failed", summary=failure.cause, effect="text")]
 
-    is_trained = not has_random_weights(subject.model)
+    is_trained = not is_untrained(subject)
     limits: dict[str, Limit] = {}
     for use in sorted(uses, key=lambda use: -effects[use.kind]):
         words, is_material = _judged(kind, effects[use.kind])

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import date
 from itertools import accumulate, takewhile
-from statistics import fmean
 from typing import Any
 
 from ...core.child import ChildFailed
@@ -26,7 +25,7 @@ from ...text.chat.markup import shared_length
 from ...text.chat.render import Renderer
 from ...text.samples import natural_texts
 from ..definition import CheckDefinition
-from ..effects import ANSWER_TOKENS, MATERIAL_KL, answer_divergence, has_random_weights
+from ..effects import ANSWER_TOKENS, MATERIAL_KL, answer_divergence, is_untrained
 from ..limits.jobs import OLLAMA_IDS
 from ..ollama.replies import unparsed_replies
 from ..ollama.requests import Offer, Request, requests
@@ -121,10 +120,14 @@ def _judge(subject: Subject, output: Output, setup: OllamaSetup, modelfile: str)
     summary = f"{name} gives the source's "
     summary += f"prompt for {len(prompts)} conversations, its " if prompts else ""
     summary += f"parameters, and its ids for {len(ids) - len(differing)} of {len(ids)} texts."
-    limits = (_effect_of_ids(subject, output, differing, len(ids)),) if differing else ()
-    return Check(
-        name=NAME, status="limited" if limits else "passed", summary=summary, figures=figures, limits=limits
-    )
+    if not differing:
+        return Check(name=NAME, status="passed", summary=summary, figures=figures)
+    kl = _summed_divergence(subject, output, differing) / len(ids)
+    effect = f"Its answers move by a mean KL of {kl:.2g}."
+    if not kl <= MATERIAL_KL and not is_untrained(subject):
+        return unusable(NAME, f"{OLLAMA_IDS.description} {effect} So there is no Modelfile.")
+    limit = Limit(name=OLLAMA_IDS.name, description=f"{OLLAMA_IDS.description} {effect}")
+    return Check(name=NAME, status="limited", summary=summary, figures=figures, limits=(limit,))
 
 
 def _prompts(
@@ -190,15 +193,10 @@ def _ends(tokenizer: Tokenizer, ids: Sequence[int]) -> dict[int, int]:
     return {size: count for count, size in reversed(list(enumerate(accumulate(sizes, initial=0))))}
 
 
-def _effect_of_ids(
-    subject: Subject, output: Output, differing: Sequence[tuple[Ids, Ids]], texts: int
-) -> Limit:
+def _summed_divergence(subject: Subject, output: Output, differing: Sequence[tuple[Ids, Ids]]) -> float:
     context = max(len(ids) for pair in differing for ids in pair) + ANSWER_TOKENS
     with open_model(output.paths, threads=subject.threads, exact=False, context=context) as model:
-        kl = fmean(answer_divergence(model, *pair) for pair in differing) * len(differing) / texts
-    is_material = not kl <= MATERIAL_KL and not has_random_weights(subject.model)
-    limit = OLLAMA_IDS.in_ordinary_use(f"Its answers move by a mean KL of {kl:.2g}.", material=is_material)
-    return limit.model_copy(update={"ordinary": is_material})
+        return sum(answer_divergence(model, *pair) for pair in differing if all(pair))
 
 
 def _failed(summary: str, figures: dict[str, Any], examples: Sequence[Example] = ()) -> Check:

@@ -12,7 +12,7 @@ from ...text.chat.conversations import CONVERSATIONS, THINKING_OFF, THINKING_ON,
 from ...text.chat.render import Chat, Renderer
 from ...text.chat.stops import describe
 from ..definition import CheckDefinition
-from ..effects import has_random_weights
+from ..effects import is_untrained
 from ..serving import context_of, largest_runnable
 from ..subject import Subject
 
@@ -22,7 +22,7 @@ QUESTION = user("When is high water in Brest over the next two days?")
 
 
 def printed_tokens(subject: Subject) -> list[Check]:
-    if model_kind(subject.outputs[0].headers[0]) != "causal" or has_random_weights(subject.model):
+    if model_kind(subject.outputs[0].headers[0]) != "causal" or is_untrained(subject):
         return []
     output = largest_runnable(subject, NAME)
     if isinstance(output, Check):

@@ -134,8 +134,9 @@ def _verdict(
 ) -> Check:
     figures: Mapping[str, Any] = check.figures
     measure = next(name for name in MEASURES if name in figures)
-    for other in MEASURES:
-        if other != measure and table.bound(other, figures["quant"]) is not None:
+    # A recipe that watches several kinds of model may have a bound for each.
+    for other in MEASURES if table.bound(measure, figures["quant"]) is None else ():
+        if table.bound(other, figures["quant"]) is not None:
             advice = f"Set {RECIPE_KEYS[measure]} in its place."
             return _failed(
                 check, f"The recipe's {RECIPE_KEYS[other]} cannot be tested on this model. {advice}"

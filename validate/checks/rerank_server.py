@@ -15,7 +15,7 @@ from ...runtime.ggml import Floats
 from ...runtime.model import open_model
 from ...runtime.server import MODEL_SECONDS, Refusal, find_server, running_server
 from ..definition import CheckDefinition
-from ..effects import MATERIAL_SCORE, has_random_weights
+from ..effects import MATERIAL_SCORE, is_untrained
 from ..mapping.inputs import Input
 from ..ranking import CONTEXT, encoded_pairs, question_pairs, source_answers, wrong_tops
 from ..serving import context_of, file_to_serve
@@ -59,7 +59,7 @@ def _judge(subject: Subject, output: Output) -> Check:
         )
 
     expected = source_answers(subject, inputs)[:, 0].reshape(direct.shape)
-    wrong = [] if has_random_weights(model) else wrong_tops(expected, served, 2 * MATERIAL_SCORE)
+    wrong = [] if is_untrained(subject) else wrong_tops(expected, served)
     figures: dict[str, Any] = {"quant": output.quant, "questions": len(questions), "other_top": len(wrong)}
     figures["score_difference"] = float(f"{abs(expected - served).mean():.2g}")
     if not wrong:

@@ -14,7 +14,7 @@ from ...runtime.ggml import Floats
 from ...runtime.model import open_model
 from ...runtime.server import MODEL_SECONDS, Refusal, find_server, running_server
 from ..definition import CheckDefinition
-from ..effects import MATERIAL_COSINE, has_random_weights
+from ..effects import MATERIAL_COSINE, is_untrained
 from ..mapping.inputs import Input
 from ..metrics import cosines
 from ..ranking import CONTEXT, question_pairs, source_answers, wrong_tops
@@ -23,8 +23,6 @@ from ..subject import Subject
 from ..texts import builtin_questions
 
 NAME = "retrieval"
-# Two passages whose similarities lie within this share of their whole range are tied.
-TIE = 0.1
 
 
 def retrieval(subject: Subject) -> list[Check]:
@@ -52,11 +50,7 @@ def _judge(subject: Subject, output: Output) -> Check:
     expected, found = (
         _similarities(rows, len(questions)) for rows in (source_answers(subject, inputs), served)
     )
-    wrong = (
-        []
-        if has_random_weights(subject.model)
-        else wrong_tops(expected, found, TIE * float(np.ptp(expected)))
-    )
+    wrong = [] if is_untrained(subject) else wrong_tops(expected, found)
     figures: dict[str, Any] = {"quant": output.quant, "questions": len(questions), "other_top": len(wrong)}
     if not wrong:
         summary = (

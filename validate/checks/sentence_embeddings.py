@@ -89,7 +89,10 @@ def _encoded_by_library(files: SourceFiles, model: MappedModel, texts: Sequence[
 def _encode(folder: Path, texts: list[str]) -> Floats:
     from sentence_transformers import SentenceTransformer
 
-    return np.asarray(SentenceTransformer(str(folder), device="cpu").float().encode(texts), np.float32)
+    model = SentenceTransformer(str(folder), device="cpu").float()
+    # It insists on a pad token, although a batch of one text is never padded.
+    model.tokenizer.pad_token = model.tokenizer.pad_token or model.tokenizer.convert_ids_to_tokens(0)
+    return np.asarray(model.encode(texts, batch_size=1), np.float32)
 
 
 CHECK = CheckDefinition(

@@ -24,7 +24,7 @@ from ..definition import CheckDefinition
 from ..mapping.comparison import Comparison, Proof
 from ..mapping.distance import Distance
 from ..mapping.excerpt import bound_to, lora_excerpt, write_excerpt
-from ..mapping.ignored import limit_of
+from ..mapping.ignored import limit_of, unmeasured_limits
 from ..mapping.inputs import Input, describe, make_inputs, prose_tokens
 from ..mapping.lengths import source_lengths
 from ..mapping.own_code import own_model_code, staged_code
@@ -41,6 +41,9 @@ RECURRENT = re.compile(r"ssm_|shortconv|time_mix")
 
 
 def source_outputs(subject: Subject) -> list[Check]:
+    if not find_spec("torch"):
+        limits = unmeasured_limits(subject.model) if subject.model else ()
+        return [not_run(NAME, NO_TORCH).model_copy(update={"needs": "torch", "limits": limits})]
     if isinstance(subject.files, AdaptedFiles) and not find_spec("peft"):
         return [not_run(NAME, NO_TORCH.replace("torch", "peft")).model_copy(update={"needs": "peft"})]
     if subject.model:
@@ -185,7 +188,7 @@ CHECK = CheckDefinition(
     revision=3,
     run=source_outputs,
     applies=lambda subject: subject.model or subject.outputs,
-    needs=("torch",),
+    also_needs=("torch",),
     needed_to_publish=True,
     always_listed=True,
 )

@@ -1,8 +1,9 @@
 """What the settings that llama.cpp ignores do to a user, from the proof's run with their true values."""
 
-from ...formats.mapped import IgnoredSetting, MappedModel
+from ...formats.mapped import TOKEN_TYPES, IgnoredSetting, MappedModel
 from ...formats.report import Limit
 from ..effects import MATERIAL_COSINE, MATERIAL_KL, MATERIAL_SCORE, has_random_weights
+from ..metrics import predicts_prose
 from .comparison import Comparison
 from .distance import Distance
 from .plan import ProofPlan
@@ -20,10 +21,20 @@ def limit_of(setting: IgnoredSetting, model: MappedModel, comparison: Comparison
     effect, is_material = _effect(comparison.true, far=setting.agrees_up_to >= plan.tokens)
     cause = "This gives" if len(comparison.ignored) == 1 else "This and the other settings give"
     sentences.append(f"{cause} {effect}{' in the part that was run' if plan.part else ''}.")
-    is_material = is_material and not has_random_weights(model)
+    predicts = comparison.perplexity and predicts_prose(comparison.perplexity, model.embedding_rows)
+    is_material = is_material and bool(predicts or not has_random_weights(model))
     return Limit(
         name=setting.name, description=" ".join(sentences), ordinary=is_material, material=is_material
     )
+
+
+def unmeasured_limits(model: MappedModel) -> tuple[Limit, ...]:
+    """Where the proof does not run. Every pair of texts meets the token types, so those need no measuring."""
+    limits = []
+    for limit in model.limits:
+        is_material = limit.name == TOKEN_TYPES and not has_random_weights(model)
+        limits.append(limit.model_copy(update={"ordinary": is_material, "material": is_material}))
+    return tuple(limits)
 
 
 def _effect(distance: Distance, *, far: bool) -> tuple[str, bool]:

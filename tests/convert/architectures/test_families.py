@@ -1,5 +1,7 @@
 """Every family against transformers, in the real llama.cpp. A new architecture needs one row in `EXACT`."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -137,7 +139,8 @@ def test_an_ignored_setting_is_measured(case, tmp_path):
     assert error(check.figures, "true_") > max(1e-4, 10 * error(check.figures))
     [limit] = check.limits
     assert limit.name == name
-    assert f"{error(check.figures, 'true_'):.2g}" in limit.description
+    stated = float(re.search(r"(?:KL|scores) of up to ([\d.e-]+\d)", limit.description)[1])
+    assert stated >= error(check.figures, "true_") and not limit.material  # The weights are random.
     assert (f"up to {length} tokens" in limit.description) == bool(length)
 
 

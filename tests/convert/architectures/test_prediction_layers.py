@@ -102,3 +102,13 @@ def test_a_release_has_the_layer_and_a_file_without_it_is_right_too(tmp_path):
         )
         run("convert", plain, "--quant", "Q8_0", "--out", tmp_path / "bare")
         run("validate", tmp_path / "bare/plain-Q8_0.gguf", "--source", folder)
+
+
+def test_a_layer_that_cannot_be_proved_stops_the_build_unless_it_is_left_out(tmp_path):
+    folder = with_prediction_layer(tmp_path / "source", "qwen3_5_text")
+    build = ("build", folder, "--quant", "Q8_0", "--out", tmp_path / "out")
+    assert "--leave-out prediction_layers" in " ".join(run(*build, expect=1).output.split())
+    with in_this_process():
+        assert "prediction_outputs" not in statuses(run_json(*build, "--leave-out", "prediction_layers"))
+    assert "multi-token prediction were left out" in (tmp_path / "out/README.md").read_text()
+    assert b"nextn" not in (tmp_path / "out/source-Q8_0.gguf").read_bytes()

@@ -54,7 +54,7 @@ def test_a_good_file(good):
     checks = good.checks()
     assert statuses(checks) == dict.fromkeys(
         ["chat", "stop_tokens", "reasoning_tags", "infill"], "passed"
-    ) | {"chat_server": "not_run"}
+    ) | dict.fromkeys(["chat_server", "tool_calls", "thinking"], "not_run")
     assert checks["chat"].figures["conversations"] > 2 * 20
     assert checks["chat_server"].needs == "llama-server"
     assert checks["stop_tokens"].figures["by_spelling"] == good.source.ids("<|endoftext|>")
@@ -148,7 +148,7 @@ def test_a_bos_that_the_source_never_has_fails(tmp_path):
     ("start", "settings", "cause"),
     [
         (" {{ bos_token }}", {"add_bos_token": True}, "second BOS"),
-        ("", {"add_eos_token": True}, "add_eos = false"),
+        ("", {"ends_texts": True}, "add_eos = false"),
     ],
 )
 def test_framing_that_the_source_itself_gets_wrong_is_not_repairable(tmp_path, start, settings, cause):
@@ -158,7 +158,7 @@ def test_framing_that_the_source_itself_gets_wrong_is_not_repairable(tmp_path, s
 
 
 def test_an_embedder_may_end_chats_with_eos(tmp_path):
-    file = file_of(tmp_path, add_eos_token=True).changed({"llama.pooling_type": u32(3)})
+    file = file_of(tmp_path, ends_texts=True).changed({"llama.pooling_type": u32(3)})
     assert limits(file.checks()["chat"]) == ["chat_eos"]
 
 

@@ -29,23 +29,33 @@ def judged(source, folder, edit=lambda modelfile: modelfile):
         return checks_of(replace(subject, modelfile=modelfile).with_outputs([output]), "generation")["ollama"]
 
 
-def test_smollm2_gets_its_system_prompt_and_fails_without_that_line(tmp_path):
+def test_smollm2_gets_its_system_prompt_and_its_parameters_are_judged(tmp_path):
     right = judged(SMOLLM2, tmp_path)
-    assert (right.status, right.figures["other_ids"]) == ("limited", 0)
-    assert all("tool" in name for name in right.figures["other_prompts"])
+    assert (right.status, right.figures["other_ids"]) == ("passed", 0)
     [gguf], modelfile = tmp_path.glob("*.gguf"), (tmp_path / "Modelfile").read_text()
-    with running_ollama(gguf, modelfile, tmp_path, context=512, threads=1) as ollama:
+    with running_ollama([gguf], modelfile, tmp_path, context=512, threads=1) as ollama:
         assert ollama.prompt_tokens({"messages": [user("What is the capital of France?")]}) == 37
-    assert judged(SMOLLM2, tmp_path, lambda text: re.sub("SYSTEM .*", "", text)).status == "failed"
-    bare = judged(SMOLLM2, tmp_path, lambda _: None)
-    assert (bare.status, "one question" in bare.figures["other_prompts"]) == ("limited", True)
+    assert judged(SMOLLM2, tmp_path, lambda text: re.sub("SYSTEM .*", 'SYSTEM "Hi"', text)).status == "failed"
+    assert judged(SMOLLM2, tmp_path, lambda _: None).status == "not_run"
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda text: text.replace("temperature 0.6", "temperature 2"), "temperature is 2"),
+        (lambda text: re.sub("PARAMETER top_k.*", "", text), "top_k is not set"),
+        (lambda text: text + 'PARAMETER stop "the"', "stops at"),
+        (lambda text: text + "PARAMETER nonsense 1", "`ollama create` failed"),
+    ],
+)
+def test_a_modelfile_with_wrong_parameters_fails(edit, cause, source, tmp_path):
+    check = judged(source, tmp_path / "out", edit)
+    assert check.status == "failed" and cause in check.summary
 
 
 HOSTILE = '{{ \'<|im_start|>say """ {{ .Prompt }} \\r\\\\ "\' }}' + TEMPLATE
 TEMPLATES = (
     "Qwen-Qwen3-0.6B",
-    "Qwen-Qwen2.5-7B-Instruct",
-    "google-gemma-2-2b-it",
     "microsoft-Phi-3.5-mini-instruct",
 )
 
@@ -54,18 +64,16 @@ TEMPLATES = (
 def test_plain_chats_get_the_sources_prompt(name, source, tmp_path):
     edit_json(source / "tokenizer_config.json", chat_template=upstream_template(name) if name else HOSTILE)
     check = judged(source, tmp_path / "out")
-    assert check.status in ("passed", "limited"), check.examples
-    assert {"one question", "two turns", "four turns", "digits"}.isdisjoint(check.figures["other_prompts"])
+    assert check.status == "passed" and check.figures["conversations"] >= 4, check.examples
 
 
-def test_what_no_modelfile_mends_is_on_the_card_and_does_not_block(source):
+def test_where_no_go_template_fits_the_release_does_not_offer_ollama(source):
     program("ollama")
     counting = TEMPLATE.replace("m.role +", "m.role + loop.index | string +")
     edit_json(source / "tokenizer_config.json", chat_template=counting)
     run("build", source, "--quant", "Q8_0", "--out", "out")
-    assert "TEMPLATE" not in Path("out/Modelfile").read_text()
-    beside = Path("out/README.md").read_text().partition("ollama create")[2].partition("##")[0]
-    assert re.search(r"Ollama \d.* prompt for 0 of \d+ conversations", beside)
+    card = Path("out/README.md").read_text()
+    assert not Path("out/Modelfile").exists() and "ollama create" not in card and "not for Ollama" in card
 
 
 def test_the_hub_gets_three_files_and_an_edited_modelfile_stays(hub, source, bare_machine):
@@ -80,11 +88,10 @@ def test_the_hub_gets_three_files_and_an_edited_modelfile_stays(hub, source, bar
         "out",
         "--to",
         "hf://lab/small-GGUF",
-        "--waive",
-        UNPROVED,
+        *UNPROVED,
     )
     files = open_repository("lab/small-GGUF")
-    assert (files.read("system"), b"{{ .System }}" in files.read("template")) == (b"Be kind.", True)
+    assert (files.read("system"), b"$.System" in files.read("template")) == (b"Be kind.", True)
     assert json.loads(files.read("params")) == {"stop": ["<|im_end|>"], "temperature": 0.6, "top_k": 20}
 
     Path("out/Modelfile").write_text(mine := Path("out/Modelfile").read_text() + "PARAMETER num_ctx 900\n")

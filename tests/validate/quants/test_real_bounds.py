@@ -53,7 +53,7 @@ def test_compensated_rounding_passes_and_hides_no_swapped_rows(built, quant, met
 def test_a_releases_only_quant_fails_if_it_is_ruined_unless_the_recipe_allows(
     repo, measure, tmp_path, bare_machine
 ):
-    recipe, out = tmp_path / "tiny.toml", ("--out", tmp_path / "out")
+    recipe, out = tmp_path / "tiny.toml", ("--out", tmp_path / "out", "--waive=token_types:Only a test.")
     recipe.write_text(f'source = "{repo}"\nquants = ["Q1_0"]\n')
     [failed] = [
         check for check in run_json("build", recipe, *out, expect=1)["checks"] if check["status"] == "failed"
