@@ -105,7 +105,8 @@ def prove_files(
         report = _add(report, work, replace(subject, lora=batch.lora), ["adapter"])
     if batch.projector:
         report = report.model_copy(update={"files": (*report.files, batch.projector.name)})
-        report = _add(report, work, replace(subject, projector=batch.projector), ["projector"])
+        subject = replace(subject, projector=batch.projector, earlier=[*work.kept_checks, *report.checks])
+        report = _add(report, work, subject, ["projector"])
     return report
 
 

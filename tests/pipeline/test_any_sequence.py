@@ -19,6 +19,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 from ggufpress.cli.main import main
+from ggufpress.formats.header import string
 from ggufpress.formats.header_reader import read_header
 from ggufpress.validate.texts import builtin_prose
 from support.press import UNPROVED, WAIVERS, contents, rewritten
@@ -140,7 +141,7 @@ class World:
             return ["republish", "--out", "runner"]
         options = [word for name in sorted(step.settings) for word in SETTINGS[name]]
         if step.command == "repair":
-            return self.repair_arguments(source, to, SETTINGS["template"] * ("template" in step.settings))
+            return self.repair_arguments(step, source, to)
         options += ["--quant", step.quant] if step.quant else []
         options += (
             [step.flag] if step.flag and (step.command == "publish" or step.flag != "--private") else []
@@ -150,13 +151,26 @@ class World:
             return ["publish", source, "--to", to, *options]
         return [step.command, source, "--out", "published" if step.to == 3 else "models", *options]
 
-    def repair_arguments(self, source, to, options):
-        """A faulty copy of a finished file is repaired into that file's folder, or a repository in place."""
-        whole = [path for path in sorted(Path().glob("*/*-Q?_0.gguf")) if read_header(path).tensors]
-        if to.startswith("hf://") or not whole:
-            return ["repair", to, "--source", source, "--publish", *options]
-        Path(whole[0].name).write_bytes(rewritten(whole[0], {"tokenizer.ggml.pre": None}))
-        return ["repair", whole[0].name, "--source", source, "--out", whole[0].parent, *options]
+    def repair_arguments(self, step, source, to):
+        """A faulty file is repaired in a public repository, into a new folder, or over a finished file."""
+        name, number = "theirs-Q4_0.gguf", next(self.seeds)
+        arguments = ["convert", source, "--quant", "Q4_0", "--out", scratch := f"../scratch-{number}"]
+        CliRunner().invoke(main, arguments, catch_exceptions=False)
+        [whole] = Path(scratch).glob("*.gguf")
+        # As somebody else made it: with nothing of a private source, and a template that is out of date.
+        faults = dict.fromkeys(key for key in read_header(whole).metadata if key.startswith("general.base"))
+        faults |= {"general.name": string("theirs"), "general.basename": None}
+        faulty = rewritten(whole, faults | {"tokenizer.chat_template": string("{{ messages }}")})
+        shutil.rmtree(scratch)
+        if to.startswith("hf://"):
+            self.hub.put(f"me/theirs-{number}", {name: faulty})
+            return ["repair", f"hf://me/theirs-{number}", "--source", source, "--publish"]
+        finished = sorted(Path().glob("*/*-Q4_0.gguf"))
+        name, out = (
+            (finished[0].name, finished[0].parent) if finished and step.quant else (name, f"new{number}")
+        )
+        Path(name).write_bytes(faulty)
+        return ["repair", name, "--source", source, "--out", out]
 
     def finished_files(self):
         files = {
@@ -248,3 +262,4 @@ def test_nothing_private_leaves_and_no_finished_file_is_lost(hub, bare_machine, 
     print(sorted(outcomes.items()))
     # Commands that all stopped would hold both invariants too.
     assert outcomes["publish", 0] >= SEQUENCES and outcomes["publish", 2] and outcomes["convert", 0]
+    assert outcomes["repair", 0]

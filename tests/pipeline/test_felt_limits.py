@@ -4,21 +4,19 @@ import shutil
 
 import pytest
 import torch
+from sentencepiece import SentencePieceTrainer
 
 from ggufpress.convert.checkpoint.packings.gptq import EARLY_3_BIT_OFFSETS
 from ggufpress.validate.effects import MATERIAL_KL, has_random_weights
 from support.adapters import save_adapter
 from support.packed_models import pack_gptq
-from support.parts import SMOLLM2, hub_folder, program
+from support.parts import ROOT, SMOLLM2, hub_folder, program
 from support.press import run, run_json, statuses
 from support.proofs import in_this_process, mapped
 from support.taught import taught_checkpoint
 from support.tiny_models import edit_config, edit_weights, tiny_checkpoint, write_json
-from support.trained import sentencepiece_model
 
 ENDLESS = "--waive=chat_stops:It knows only the questions that it was taught."
-UNIGRAM = {"model_type": "unigram", "vocab_size": 1200, "remove_extra_whitespaces": True}
-UNIGRAM |= {"normalization_rule_name": "nmt_nfkc"}
 ACCEPTED = ("--waive", "space_prefix:Our prompts are sent as ids.")
 
 
@@ -74,7 +72,9 @@ def test_an_ignored_window_fails_only_where_it_is_felt(copy, tmp_path, window, s
 
 
 def test_ordinary_text_that_is_lost_fails(tmp_path, bare_machine):
-    (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model(**UNIGRAM))
+    texts = [str(ROOT / "validate/texts" / name) for name in ("prose.txt", "essays.txt", "code.txt")]
+    settings = {"model_type": "unigram", "byte_fallback": True, "vocab_size": 800, "minloglevel": 2}
+    SentencePieceTrainer.train(input=texts, model_prefix=str(tmp_path / "tokenizer"), **settings)
     write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"})
     arguments = ("build", tmp_path, "--vocab-only", "--out", tmp_path / "out")
     assert "loses characters of ordinary text" in " ".join(run(*arguments, expect=1).output.split())

@@ -12,6 +12,8 @@ from support.proofs import in_this_process
 from support.seeing_models import seeing_checkpoint
 from support.small_source import edit_json
 
+AFTER_IMAGE = "'<image>Reply in French, with one word in capitals, and say nothing else. '"
+
 
 def test_a_qwen3_vl_is_published_with_its_projector_and_its_answer_follows_the_image(tmp_path):
     source, place = seeing_checkpoint(tmp_path / "seeing", "qwen3_vl"), tmp_path / "place"
@@ -104,11 +106,13 @@ def test_without_llama_server_a_vision_model_is_not_published_blind_and_its_proj
 
 
 @pytest.mark.long
-def test_an_image_that_is_prepared_otherwise_fails_if_the_answer_feels_it(tmp_path):
-    """This copy of SmolVLM sees an image whole, and llama.cpp cuts it into tiles."""
+def test_other_tokens_around_an_image_fail_if_the_answer_feels_them(tmp_path):
+    """A template's text for an image is lost in llama-server. Fewer tiles are quicker."""
     program("llama-server")
-    source = shutil.copytree(hub_folder("HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "whole")
-    edit_json(source / "preprocessor_config.json", resample=0)
+    source = shutil.copytree(hub_folder("HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "smol")
+    edit_json(source / "preprocessor_config.json", size={"longest_edge": 1024})
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        (source / name).write_text((source / name).read_text().replace("'<image>'", AFTER_IMAGE))
     with in_this_process():
         report = run_json("build", source, "--quant", "Q8_0", "--out", tmp_path / "out", expect=1)
     assert statuses(report)["image_answers"] == "failed"

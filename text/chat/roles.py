@@ -173,4 +173,4 @@ def _notes(tokenizer: Tokenizer, roles: Roles) -> Iterator[str]:
     if not tokenizer.templates:
         return
     if special.get("pad_token") and special["pad_token"] == special.get("eos_token"):
-        yield "The pad token is also EOS. That is harmless unless training masked it (see chat_stops)."
+        yield "The pad token is also EOS. That is harmless unless training masked it."
