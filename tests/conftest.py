@@ -43,7 +43,9 @@ def source(tmp_path, monkeypatch):
 
 @pytest.fixture
 def bare_machine(monkeypatch):
-    """As after `make RECIPE` on a new machine: no torch, llama-server or Ollama. The gate is quicker so."""
+    """As after `make install` on a new machine: no torch, llama-server or Ollama. The gate is quicker so."""
+    if "transformers" in sys.modules:  # It has seen torch, and would miss it in the parts that it loads late.
+        from transformers import AutoTokenizer, LlamaConfig  # noqa: F401
     monkeypatch.setitem(sys.modules, "torch", None)
     hide_programs(monkeypatch)
 

@@ -102,7 +102,7 @@ def test_they_say_how_much_of_the_model_a_partial_proof_ran(tmp_path):
 
 
 @pytest.mark.parametrize("tokenizer_class", ["PreTrainedTokenizerFast", "Qwen2Tokenizer", "GPT2Tokenizer"])
-def test_add_eos_token_counts_only_if_the_sources_class_reads_it(source, tokenizer_class, bare_machine):
+def test_add_eos_token_counts_only_if_the_sources_class_reads_it(source, tokenizer_class):
     edit_json(source / "tokenizer_config.json", add_eos_token=True, tokenizer_class=tokenizer_class)
     assert statuses(run_json("build", source, "--vocab-only", "--out", "out"))["chat"] == "passed"
     adds_eos = bool(transformers.AutoTokenizer.from_pretrained(source).encode(""))
