@@ -11,15 +11,17 @@ from ...text.chat.render import Chat, Message, Renderer
 from ...text.chat.roles import Behaviour, Roles
 
 TOOL_NAME = TIDES["function"]["name"]
-CALL_ID = "k3Xq9mT2b"
+# Some templates write a call's id alone, and their models name the tool in it.
+CALL_IDS = ("k3Xq9mT2b", f"functions.{TOOL_NAME}:0")
 ARGUMENTS = {"port": ARGUMENT, "days": 2}
 
 
 def call_text(renderer: Renderer, behaviour: Behaviour) -> str | None:
     """None if the template neither writes a call, nor names a tag for one."""
     if behaviour.dialect.shows_calls:
-        calling = assistant(None, tool_calls=[call(1, ARGUMENTS) | {"id": CALL_ID}])
-        return _after_prompt(renderer, behaviour, calling, tools=True)
+        callings = (assistant(None, tool_calls=[call(1, ARGUMENTS) | {"id": each}]) for each in CALL_IDS)
+        texts = [_after_prompt(renderer, behaviour, calling, tools=True) for calling in callings]
+        return next((text for text in texts if text and TOOL_NAME in text), texts[0])
     told = behaviour.turn.told_tags
     if not (tag := next((tag for tag in told if "call" in tag.lower()), None)):
         return None
@@ -58,9 +60,8 @@ def _after_prompt(renderer: Renderer, behaviour: Behaviour, message: Message, *,
         return None
     is_open = bool(block and block.is_open(prompt))
     after_header = text.removeprefix(behaviour.turn.header)
-    if (
-        block and THOUGHT not in text and block.closing in after_header
-    ):  # An empty block, which no model writes.
+    lead = after_header.partition(TOOL_NAME if tools else ANSWER)[0]
+    if block and THOUGHT not in text and block.closing in lead:  # An empty block, which no model writes.
         reply = after_header.partition(block.closing)[2].lstrip()
     elif text.startswith(prompt):
         reply = text.removeprefix(prompt)

@@ -52,6 +52,8 @@ def in_ollama(file):
         ("meta-llama-Llama-3.2-3B-Instruct", True, False, True),
         ("mistralai-Ministral-3-14B-Reasoning-2512", True, True, True),
         ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", True, True, False),
+        ("thinkingmachines-Inkling", True, True, False),
+        ("moonshotai-Kimi-K2", True, False, False),
         ("google-gemma-2-2b-it", False, False, False),
     ],
 )
