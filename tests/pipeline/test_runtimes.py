@@ -46,7 +46,7 @@ def test_smollm2_has_the_pins_bytes_and_figures_on_a_build_with_blas(other, tmp_
     assert 0 < abs(first.figures["kl"] / second.figures["kl"] - 1) < 0.2
     card = (tmp_path / "both" / "README.md").read_text()
     assert f"{both.runtime} and {second.runtime}" in card
-    assert re.search(rf"{second.runtime} passes token_ids, .* quality", card)
+    assert re.search(rf"and {second.runtime}, token ids and outputs were compared", card)
 
 
 @pytest.mark.parametrize("repo", [GPT2, MINILM])
