@@ -12,6 +12,7 @@ from ggufpress.formats.header import f32, flag, u32
 from ggufpress.formats.output import Output
 from ggufpress.formats.report import Check
 from ggufpress.formats.vocab import MERGES, TEMPLATE, id_key
+from ggufpress.hub.card_claims import SUBJECTS
 from ggufpress.pipeline.commands.build import convert
 from ggufpress.pipeline.options import Options
 from ggufpress.pipeline.source import resolve
@@ -144,6 +145,10 @@ def statuses(name, subject):
 
 def test_every_check_has_a_fault():
     assert {*FAULTS, *CHAT_FAULTS, *ELSEWHERE} == set(CHECKS)
+
+
+def test_a_card_has_words_for_the_waiver_of_every_check():
+    assert {name for names in SUBJECTS.values() for name in names} == set(CHECKS)
 
 
 @pytest.mark.parametrize("name", FAULTS)
