@@ -13,8 +13,8 @@ import click
 from transformers import PreTrainedTokenizerFast
 
 from ggufpress.pipeline import count
-from ggufpress.pipeline.options import Options
-from ggufpress.pipeline.source import resolve
+from ggufpress.pipeline.request import resolve
+from ggufpress.recipes.options import Options
 
 TEXTS = Path(__file__).parents[1] / "text" / "texts"
 TARGET = 2
@@ -37,7 +37,7 @@ def make_chats(number):
 
 
 def loop(source, text):
-    files = resolve(source, Options()).files
+    files = resolve(source, Options()).checkpoint.files
     for name in ("chat_template.jinja", "tokenizer_config.json", "tokenizer.json"):
         if name in files.sizes:
             folder = files.fetch(name).parent

@@ -18,9 +18,9 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from ggufpress.core.sizes import human_size
+from ggufpress.measure.texts import builtin_chats, builtin_prose, builtin_text
 from ggufpress.pipeline.commands.build import convert
-from ggufpress.pipeline.options import Options
-from ggufpress.validate.texts import builtin_chats, builtin_prose, builtin_text
+from ggufpress.recipes.options import Options
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",

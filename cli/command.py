@@ -14,6 +14,8 @@ import click
 from ..core.errors import GgufpressError, system_errors_explained
 from ..core.system import require_posix
 from ..core.visible import visible
+from ..recipes.options import options_of
+from .options import click_option
 
 INTERRUPTED = 130
 
@@ -28,7 +30,10 @@ class Result:
 
 
 def command(name: str, *examples: str) -> Callable[[Callable[..., Result]], click.Command]:
-    """The function gets only the options that were given, under their names in the API."""
+    """The command takes each option that `Options` declares for its name.
+
+    The function gets only those that were given, under their names in the API.
+    """
 
     def decorate(function: Callable[..., Result]) -> click.Command:
         @wraps(function)
@@ -42,6 +47,7 @@ def command(name: str, *examples: str) -> Callable[[Callable[..., Result]], clic
 
         lines = "".join(f"\n  ggufpress {name} {example}".rstrip() for example in examples)
         made = click.command(name, epilog=f"\b\nExample{'s' * (len(examples) > 1)}:{lines}")(run)
+        made.params += [click_option(option, name) for option in options_of(name)]
         made.params.append(click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON document."))
         return made
 

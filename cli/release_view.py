@@ -43,4 +43,4 @@ def show_dry_run(publication: Publication) -> None:
 
 def _show_report(result: Committed, ending: str) -> None:
     assert result.manifest.report
-    show_report(result.manifest.report.model_copy(update={"notes": result.new_notes}), ending=ending)
+    show_report(result.manifest.report, ending=ending)

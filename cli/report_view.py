@@ -22,9 +22,10 @@ def show_report(report: Report, *, stderr: bool = False, ending: str = "") -> No
             write()
             _show_example(check, example, stderr)
     write()
-    for note in report.notes:
-        if note not in said:
-            write(f"Note: {note}")
+    if not report.passed:  # Then a note may explain the failure. Otherwise the report alone has them.
+        for note in report.notes:
+            if note not in said:
+                write(f"Note: {note}")
     if limits := findings.limits(report.checks):
         write(f"Limits of llama.cpp that apply: {', '.join(limit.name for limit in limits)}.")
     for sentence in findings.everyday_limits(report) if report.passed else ():

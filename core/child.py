@@ -1,4 +1,4 @@
-"""Child processes for what may crash, hang or belong to a stranger.
+"""Child processes for what may crash, hang or run untrusted code.
 
 A child keeps its module state between calls, sees no credentials, and ends when its parent does,
 even if the parent is killed.
@@ -51,7 +51,7 @@ def environment_without_secrets() -> dict[str, str]:
 class Child:
     """Calls module-level functions in another interpreter, which starts at once.
 
-    `role` names the child in messages. A `stranger` replies in JSON, because unpickling its reply would
+    `role` names the child in messages. An `untrusted` one replies in JSON, because unpickling its reply would
     run its code here. After a crash or a timeout, the next call gets a new process without the old state.
     A child is stopped when it is seen to hold more than `memory`, since macOS has no limit to set.
     """
@@ -60,13 +60,13 @@ class Child:
         self,
         role: str,
         *,
-        stranger: bool = False,
+        untrusted: bool = False,
         env: Mapping[str, str] | None = None,
         memory: int | None = None,
     ) -> None:
         self.role = role
         self._memory = memory
-        self._stranger = stranger
+        self._untrusted = untrusted
         self._env = environment_without_secrets() | dict(env or {})
         self._start()
 
@@ -93,7 +93,7 @@ class Child:
             code = int(self._process.wait() or 0)
             how = f"crashed ({signal.Signals(-code).name})" if code < 0 else f"exited with status {code}"
             raise self._failure(how) from None
-        kind, value = json.loads(data) if self._stranger else pickle.loads(data)
+        kind, value = json.loads(data) if self._untrusted else pickle.loads(data)
         if kind == "result":
             return cast(R, value)
         error: Any = getattr(errors, kind, None)
@@ -124,18 +124,20 @@ class Child:
     def _start(self) -> None:
         self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the child
-        codec = "json" if self._stranger else "pickle"
         with theirs:
-            self._process = psutil.Popen(
-                # -P: the working folder may be a checkpoint, whose files must not be importable.
-                [sys.executable, "-P", "-m", f"{__package__}.child_main", str(theirs.fileno()), codec],
-                stdin=subprocess.PIPE,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                env=self._env,
-                start_new_session=True,
-            )
+            self._process = self._spawn(theirs.fileno(), "json" if self._untrusted else "pickle")
+
+    def _spawn(self, connection: int, codec: str) -> psutil.Popen:
+        return psutil.Popen(
+            # -P: the working folder may be a checkpoint, whose files must not be importable.
+            [sys.executable, "-P", "-m", f"{__package__}.child_main", str(connection), codec],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=[connection],
+            env=self._env,
+            start_new_session=True,
+        )
 
     def _output(self) -> str:
         start = max(0, os.fstat(self._log.fileno()).st_size - OUTPUT_TAIL_BYTES)

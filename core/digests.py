@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from .cache import read_cached, write_cached
+from .cache import remember, remembered
 
 # File times advance in ticks, so a file this young could change again under the same times.
 SETTLED_NS = 50_000_000
@@ -28,31 +28,27 @@ def hash_file(path: Path) -> str:
 def file_digest(path: Path) -> str:
     """The file's hash; for a large file, remembered until its size, inode or times change."""
     status = path.stat()
-    remembered = read_cached("digests", _cache_key(path))
-    if remembered and remembered["stamp"] == file_stamp(status):
-        return str(remembered["sha256"])
-    settled = time.time_ns() - status.st_ctime_ns > SETTLED_NS
-    digest = hash_file(path)
-    if settled:
-        _remember(path, status, digest)
-    return digest
+    if status.st_size < REMEMBER_FROM_BYTES:
+        return hash_file(path)
+    is_settled = time.time_ns() - status.st_ctime_ns > SETTLED_NS
+    return str(remembered(_identity(path, status), lambda: hash_file(path), keep_if=lambda _: is_settled))
 
 
 def remember_digests(digests: Mapping[Path, str]) -> None:
     """Spare the next run from reading files whose hashes were taken as they were written."""
-    statuses = {path: path.stat() for path in digests}
-    time.sleep(SETTLED_NS / 1e9)
-    for path, digest in digests.items():
-        _remember(path, statuses[path], digest)
+    large = {}
+    for path in digests:
+        status = path.stat()
+        if status.st_size >= REMEMBER_FROM_BYTES:
+            large[path] = status
+    if large:
+        time.sleep(SETTLED_NS / 1e9)
+    for path, status in large.items():
+        remember(_identity(path, status), digests[path])
 
 
-def _remember(path: Path, status: os.stat_result, digest: str) -> None:
-    if status.st_size >= REMEMBER_FROM_BYTES:
-        write_cached("digests", _cache_key(path), {"stamp": file_stamp(status), "sha256": digest})
-
-
-def _cache_key(path: Path) -> str:
-    return digest_of(str(path.resolve()))
+def _identity(path: Path, status: os.stat_result) -> list[str]:
+    return ["file hash", str(path.resolve()), file_stamp(status)]
 
 
 def file_stamp(status: os.stat_result) -> str:

@@ -1,4 +1,4 @@
-"""A stranger's text, made safe to show."""
+"""Untrusted text, made safe to show."""
 
 
 def visible(text: str, keep: str = "") -> str:

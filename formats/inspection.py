@@ -35,14 +35,14 @@ def inspect_file(path: Path) -> Inspection:
     return Inspection(
         name=encodable(path.name),
         size=path.stat().st_size,
-        metadata={encodable(key): _outline(key, value) for key, value in header.metadata.items()},
+        metadata={encodable(key): _summary(key, value) for key, value in header.metadata.items()},
         tensors=tuple(
             TensorRow(name=encodable(t.name), shape=t.shape, type=t.type, size=t.size) for t in header.tensors
         ),
     )
 
 
-def _outline(key: str, value: Value) -> JsonValue:
+def _summary(key: str, value: Value) -> JsonValue:
     if not isinstance(value.data, tuple):
         return _item(value.data)
     if key.startswith("ggufpress.") or len(value.data) <= SHOWN_ITEMS:

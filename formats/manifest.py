@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Literal
 
-from pydantic import ValidationError, field_validator
+from pydantic import ConfigDict, Field, ValidationError, field_validator
 
 from ..core.documents import read_json
 from ..core.errors import SourceError, UsageError
@@ -44,9 +44,11 @@ class Settings(Record):
 class FileEntry(Record):
     """`inputs` are hashes of what the file is made from, by name. Shards of one quant share them.
 
-    Two files with the same `basis` agree in every tensor that has the same type and derivation.
+    Two files with the same `made_from` hash agree in every tensor that has the same type and derivation.
     `types` is a hash of the type of each of its quant's tensors, and `weights` counts this file's by type.
     """
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     name: str
     role: Role
@@ -55,7 +57,7 @@ class FileEntry(Record):
     quant: str | None = None
     settings: Settings | None = None
     inputs: Hashes = {}
-    basis: str | None = None
+    made_from: str | None = Field(None, alias="basis")
     rounding: Rounding = "ggml"
     types: str | None = None
     weights: Mapping[str, int] = {}
@@ -131,7 +133,7 @@ class Manifest(Record):
         repeated = {}
         for quant in sorted(self.quants, key=lambda quant: quant not in FILE_TYPES):
             entry = self.of_quant(quant)[0]
-            if entry.types and (original := first.setdefault((entry.basis, entry.types), quant)) != quant:
+            if entry.types and (original := first.setdefault((entry.made_from, entry.types), quant)) != quant:
                 repeated[quant] = original
         return repeated
 

@@ -19,6 +19,8 @@ class Forecast(Record):
     files: Mapping[str, int]
     download: int
     disk: int
+    # What `publish` takes without --max-disk, and the least that it can do with.
+    disk_to_publish: int
     smallest_disk: int
     batches: tuple[tuple[str, ...], ...]
     memory: int

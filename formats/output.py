@@ -87,6 +87,6 @@ def labelled_quant(header: Header) -> str | None:
     )
 
 
-def write_hollow(path: Path, header: Header) -> None:
+def write_header_only(path: Path, header: Header) -> None:
     """The header, and a hole in place of its data."""
     os.truncate(path, write_file(path, encode_header(header)) + header.data_size)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from http import HTTPStatus
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import httpx2
 from huggingface_hub import HfApi, errors, get_session, set_client_factory
@@ -23,6 +23,13 @@ FIRST_WAIT_SECONDS = 1.0
 LONGEST_WAIT_SECONDS = 600
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 HUB_FAULTS = (httpx2.HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
+
+
+class Wait(NamedTuple):
+    """The pause before the next attempt, and the HTTP status that called for it."""
+
+    status: int | None
+    seconds: float
 
 
 class MissingRepositoryError(AccessError):
@@ -65,37 +72,45 @@ def may_pass(error: BaseException) -> bool:
     return isinstance(error, httpx2.TransportError) or status_of(error) in PASSING_STATUSES
 
 
-def wait_after(error: BaseException, attempt: int) -> None:
-    """Wait as long as the Hub asks, or else twice as long as the last time."""
-    headers = getattr(getattr(error, "response", None), "headers", {})
-    seconds = usual_wait(attempt)
-    if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
-        seconds = limit.reset_in_seconds + FIRST_WAIT_SECONDS
-    elif headers.get("Retry-After", "").isdecimal():
-        seconds = int(headers["Retry-After"])
-    wait(status_of(error), min(seconds, LONGEST_WAIT_SECONDS))
-
-
 def usual_wait(attempt: int) -> float:
     return FIRST_WAIT_SECONDS * 2.0**attempt
 
 
-def wait(status: int | None, seconds: float) -> None:
-    events.note(f"The Hub gave {status or 'no answer'}; trying again in {seconds:g} s.")
-    time.sleep(seconds)
+def wait_for_hub(error: Exception, attempt: int) -> Wait | None:
+    """As long as the Hub asks, or else twice as long as the last time. None if waiting would not help."""
+    if not may_pass(error):
+        return None
+    headers = getattr(getattr(error, "response", None), "headers", {})
+    limit = parse_ratelimit_headers(headers)
+    if limit and limit.remaining == 0:
+        seconds = limit.reset_in_seconds + FIRST_WAIT_SECONDS
+    elif headers.get("Retry-After", "").isdecimal():
+        seconds = int(headers["Retry-After"])
+    else:
+        seconds = usual_wait(attempt)
+    return Wait(status_of(error), min(seconds, LONGEST_WAIT_SECONDS))
+
+
+def with_retries(
+    request: Callable[[], T], wait_for: Callable[[Exception, int], Wait | None] = wait_for_hub
+) -> T:
+    """Make the request up to `ATTEMPTS` times. `wait_for` gets each error, and the number of its attempt."""
+    for attempt in range(ATTEMPTS - 1):
+        try:
+            return request()
+        except Exception as error:
+            wait = wait_for(error, attempt)
+            if wait is None:
+                raise
+        events.note(f"The Hub gave {wait.status or 'no answer'}; trying again in {wait.seconds:g} s.")
+        time.sleep(wait.seconds)
+    return request()
 
 
 def ask(repo: str, request: Callable[[], T]) -> T:
     """Make a request that is safe to repeat, and that the client would not repeat by itself."""
     with explained(repo):
-        for attempt in range(ATTEMPTS - 1):
-            try:
-                return request()
-            except httpx2.HTTPError as error:
-                if not may_pass(error):
-                    raise
-                wait_after(error, attempt)
-        return request()
+        return with_retries(request)
 
 
 @contextmanager

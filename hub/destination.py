@@ -30,8 +30,8 @@ class Destination(Protocol):
     def prove_access(self) -> None:
         """Create it if need be, and fail now if a commit would be denied."""
 
-    def stage(self, name: str, path: Path, sha256: str, *, spent: bool = False) -> None:
-        """Take a file that must have this hash. A `spent` file is gone from `path` afterwards."""
+    def stage(self, name: str, path: Path, sha256: str, *, move: bool = False) -> None:
+        """Take a file that must have this hash. With `move`, it is gone from `path` afterwards."""
 
     def outlasts_run(self, name: str) -> bool:
         """Whether a later run could `stage_again` this staged file, should this one never commit."""

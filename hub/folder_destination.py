@@ -38,11 +38,11 @@ class FolderDestination:
         self._staged.mkdir(parents=True, exist_ok=True)
         self.scratch.mkdir(exist_ok=True)
 
-    def stage(self, name: str, path: Path, sha256: str, *, spent: bool = False) -> None:
+    def stage(self, name: str, path: Path, sha256: str, *, move: bool = False) -> None:
         if path.resolve() == (self.folder / name).resolve():
             return
         staged = self._place(name)
-        if spent:
+        if move:
             with writing(staged):
                 shutil.move(path, staged)
         else:

@@ -13,7 +13,15 @@ from huggingface_hub.lfs import UploadInfo
 from ..core import events
 from ..core.digests import digest_of
 from ..core.errors import AccessError
-from .client import ATTEMPTS, MissingRepositoryError, ask, explained, hub_api, may_pass, status_of, wait_after
+from .client import (
+    MissingRepositoryError,
+    ask,
+    explained,
+    hub_api,
+    may_pass,
+    status_of,
+    with_retries,
+)
 from .destination import StagedFilesGone, changed_after_gate
 from .files import HubFiles, Visibility, open_repository, visibility_of
 from .transfers import transfer
@@ -58,7 +66,7 @@ class HubDestination:
         # Creating proves nothing: the client hides a refusal if the repository can be read.
         ask(self.repo, lambda: api.auth_check(self.repo, write=not self._pull_request))
 
-    def stage(self, name: str, path: Path, sha256: str, *, spent: bool = False) -> None:
+    def stage(self, name: str, path: Path, sha256: str, *, move: bool = False) -> None:
         with events.step(f"Uploading {name}"):
             addition = CommitOperationAdd(name, path)
             if addition.upload_info.sha256.hex() != sha256:
@@ -66,7 +74,7 @@ class HubDestination:
             self._upload_ahead(addition, sha256)
         if addition.path_or_fileobj:  # Not kept in LFS, so its bytes travel with the commit.
             addition.path_or_fileobj = path.read_bytes()
-        if spent:
+        if move:
             path.unlink()
 
     def outlasts_run(self, name: str) -> bool:
@@ -114,20 +122,19 @@ class HubDestination:
         self._digests[name] = sha256
 
     def _commit_once(self, message: str, delete: Collection[str]) -> str:
-        for attempt in range(ATTEMPTS):
+        def send_unless_landed() -> str:
             try:
                 return self._send(message, delete)
             except httpx2.HTTPError as error:
                 moved = status_of(error) in BRANCH_MOVED
-                if not moved and not may_pass(error):
-                    raise
-                # A commit can be applied although its request failed, so look before sending it again.
-                if landed := self._landed(message, delete, moved):
-                    return landed
-                if attempt == ATTEMPTS - 1:
-                    raise
-                wait_after(error, attempt)
-        raise AssertionError("unreachable")
+                if moved or may_pass(error):
+                    # A commit can be applied although its request failed, so look before sending it again.
+                    landed = self._landed(message, delete, moved)
+                    if landed:
+                        return landed
+                raise
+
+        return with_retries(send_unless_landed)
 
     def _send(self, message: str, delete: Collection[str]) -> str:
         assert self.files

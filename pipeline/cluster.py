@@ -12,7 +12,7 @@ from ..core.errors import AccessError, GgufpressError, UsageError, system_errors
 from ..core.files import scratch_folder, write_file
 from ..formats.outcomes import Task
 from ..recipes.catalogue import Found
-from .options import Options
+from ..recipes.options import Options
 from .release.destinations import hub_repo
 from .tasks import blank_task, failed_task
 

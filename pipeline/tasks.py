@@ -10,9 +10,9 @@ from ..core.errors import GgufpressError, UsageError, system_errors_explained
 from ..formats.outcomes import Survey, Task
 from ..hub.listing import matching_models
 from ..recipes.catalogue import Found, find_source, load_found, recipe_paths
-from .options import Options
+from ..recipes.options import Options
 from .release.destinations import destination_address, hub_repo
-from .source import Source, resolve
+from .request import Request, resolve
 
 
 def find_models(names: Sequence[str], options: Options) -> list[Found | Task]:
@@ -69,15 +69,15 @@ def _without_repeats(results: Sequence[Found | Task]) -> Iterator[Found | Task]:
             yield result
 
 
-def run_task(found: Found, options: Options, action: Callable[[Source, Task], Task]) -> Task:
+def run_task(found: Found, options: Options, action: Callable[[Request, Task], Task]) -> Task:
     """One model's failure is its own result, and stops no other."""
     task = blank_task(found)
     try:
         with system_errors_explained():
-            source = resolve(found, options, publishing=True)
-            task = task.model_copy(update={"destination": destination_address(source)})
-            with source.in_runtime():
-                return action(source, task)
+            request = resolve(found, options, publishing=True)
+            task = task.model_copy(update={"destination": destination_address(request)})
+            with request.in_runtime():
+                return action(request, task)
     except GgufpressError as error:
         return failed_task(task, error)
     except Exception as error:

@@ -24,7 +24,15 @@ def read_recipe(path: Path) -> Recipe:
             f"{path} is not valid TOML: {error}.",
             "Put text in straight quotes, and a Windows path in single ones.",
         ) from None
-    return parse_recipe(data, str(path), path.absolute().parent)
+    return parse_recipe(_migrated(data), str(path), path.absolute().parent)
+
+
+def _migrated(data: dict[str, Any]) -> dict[str, Any]:
+    """Version 0.1 also took the projector's type as `mmproj` under `[llama_cpp]`."""
+    table = data.get("llama_cpp")
+    if isinstance(table, dict) and "mmproj" in table:
+        data.setdefault("projector", table.pop("mmproj"))
+    return data
 
 
 def parse_recipe(data: Mapping[str, Any], origin: str, folder: Path = Path()) -> Recipe:

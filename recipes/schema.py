@@ -92,7 +92,6 @@ class WatchTable(Table):
 class LlamaCppTable(Table):
     tree: Annotated[RecipePath | None, Stale("tensors", "script")] = None
     python: Annotated[RecipePath | None, NOTHING_STALE] = None
-    mmproj: Annotated[Literal["F32", "F16", "BF16", "Q8_0"] | None, Stale("projector", "mix")] = None
 
 
 class Recipe(Table):

@@ -2,14 +2,13 @@
 
 import re
 from contextlib import suppress
-from pathlib import Path
 
 from ..core.child import ChildFailed
 from ..core.errors import OldRuntimeError
 from ..core.files import scratch_folder, write_file
 from ..formats.header import Header, Metadata, encode_header, string
 from . import vocab_child
-from .library import captured_log, llama, runtime_child, runtime_version
+from .library import runtime_child, runtime_version
 
 UNKNOWN = re.compile(r"unknown (?:model )?(architecture|pre-tokenizer|tokenizer)(?: type)?: '(.{,80}?)'")
 
@@ -30,10 +29,3 @@ def require_support(metadata: Metadata) -> None:
                     f"it does not know the {unknown[1]} {unknown[2]}.",
                     "Run `ggufpress runtime add latest`, or build llama.cpp, and name it with --runtime.",
                 )
-
-
-def log_of_loading(path: Path) -> str:
-    api = llama()
-    with captured_log() as log:
-        api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
-    return "".join(log)

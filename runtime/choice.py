@@ -9,7 +9,7 @@ from functools import cache
 from ..formats.runtime_names import PIN
 from .install import Runtime, find_runtime
 
-VARIABLE, LIBRARY_VARIABLE = "GGUFPRESS_RUNTIME", "LLAMA_CPP_LIB_PATH"
+VARIABLE = "GGUFPRESS_RUNTIME"
 
 _current: ContextVar[Runtime | None] = ContextVar("runtime", default=None)
 _gpu_layers: ContextVar[int] = ContextVar("gpu_layers", default=0)
@@ -17,7 +17,7 @@ _gpu_layers: ContextVar[int] = ContextVar("gpu_layers", default=0)
 
 def places_in_environment() -> tuple[str, ...]:
     listed = os.environ.get(VARIABLE, "").split(os.pathsep)
-    return tuple(filter(None, listed)) or tuple(filter(None, [os.environ.get(LIBRARY_VARIABLE)]))
+    return tuple(filter(None, listed))
 
 
 def choose_runtimes(given: Sequence[str], in_recipe: Sequence[str] = ()) -> tuple[Runtime, ...]:

@@ -13,7 +13,8 @@ from ..formats.imatrix import Activations
 from ..formats.moments import Moments
 from .batch import Step, evaluate
 from .ggml import Floats
-from .library import context_params, llama, model_params
+from .library import llama
+from .loading import load_model, new_context
 
 Receiver = Callable[[str, int, int, Floats], None]
 
@@ -49,14 +50,21 @@ class _Collector:
         api = llama()
         self.names, self.receive = {name.encode() for name in names}, receive
         self.failure: Exception | None = None
-        self.model = api.llama_model_load_from_file(bytes(path), model_params()) or _give_up("load the model")
+        self.model = load_model([path]) or _give_up("load the model")
         self.vocab = api.llama_model_get_vocab(self.model)
-        params = context_params(threads)
-        params.n_ctx = params.n_batch = params.n_ubatch = chunk_tokens
-        # This makes every token an output. Otherwise the last layer would see the last token alone.
-        params.embeddings = True
-        params.cb_eval = self._callback = api.ggml_backend_sched_eval_callback(self._on_node)
-        self.context = api.llama_init_from_model(self.model, params) or _give_up("make a context")
+        self._callback = api.ggml_backend_sched_eval_callback(self._on_node)
+        self.context = new_context(
+            self.model,
+            threads,
+            n_ctx=chunk_tokens,
+            n_batch=chunk_tokens,
+            n_ubatch=chunk_tokens,
+            # This makes every token an output. Otherwise the last layer would see the last token alone.
+            embeddings=True,
+            cb_eval=self._callback,
+        )
+        if not self.context:
+            _give_up("make a context")
 
     def _on_node(self, address: int, asking: bool, _: object) -> bool:
         try:

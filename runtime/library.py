@@ -59,7 +59,7 @@ def _is_gpu(api: Binding, device: int) -> bool:
     return api.ggml_backend_dev_type(device) not in others
 
 
-def _layers() -> int:
+def layers_on_gpu() -> int:
     return int(os.environ.get(GPU_LAYERS, 0))
 
 
@@ -94,24 +94,10 @@ def _load_backends(api: Binding) -> None:
             f"{runtime_version()} has no CPU backend that loads here.", "Choose another --runtime."
         )
     devices = [api.ggml_backend_dev_get(n) for n in range(api.ggml_backend_dev_count())]
-    kept = [cpu, *(device for device in devices if _layers() and _is_gpu(api, device))]
+    kept = [cpu, *(device for device in devices if layers_on_gpu() and _is_gpu(api, device))]
     backends = {api.ggml_backend_reg_get(n) for n in range(api.ggml_backend_reg_count())}
     for backend in backends - set(map(api.ggml_backend_dev_backend_reg, kept)):
         api.ggml_backend_unload(backend)
-
-
-def model_params() -> Any:
-    params = llama().llama_model_default_params()
-    params.n_gpu_layers = _layers()
-    params.use_extra_bufts = False  # Repacking would copy every weight, to run it only once.
-    return params
-
-
-def context_params(threads: int) -> Any:
-    params = llama().llama_context_default_params()
-    params.n_threads = params.n_threads_batch = threads
-    params.op_offload = bool(_layers())
-    return params
 
 
 @contextmanager

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from ..core.child import Child, ChildFailed
 from .batch import Step, evaluate
-from .library import context_params, llama, model_params, runtime_child
+from .library import llama, runtime_child
+from .loading import load_model, new_context
 
 Floats = NDArray[np.float32]
 Purpose = Literal["logits", "skipping", "pooled", "states"]
@@ -136,24 +137,22 @@ class _Session:
         return self.context
 
     def _new_context(self, purpose: Purpose) -> Any:
-        api, embeddings = llama(), purpose in ("pooled", "states")
-        params = context_params(self.threads)
-        params.n_ctx = self.length
-        # Attention in both directions must see the whole input in one step.
-        params.n_batch = params.n_ubatch = (
-            max(self.length, BATCH) if embeddings or self.has_encoder else BATCH
-        )
-        params.embeddings = embeddings
+        api = llama()
+        embeddings = purpose in ("pooled", "states")
+        batch = BATCH
+        if embeddings or self.has_encoder:
+            # Attention in both directions must see the whole input in one step.
+            batch = max(self.length, BATCH)
+        settings = {"n_ctx": self.length, "n_batch": batch, "n_ubatch": batch, "embeddings": embeddings}
         if purpose == "states":
-            params.pooling_type = api.LLAMA_POOLING_TYPE_NONE
+            settings["pooling_type"] = api.LLAMA_POOLING_TYPE_NONE
         if purpose == "pooled" and self.ranks:
-            params.pooling_type = api.LLAMA_POOLING_TYPE_RANK
+            settings["pooling_type"] = api.LLAMA_POOLING_TYPE_RANK
         if purpose == "skipping":
-            params.n_seq_max, params.kv_unified = 2, True
-        if self.exact:
-            params.type_k = params.type_v = api.GGML_TYPE_F32
-            params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
-        context = api.llama_init_from_model(self.model, params) or _give_up("could not make a context")
+            settings |= {"n_seq_max": 2, "kv_unified": True}
+        context = new_context(self.model, self.threads, exact=self.exact, **settings)
+        if not context:
+            _give_up("could not make a context")
         if self.lora:
             api.llama_set_adapters_lora(context, (ctypes.c_void_p * 1)(self.lora), 1, (ctypes.c_float * 1)(1))
         return context
@@ -178,14 +177,8 @@ def _give_up(what: str) -> Any:
 
 def _load(paths: list[Path], threads: int, exact: bool, length: int, ranks: bool) -> None:
     global _session
-    api = llama()
-    params = model_params()
-    names = [bytes(path) for path in paths]
-    if len(names) > 1:
-        model = api.llama_model_load_from_splits((ctypes.c_char_p * len(names))(*names), len(names), params)
-    else:
-        model = api.llama_model_load_from_file(names[0], params)
-    _session = _Session(model or _give_up(f"could not load {paths[0].name}"), threads, exact, length, ranks)
+    model = load_model(paths) or _give_up(f"could not load {paths[0].name}")
+    _session = _Session(model, threads, exact, length, ranks)
 
 
 def _load_lora(path: Path) -> None:
@@ -230,9 +223,8 @@ def _embeddings(ids: list[int], purpose: Purpose) -> Floats:
         return _floats(api.llama_get_embeddings(context), len(ids), width)
     if pooling == api.LLAMA_POOLING_TYPE_RANK:
         width = api.llama_model_n_cls_out(_session.model)
-        if (
-            step == "decode" and width == 2
-        ):  # A decoder gives the chances of yes and no. Their odds are its score.
+        if step == "decode" and width == 2:
+            # A decoder gives the chances of yes and no. Their odds are its score.
             chances = _floats(api.llama_get_embeddings_seq(context, 0), 1, width)
             return np.log(chances[:, :1]) - np.log(chances[:, 1:])
     return _floats(api.llama_get_embeddings_seq(context, 0), 1, width)

@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from .ggml import Floats
-from .library import context_params, llama, model_params
+from .library import llama
+from .loading import load_model, new_context
 
 
 def drafted_logits(path: Path, ids: Sequence[int], states: Floats, threads: int) -> Floats:
     """For each id, with the state of the position before it, the logits of the token after it."""
-    api, loading, params = llama(), model_params(), context_params(threads)
-    loading.load_mtp = True
-    params.ctx_type, params.n_ctx = api.LLAMA_CONTEXT_TYPE_MTP, len(ids)
-    params.type_k = params.type_v = api.GGML_TYPE_F32
-    params.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED
-    model = api.llama_model_load_from_file(bytes(path), loading)
-    if not model or not (context := api.llama_init_from_model(model, params)):
+    api = llama()
+    model = load_model([path], load_mtp=True)
+    context = model and new_context(
+        model, threads, exact=True, ctx_type=api.LLAMA_CONTEXT_TYPE_MTP, n_ctx=len(ids)
+    )
+    if not context:
         raise RuntimeError("could not load the prediction layer")
     batch = api.llama_batch_ext_init(context)
     for position, (token, state) in enumerate(zip(ids, states, strict=True)):

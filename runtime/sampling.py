@@ -8,7 +8,8 @@ import numpy as np
 
 from ..core.errors import SourceError
 from .batch import Entry, evaluate, evaluate_entries
-from .library import context_params, llama, model_params
+from .library import llama
+from .loading import load_model, new_context
 
 SIDE_BY_SIDE = 32
 
@@ -20,10 +21,8 @@ def start(path: Path, longest: int, threads: int) -> None:
     """`longest` is the most tokens that one text will have, with its prompt."""
     global _context, _vocabulary_size
     api = llama()
-    model = api.llama_model_load_from_file(bytes(path), model_params()) or _give_up()
-    params = context_params(threads)
-    params.n_seq_max, params.n_ctx = SIDE_BY_SIDE, SIDE_BY_SIDE * longest
-    _context = api.llama_init_from_model(model, params) or _give_up()
+    model = load_model([path]) or _give_up()
+    _context = new_context(model, threads, n_seq_max=SIDE_BY_SIDE, n_ctx=SIDE_BY_SIDE * longest) or _give_up()
     _vocabulary_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
 
 

@@ -37,8 +37,8 @@ class Script:
         ]
         return f"sha256:{digest_of({p.relative_to(self.tree).as_posix(): hash_file(p) for p in code})[:16]}"
 
-    def run(self, checkpoint: Path, outfile: Path, *options: str, outline: bool, has_mtp: bool) -> None:
-        """An `outline` is the header alone, for which the script reads no tensor data."""
+    def run(self, checkpoint: Path, outfile: Path, *options: str, header_only: bool, has_mtp: bool) -> None:
+        """With `header_only`, the script reads no tensor data."""
         python = shutil.which(self.python or sys.executable)
         if not python:
             raise UsageError(
@@ -46,7 +46,7 @@ class Script:
             )
         command = [str(Path(python).absolute()), "-B", str(DRIVER), str(self.tree.absolute())]
         command += [
-            "outline" if outline else "whole",
+            "header" if header_only else "whole",
             "mtp" if has_mtp else "no-mtp",
             str(checkpoint.absolute()),
             "--outfile",

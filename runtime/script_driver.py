@@ -1,6 +1,6 @@
 """Runs llama.cpp's convert_hf_to_gguf.py for its tensors alone, under the interpreter that the user names.
 
-    python script_driver.py TREE (outline | whole) (mtp | no-mtp) ARGUMENTS_OF_THE_SCRIPT...
+    python script_driver.py TREE (header | whole) (mtp | no-mtp) ARGUMENTS_OF_THE_SCRIPT...
 
 That interpreter need not have ggufpress, so this file imports none of it.
 """
@@ -71,7 +71,7 @@ def main(tree: str, extent: str, prediction_layers: str, *arguments: str) -> Non
 
     conversion.ModelBase.load_hparams = staticmethod(load_settings_in_all_spellings)
     conversion.get_model_class = find_class_without_vocabulary
-    if extent == "outline":
+    if extent == "header":
         importlib.import_module("gguf").GGUFWriter.write_tensors_to_file = _write_table_only
     sys.argv = [f"{tree}/convert_hf_to_gguf.py", *arguments]
     runpy.run_path(sys.argv[0], run_name="__main__")

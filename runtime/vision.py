@@ -15,7 +15,8 @@ from .binding import Binding
 from .choice import current_runtime
 from .ggml import Floats
 from .install import PINNED_SERVER, SUFFIX, Runtime, find_runtime, first_file
-from .library import llama, model_params
+from .library import llama
+from .loading import load_model
 from .server import find_server
 
 LIBRARY, HEADER = f"libmtmd{SUFFIX}", "mtmd.h"
@@ -32,7 +33,7 @@ class Multimodal:
 
 
 @dataclass(frozen=True)
-class Seen:
+class EncodedImage:
     """The ids before and after an image, and a row for each of its tokens."""
 
     before: list[int]
@@ -55,14 +56,14 @@ def find_multimodal() -> Multimodal | None:
     return None
 
 
-def see(
+def encode_image(
     multimodal: Multimodal,
     text_model: Path,
     projector: Path,
     text: str,
     image: NDArray[np.uint8],
     threads: int,
-) -> Seen:
+) -> EncodedImage:
     """In a `runtime_child` of that runtime. `text` has one `MARKER`, and `image` is rows of RGB pixels."""
     mtmd, context, width = _loaded(multimodal, text_model, projector, threads)
     bitmap = mtmd.mtmd_bitmap_init(image.shape[1], image.shape[0], image.tobytes())
@@ -85,7 +86,7 @@ def see(
             raise RuntimeError("could not encode the image")
         sides[1].clear()  # What stands between the tiles of an image.
         rows.append(np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(context), (count, width)).copy())
-    return Seen(*sides, np.concatenate(rows))
+    return EncodedImage(*sides, np.concatenate(rows))
 
 
 @cache
@@ -98,10 +99,8 @@ def _loaded(multimodal: Multimodal, text_model: Path, projector: Path, threads: 
     ]
     mtmd: Any = Binding(multimodal.library, [*headers, multimodal.header])
     mtmd.mtmd_log_set(api.logger, None)
-    model, params = (
-        api.llama_model_load_from_file(bytes(text_model), model_params()),
-        mtmd.mtmd_context_params_default(),
-    )
+    model = load_model([text_model])
+    params = mtmd.mtmd_context_params_default()
     params.use_gpu = params.warmup = params.print_timings = False
     params.n_threads, params.flash_attn_type = threads, api.LLAMA_FLASH_ATTN_TYPE_DISABLED
     if not model or not (context := mtmd.mtmd_init_from_file(bytes(projector), model, params)):

@@ -1,14 +1,14 @@
 """The child's side of `vocab`: the calls into libllama."""
 
 import ctypes
-import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from .library import captured_log, llama
+from .library import llama
+from .loading import load_with_log
 
 ROLES = (
     "bos",
@@ -34,14 +34,11 @@ def load(path: Path) -> str | None:
     api = llama()
     while _models:
         api.llama_model_free(_models.pop())
-    params = api.llama_model_default_params()
-    params.vocab_only = True
-    with captured_log() as log:
-        model = api.llama_model_load_from_file(os.fsencode(path), params)
+    model, log = load_with_log(path, vocab_only=True)
     if model:
         _models.append(model)
         return None
-    reasons = [line for line in "".join(log).splitlines() if "error" in line or "failed" in line]
+    reasons = [line for line in log.splitlines() if "error" in line or "failed" in line]
     reason = re.sub(r"^\w+: (error loading [\w ]+: )*", "", reasons[0]) if reasons else "it gave no reason"
     return reason.replace(str(path), path.name)
 

@@ -9,8 +9,10 @@ from huggingface_hub.utils._xet import abort_xet_session
 from hypothesis import settings
 
 from ggufpress.core.cache import cache_folder
+from ggufpress.core.child import Child
 from ggufpress.hub import client
 from ggufpress.runtime.converter import pinned_converter_folder
+from support.fork_server import start_by_fork, start_new_interpreter
 from support.loopback_hub import TOKEN, LoopbackHub
 from support.parts import ROOT, hide_programs
 from support.small_source import write_source
@@ -22,6 +24,7 @@ settings.load_profile("seeded")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Compiled kernels outlive the run. Nothing else that tests put in the cache does.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder("kernels")))
+Child._spawn = start_by_fork
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,6 +35,12 @@ def _own_cache(tmp_path_factory):
     if (tree := ROOT / ".cache" / "llama.cpp").is_dir():  # It is what would be downloaded.
         pinned_converter_folder().parent.mkdir(parents=True)
         pinned_converter_folder().symlink_to(tree)
+
+
+@pytest.fixture(autouse=True)
+def _new_interpreters_where_marked(request, monkeypatch):
+    if request.node.get_closest_marker("new_interpreters"):
+        monkeypatch.setattr(Child, "_spawn", start_new_interpreter)
 
 
 @pytest.fixture

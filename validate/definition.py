@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..formats.report import Check, Dependency
-from .subject import Subject
+from .subject import SharedWork, Subject
 
 # In the order in which they run. The first two need no tensor, and `header` needs no tensor's data.
 Stage = Literal[
@@ -21,8 +21,9 @@ class CheckDefinition:
     order: int
     # Raise it when a verdict could change. Published files then pass the gate again.
     revision: int
-    # Gives one result, or one for each file, or none if the model has nothing of the kind to judge.
-    run: Callable[[Subject], Iterable[Check]]
+    # Calls the check with what it needs. That gives one result, or one for each file, or none if
+    # the model has nothing of the kind to judge.
+    run: Callable[[Subject, SharedWork], Iterable[Check]]
     applies: Callable[[Subject], object] = lambda subject: True
     # The optional packages and programs without which it is not run.
     needs: tuple[Dependency, ...] = ()

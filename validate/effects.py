@@ -11,10 +11,10 @@ import numpy as np
 from ..core.tokenizer import Ids
 from ..formats.mapped import MappedModel, MappedTensor
 from ..formats.quants import VERY_CLOSE_COSINE, VERY_CLOSE_KL
+from ..measure.metrics import kl_divergence, log_softmax
 from ..runtime.ggml import widen
 from ..runtime.model import Model
-from .metrics import kl_divergence, log_softmax
-from .subject import Subject
+from .subject import Results
 
 MATERIAL_KL, MATERIAL_COSINE = VERY_CLOSE_KL, VERY_CLOSE_COSINE
 # In log odds. It moves an even chance of relevance by six points.
@@ -32,10 +32,10 @@ def answer_divergence(model: Model, expected: Ids, actual: Ids) -> float:
     return float(np.mean([abs(kl_divergence(*rows)) for rows in zip(right, found, strict=True)]))
 
 
-def is_untrained(subject: Subject) -> bool:
+def is_untrained(model: MappedModel | None, results: Results) -> bool:
     """Whether no difference can be felt, since the model predicts nothing and its weights are noise."""
-    predicts = any(check.figures.get("trained") for check in (*subject.earlier, *subject.results))
-    return not predicts and has_random_weights(subject.model)
+    predicts = any(check.figures.get("trained") for check in (*results.earlier, *results.this_run))
+    return not predicts and has_random_weights(model)
 
 
 def has_random_weights(model: MappedModel | None) -> bool:

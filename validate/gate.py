@@ -20,11 +20,10 @@ from ..runtime.server import find_server
 from .checks.source_outputs import NO_TORCH
 from .definition import CheckDefinition, Stage
 from .limits.catalogue import LIMIT_NAMES
-from .subject import SharedWork, Subject
+from .subject import Results, SharedWork, Subject
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 BEFORE_WEIGHTS: tuple[Stage, ...] = ("vocabulary", "chat")
-CHECKS_IN_FIRST_RELEASE = 16
 IF_MISSING = {
     "torch": NO_TORCH,
     "llama-server": "llama-server is not on PATH.",
@@ -48,15 +47,15 @@ CHECKS = _find_checks()
 
 
 def gate_revision() -> int:
-    """1 in the first release. Each new check, and each new revision of a check, raises it."""
-    return 1 + sum(check.revision for check in CHECKS.values()) - CHECKS_IN_FIRST_RELEASE
+    """Each new check, and each new revision of a check, raises it."""
+    return sum(check.revision for check in CHECKS.values())
 
 
 def run_checks(subject: Subject, stages: Collection[Stage] = STAGES) -> tuple[Check, ...]:
     """The results of those checks of these stages that apply, in each runtime, with the recipe's waivers."""
     checks = [check for check in CHECKS.values() if check.stage in stages]
     results = _run_in_order(checks, subject, None)
-    for runtime in subject.other_runtimes:
+    for runtime in subject.resources.other_runtimes:
         with using(runtime):
             found = _run_in_other_runtime(
                 [check for check in checks if check.in_each_runtime], subject, runtime
@@ -68,13 +67,15 @@ def run_checks(subject: Subject, stages: Collection[Stage] = STAGES) -> tuple[Ch
 def _run_in_order(
     checks: Iterable[CheckDefinition], subject: Subject, other: Runtime | None
 ) -> tuple[Check, ...]:
-    earlier = [check for check in subject.earlier if check.runtime == (other and other.name)]
+    runtime_name = other.name if other else None
+    earlier = [check for check in subject.results.earlier if check.runtime == runtime_name]
     results: tuple[Check, ...] = ()
     for _, of_stage in groupby(checks, key=lambda check: check.stage):
-        with SharedWork() as work:
+        with SharedWork(subject) as work:
             for check in of_stage:
-                found = _run(check, replace(subject, earlier=earlier, results=results, work=work), other)
-                results += with_waivers(found, subject.recipe.waivers)
+                so_far = replace(subject, results=Results(earlier, this_run=results))
+                found = _run(check, so_far, work, other)
+                results += with_waivers(found, subject.source.recipe.waivers)
     return results
 
 
@@ -84,9 +85,9 @@ def _run_in_other_runtime(
     """One that is too old says nothing against the file."""
     try:
         require_support(
-            {key: value for key, value in subject.metadata.items() if not key.startswith("split.")}
+            {key: value for key, value in subject.built.metadata.items() if not key.startswith("split.")}
         )
-        for headers in subject.headers.values():
+        for headers in subject.built.headers.values():
             for tensor_type in {tensor.type for header in headers for tensor in header.tensors}:
                 type_id(tensor_type)
         return _run_in_order(checks, subject, runtime)
@@ -94,15 +95,18 @@ def _run_in_other_runtime(
         return [not_run(RUNTIME, error.cause)]
 
 
-def _run(check: CheckDefinition, subject: Subject, other: Runtime | None) -> Iterable[Check]:
+def _run(
+    check: CheckDefinition, subject: Subject, work: SharedWork, other: Runtime | None
+) -> Iterable[Check]:
     if not check.applies(subject):
         return []
-    files = (subject.projector.name,) if subject.projector else ()
+    projector = subject.built.projector
+    files = (projector.name,) if projector else ()
     if "llama-server" in check.needs and other and not other.server:
         return [not_run(check.name, "It has no llama-server of its own.", files)]
     if missing := next((each for each in check.needs if not is_installed(each)), None):
         return [not_run(check.name, IF_MISSING[missing], files).model_copy(update={"needs": missing})]
-    return check.run(subject)
+    return check.run(subject, work)
 
 
 def is_installed(dependency: str) -> bool:

@@ -8,26 +8,27 @@ import numpy as np
 from ..convert.checkpoint.pooling import read_pooling
 from ..convert.script.staging import write_settings
 from ..core.files import scratch_folder
+from ..core.source import SourceFiles
+from ..measure.texts import builtin_questions
 from ..runtime.ggml import Floats
 from ..text.tokenizer_files import tokenizer_files
 from .mapping.inputs import Input
 from .mapping.reference import Variation, load_answers, read_checkpoint, reference_child, save_answers
-from .subject import Subject
-from .texts import builtin_questions
+from .subject import Resources, Source
 
 CONTEXT = 512
 # Two passages are tied if their scores lie within this share of the range of all scores.
 TIE = 0.05
 
 
-def source_answers(subject: Subject, inputs: Sequence[Input]) -> Floats:
+def source_answers(source: Source, resources: Resources, inputs: Sequence[Input]) -> Floats:
     """One row for each input: its embedding, or its scores. A failure is `ChildFailed`."""
-    model, files = subject.model, subject.files
+    model, files = source.model, source.files
     assert model
-    source = read_checkpoint(model.kind, files, model.weight_files)
-    with scratch_folder(subject.scratch) as folder, reference_child() as child:
-        child.call(save_answers, source, Variation(), inputs, folder, subject.threads)
-        answers = load_answers(folder, len(inputs), read_pooling(files) or "mean", source.dense)
+    checkpoint = read_checkpoint(model.kind, files, model.weight_files)
+    with scratch_folder(resources.scratch) as folder, reference_child() as child:
+        child.call(save_answers, checkpoint, Variation(), inputs, folder, resources.threads)
+        answers = load_answers(folder, len(inputs), read_pooling(files) or "mean", checkpoint.dense)
         return np.array([answer.pooled for answer in answers])
 
 
@@ -35,13 +36,13 @@ def question_pairs() -> list[tuple[str, str]]:
     return [(each["question"], passage) for each in builtin_questions() for passage in each["passages"]]
 
 
-def encoded_pairs(subject: Subject) -> list[Input]:
+def encoded_pairs(files: SourceFiles, scratch: Path) -> list[Input]:
     """As transformers' tokenizer joins two texts, with the place where the second one's type begins."""
-    with scratch_folder(subject.scratch) as folder, reference_child() as child:
-        write_settings(subject.files, folder)
-        for name in tokenizer_files(subject.files.sizes):
+    with scratch_folder(scratch) as folder, reference_child() as child:
+        write_settings(files, folder)
+        for name in tokenizer_files(files.sizes):
             if "/" not in name and not name.endswith(".py") and not (folder / name).exists():
-                (folder / name).write_bytes(subject.files.read(name))
+                (folder / name).write_bytes(files.read(name))
         return child.call(_encode_pairs, folder, question_pairs())
 
 

@@ -1,30 +1,35 @@
 """Choosing the file that a check uses as a client would."""
 
+from collections.abc import Sequence
+
+from ..core.source import SourceFiles
 from ..formats.output import Output
 from ..formats.report import Check, not_run, of_memory
 from .mapping.unmapped import memory_needed
-from .subject import Subject
+from .subject import Results
 
 
-def largest_runnable(subject: Subject, name: str) -> Output | Check:
+def largest_runnable(outputs: Sequence[Output], memory: int, results: Results, name: str) -> Output | Check:
     """The largest sound file that fits in memory, or else why the check of this name cannot run."""
-    failures = [check for check in (*subject.earlier, *subject.results) if check.status == "failed"]
+    failures = [check for check in (*results.earlier, *results.this_run) if check.status == "failed"]
     broken = {file for check in failures for file in check.files}
-    sound = [output for output in subject.outputs if not output.damage and broken.isdisjoint(output.names)]
+    sound = [output for output in outputs if not output.damage and broken.isdisjoint(output.names)]
     if not sound:
         failed = dict.fromkeys(check.name for check in failures if check.files)
         return not_run(name, f"Every file failed an earlier check: {', '.join(failed)}.")
-    if not (fitting := [output for output in sound if output.size <= subject.memory]):
+    if not (fitting := [output for output in sound if output.size <= memory]):
         least = min(output.size for output in sound)
         return not_run(name, "No sound file fits in the memory allowed.", shortage=of_memory(least))
     return max(fitting, key=lambda output: output.size)
 
 
-def file_to_serve(subject: Subject, name: str) -> Output | Check:
+def file_to_serve(
+    files: SourceFiles, outputs: Sequence[Output], memory: int, results: Results, name: str
+) -> Output | Check:
     """The same for a check that runs the whole source beside it."""
-    if (needed := memory_needed(subject.files)) > subject.memory:
+    if (needed := memory_needed(files)) > memory:
         return not_run(name, "The source is too large for the memory allowed.", shortage=of_memory(needed))
-    return largest_runnable(subject, name)
+    return largest_runnable(outputs, memory, results, name)
 
 
 def context_of(output: Output, wanted: int) -> int:

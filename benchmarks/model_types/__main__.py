@@ -2,12 +2,9 @@
 
 import json
 import multiprocessing
-import os
 import re
 import signal
-import sys
 import tempfile
-import traceback
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
@@ -21,7 +18,8 @@ from ggufpress.convert.mapping.families import map_model, unmapped_because
 from ggufpress.convert.script.conversion import script_model
 from ggufpress.core.errors import GgufpressError
 from ggufpress.core.source import FolderFiles
-from ggufpress.runtime import script, script_driver
+from ggufpress.runtime import script
+from support.fork_server import run_script_in_a_fork
 from support.parts import llama_cpp_tree
 from support.proofs import prove
 
@@ -29,26 +27,6 @@ from .models import shared_types, write_checkpoint
 from .page import cause_of, read_results, write_results
 
 SECONDS_A_TYPE = 120
-
-
-def run_script_in_a_fork(command):
-    """In place of a new interpreter, which would import torch again for each type."""
-    with tempfile.TemporaryFile("w+") as log:
-        if not (child := os.fork()):
-            try:
-                sys.stderr = log
-                for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
-                    del sys.modules[name]
-                script_driver.main(*command[3:])
-            except BaseException:
-                if not isinstance(sys.exception(), SystemExit):
-                    traceback.print_exc()
-                log.flush()
-                os._exit(1)
-            os._exit(0)
-        failed = os.waitpid(child, 0)[1]
-        log.seek(0)
-        return log.read().strip().rpartition("\n")[2] if failed else None
 
 
 def outcome(class_name, folder):
@@ -62,7 +40,7 @@ def outcome(class_name, folder):
         if mapper == "ggufpress":
             model = map_model(files)
         else:
-            model = script_model(script.Script(llama_cpp_tree()), files, folder, outline=False)
+            model = script_model(script.Script(llama_cpp_tree()), files, folder, header_only=False)
         check = prove(source, folder, model)
     except GgufpressError as error:
         return mapper, "refused", error.cause

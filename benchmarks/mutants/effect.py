@@ -10,9 +10,9 @@ import numpy as np
 from ggufpress.convert.checkpoint.lazy import Array
 from ggufpress.core.child import Child, ChildFailed
 from ggufpress.formats.mapped import MappedModel, ModelKind, predicts_tokens
+from ggufpress.measure.metrics import log_softmax
 from ggufpress.runtime import model as session
 from ggufpress.runtime.library import llama
-from ggufpress.validate.metrics import log_softmax
 
 TEXTS = ("Don't  panic: 12345 + 0.5\n\n\tend ", "<|im_start|>Größe , 满潮 .<|im_end|>", "")
 ROLES = ("fim_pre", "fim_suf", "fim_mid")

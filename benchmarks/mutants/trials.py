@@ -18,16 +18,14 @@ from ggufpress.formats.imatrix import read_imatrix
 from ggufpress.formats.mapped import MappedModel, MappedTensor
 from ggufpress.formats.output import Output
 from ggufpress.formats.vocab import TEMPLATE
+from ggufpress.measure.scratch_model import EXACT, write_scratch_model
+from ggufpress.measure.texts import builtin_text
 from ggufpress.pipeline.commands.build import convert
-from ggufpress.pipeline.options import Options
-from ggufpress.pipeline.source import resolve
 from ggufpress.validate.chat.generated import explore_templates
 from ggufpress.validate.gate import CHECKS, run_checks
-from ggufpress.validate.mapping.comparison import write_f32
 from ggufpress.validate.subject import Subject
-from ggufpress.validate.texts import builtin_text
 from support import chats
-from support.gate import subject_of
+from support.gate import opened_subject, run_check, subject_of
 from support.press import rewritten
 from support.proofs import in_this_process, mapped
 from support.synthetic import overwrite, stored_tensors, with_tensor
@@ -145,19 +143,21 @@ class Family:
         """The whole gate is slow, so the check that is likeliest to fail goes first."""
         if not self._has_effect(path, right):
             return None
-        subject = replace(self.subject, model=self.model).with_outputs([Output("", (path,))])
-        if any(check.status == "failed" for check in CHECKS[likeliest].run(subject)):
+        subject = self.subject.with_model(self.model).with_outputs([Output("", (path,))])
+        if any(check.status == "failed" for check in run_check(likeliest, subject)):
             return likeliest
         with in_this_process():
             report = pipeline.validate(path, self.folder / "model", threads=1)
         return next((check.name for check in report.failures), "")
 
     def _judge_mapping(self, model: MappedModel) -> str | None:
-        write_f32(model, self._vocabulary, self.folder / "mapped.gguf", 1)
+        write_scratch_model(model, self._vocabulary, EXACT, self.folder / "mapped.gguf", 1)
         if not self._has_effect(self.folder / "mapped.gguf", self.largest):
             return None
         with in_this_process():
-            checks = run_checks(replace(self.subject, model=model, metadata=self._vocabulary), ["mapping"])
+            checks = run_checks(
+                self.subject.with_model(model).with_built(metadata=self._vocabulary), ["mapping"]
+            )
         return next((check.name for check in checks if check.status == "failed"), "")
 
 
@@ -171,7 +171,7 @@ def family_trials(name: str, folder: Path, sample: Sample) -> list[Outcome]:
         for right in ("plain/model-Q8_0.gguf", "matrix/model-Q2_K.gguf"):
             if failures := pipeline.validate(folder / right, source, threads=1).failures:
                 raise SystemExit(f"{name}: the right file {right} fails. {failures[0].summary}")
-    with resolve(source, Options(threads=1)).open_subject(folder) as subject:
+    with opened_subject(source, folder) as subject:
         family = Family(name, folder, subject)
         with closing(family.observer.child):
             return [*family.key_trials(sample), *family.tensor_trials(sample), *family.mapping_trials(sample)]

@@ -5,11 +5,11 @@ from typing import Any
 import click
 
 from ..command import Result, command
-from ..options import FOUND_SOURCE, GATE_OPTIONS, taking
+from ..options import taking
 
 
 @command("audit", "hf://your-name", "./models --source openai-community/gpt2")
-@taking(click.argument("targets", metavar="TARGET...", nargs=-1, required=True), FOUND_SOURCE, *GATE_OPTIONS)
+@taking(click.argument("targets", metavar="TARGET...", nargs=-1, required=True))
 def audit(targets: tuple[str, ...], **options: Any) -> Result:
     """Judge published files from their headers, and advise.
 

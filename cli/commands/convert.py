@@ -3,11 +3,11 @@
 from typing import Any
 
 from ..command import Result, command
-from ..options import BUILD_OPTIONS, taking
+from ..options import SOURCE, taking
 
 
 @command("convert", "./my-finetune --quant Q4_K_M")
-@taking(*BUILD_OPTIONS)
+@taking(SOURCE)
 def convert_command(source: str, **options: Any) -> Result:
     """Build without the gate.
 

@@ -8,7 +8,7 @@ import click
 from ...core import events
 from ...core.errors import UsageError
 from ..command import Result, command
-from ..options import SOURCE, SOURCE_OPTIONS, THREADS, flag, taking
+from ..options import SOURCE, flag, taking
 
 if TYPE_CHECKING:
     from ...formats.usage import Counts
@@ -28,10 +28,11 @@ SPREADS = {
     click.argument("file", type=click.Path(dir_okay=False, allow_dash=True)),
     flag("--ids", "Give each row's prompt ids too."),
     click.option(
-        "--max-tokens", type=click.IntRange(min=0), metavar="N", help="List the rows over N; exit with 1."
+        "--max-tokens",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="List the rows of more than N tokens, and exit with 1 if there are any.",
     ),
-    *SOURCE_OPTIONS,
-    THREADS,
 )
 def count(source: str, file: str, **options: Any) -> Result:
     """Count the tokens of prompts, chats and completions.

@@ -2,11 +2,9 @@
 
 from ...core.errors import UsageError
 from ..command import Result, command
-from ..options import RUNTIME, taking
 
 
 @command("doctor", "")
-@taking(RUNTIME)
 def doctor_command(runtime: tuple[str, ...] = ()) -> Result:
     """Show what is installed, which checks can run, and how to get the others."""
     from ...pipeline.commands.doctor import doctor

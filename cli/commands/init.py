@@ -3,11 +3,11 @@
 from typing import Any
 
 from ..command import Result, command
-from ..options import QUANT, SOURCE, SOURCE_OPTIONS, taking
+from ..options import SOURCE, taking
 
 
 @command("init", "Qwen/Qwen3-4B --quant Q8_0 --quant Q4_K_M")
-@taking(SOURCE, QUANT, *SOURCE_OPTIONS)
+@taking(SOURCE)
 def init(source: str, **options: Any) -> Result:
     """Write a recipe for a source.
 

@@ -5,11 +5,9 @@ from typing import Any
 
 from ...core.errors import UsageError
 from ..command import Result, command
-from ..options import RECIPES, taking
 
 
 @command("list", "")
-@taking(RECIPES)
 def list_recipes(recipes: str | None = None) -> Result:
     """List the recipes: your own and those that ship with ggufpress."""
     from ...recipes.catalogue import recipe_paths

@@ -5,23 +5,19 @@ from typing import Any
 import click
 
 from ..command import Result, command
-from ..options import ALLOW_PUBLIC, BUILD_OPTIONS, MAX_DISK, PULL_REQUEST, flag, taking
+from ..options import SOURCE, taking
 
 
 @command(
     "publish", "smollm2-135m-instruct --to hf://your-name/SmolLM2-135M-Instruct-GGUF", "gpt2 --to /srv/gpt2"
 )
 @taking(
-    click.option("--to", metavar="DEST", help="hf://owner/repo or a folder.  [default: the recipe's]"),
-    PULL_REQUEST,
-    flag("--private", "Create the repository as a private one."),
-    ALLOW_PUBLIC,
-    MAX_DISK,
-    *BUILD_OPTIONS,
+    SOURCE,
     click.option(
-        "--remove", metavar="FILE", multiple=True, help="Delete a GGUF file that the release leaves behind."
+        "--to",
+        metavar="DEST",
+        help="Where the release goes: hf://owner/repo or a folder.  [default: the recipe's]",
     ),
-    flag("--dry-run", "List every file that would go or be removed, and who can read the destination."),
 )
 def publish(source: str, to: str | None = None, **options: Any) -> Result:
     """Build what is stale at the destination, then publish it in one commit."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..command import Result, command
-from ..options import ADOPT, ALLOW_PUBLIC, FOLDER, FOUND_SOURCE, GATE_OPTIONS, PULL_REQUEST, flag, taking
+from ..options import taking
 
 if TYPE_CHECKING:
     from ...formats.outcomes import Repair
@@ -14,17 +14,7 @@ if TYPE_CHECKING:
 @command(
     "repair", "old.gguf --source openai-community/gpt2 --out repaired", "hf://your-name/gpt2-GGUF --publish"
 )
-@taking(
-    click.argument("target"),
-    FOUND_SOURCE,
-    click.option("--out", type=FOLDER, help="Write the repaired files here."),
-    flag("--publish", "Replace the files where they stand, in one commit."),
-    flag("--dry-run", "Only show the changes."),
-    PULL_REQUEST,
-    ADOPT,
-    ALLOW_PUBLIC,
-    *GATE_OPTIONS,
-)
+@taking(click.argument("target"))
 def repair(target: str, **options: Any) -> Result:
     """Put the same tensors under a corrected header, and gate the result.
 

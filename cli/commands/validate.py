@@ -5,12 +5,19 @@ from typing import Any
 import click
 
 from ..command import Result, command
-from ..options import FILE, VALIDATE_OPTIONS, source_option, taking
+from ..options import FILE, complete_source, taking
 
 
 @command("validate", "gpt2-Q8_0.gguf --source openai-community/gpt2")
 @taking(
-    click.argument("file", type=FILE), source_option("The source model.", required=True), *VALIDATE_OPTIONS
+    click.argument("file", type=FILE),
+    click.option(
+        "--source",
+        metavar="SOURCE",
+        required=True,
+        shell_complete=complete_source,
+        help="The model that the file was made from.",
+    ),
 )
 def validate(file: str, source: str, **options: Any) -> Result:
     """Gate any GGUF file, whoever made it."""

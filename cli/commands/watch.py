@@ -3,11 +3,11 @@
 from typing import Any
 
 from ..command import Result, command
-from ..options import NAMES, RECIPES, RUNTIME, flag, taking
+from ..options import NAMES, taking
 
 
 @command("watch", "", "--json")
-@taking(NAMES, RUNTIME, RECIPES, flag("--prune", "Count a quant that its recipe no longer lists as stale."))
+@taking(NAMES)
 def watch_command(names: tuple[str, ...] = (), **options: Any) -> Result:
     """List stale publications, and new models that a recipe watches for."""
     from ...pipeline.commands.watch import watch

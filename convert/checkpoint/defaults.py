@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
-from ...core.cache import read_cached, write_cached
+from ...core.cache import remembered
 from ...core.child import Child
-from ...core.digests import digest_of
 from ...core.errors import SourceError
 
 # Keys with which a config chooses code or files to load. None of them changes what the model computes.
@@ -41,17 +40,15 @@ def resolve_config(config_type: str, written: dict[str, Any]) -> Resolved:
             raise SourceError(
                 f"{key} in config.json is {count:,}; the limit is {limit:,}.", "Check the config."
             )
-    key = digest_of(config_type, settings, version("transformers"), ROPE_KEYS)
-    if cached := read_cached("configs", key):
-        return Resolved(*cached)
+    inputs = ["config", config_type, settings, version("transformers")]
+    return Resolved(*remembered(inputs, lambda: _ask_transformers(config_type, settings)))
+
+
+def _ask_transformers(config_type: str, settings: dict[str, Any]) -> Any:
     if "transformers" in sys.modules:
-        answer = _resolve(config_type, settings)
-    else:
-        with Child("transformers") as child:
-            answer = child.call(_resolve_without_torch, config_type, settings)
-    parts = json.loads(answer)
-    write_cached("configs", key, parts)
-    return Resolved(*parts)
+        return json.loads(_resolve(config_type, settings))
+    with Child("transformers") as child:
+        return json.loads(child.call(_resolve_without_torch, config_type, settings))
 
 
 def without_loading_keys(settings: dict[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def read_pickle_headers(files: SourceFiles, names: Sequence[str]) -> list[Stored
     # Only this process has the credentials for range reads, so the child gets local files.
     paths = [str(files.fetch(name)) for name in names]
     tensors = []
-    with Child("torch's loader", stranger=True) as child:
+    with Child("torch's loader", untrusted=True) as child:
         for name, path in zip(names, paths, strict=True):
             refuse_lfs_pointer(name, files.read(name, 0, len(LFS_POINTER)))
             for key, file, dtype, shape, offset, by_columns in child.call(locate_tensors, path, name):

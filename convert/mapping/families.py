@@ -73,8 +73,8 @@ def _judged_config(files: SourceFiles) -> tuple[ModuleType, str, Config, Packing
     packing = read_packing(files, written)
     family, head = _family_and_head(written)
     config = Config(*text_config(written))
-    family.map_weights(rehearsal := Mapper(config, None, head, files))
-    if rehearsal.architecture != "gemma-embedding":
+    family.map_weights(dry_run := Mapper(config, None, head, files))
+    if dry_run.architecture != "gemma-embedding":
         refuse_dense_modules(files)
     config.refuse_unread()
     return family, head, config, packing

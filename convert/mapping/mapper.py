@@ -78,7 +78,7 @@ class Block:
 
 
 class Mapper(Block):
-    """Without `weights`, it rehearses: the config is judged, and every tensor is taken to be there.
+    """Without `weights`, it is a dry run: the config is judged, and every tensor is taken to be there.
 
     `head` is the end of the source's class name, such as ForCausalLM. `pooling` is sentence-transformers'.
     """

@@ -54,11 +54,13 @@ def plan_types(
     fixed = {tensor.name for tensor in model.tensors if tensor.fixed_type}
     plans = {}
     with runtime_child() as child, scratch_folder() as scratch:
-        outline = scratch / "outline.gguf"
-        rules.write_outline(outline, model.metadata, {tensor.name: tensor.shape for tensor in model.tensors})
-        fitted = cache(lambda tensor_type: child.call(rules.fitted_types, outline, tensor_type))
+        shapes_file = scratch / "shapes.gguf"
+        rules.write_shapes(
+            shapes_file, model.metadata, {tensor.name: tensor.shape for tensor in model.tensors}
+        )
+        fitted = cache(lambda tensor_type: child.call(rules.fitted_types, shapes_file, tensor_type))
         for mix in mixes:
-            types = child.call(rules.mix_types, outline, mix.base, bool(imatrix))
+            types = child.call(rules.mix_types, shapes_file, mix.base, bool(imatrix))
             types = {name: tensor_type for name, tensor_type in types.items() if name not in fixed}
             types |= _overrides(mix, list(types), fitted)
             types |= mix.fitted

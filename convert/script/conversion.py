@@ -38,13 +38,13 @@ def script_inputs(script: Script, files: SourceFiles) -> str:
     return digest_of(script.version, {name: files.digest(name) for name in names})
 
 
-def script_model(script: Script, files: SourceFiles, scratch: Path, *, outline: bool) -> MappedModel:
-    """An `outline` needs no download, and its tensors cannot be read."""
+def script_model(script: Script, files: SourceFiles, scratch: Path, *, header_only: bool) -> MappedModel:
+    """With `header_only`, nothing is downloaded, and the tensors cannot be read."""
     refuse_dense_modules(files)
     stored, path = lossless_type(files), scratch / SCRIPT_OUTPUT
-    header = _run(script, files, path, "--outtype", stored.lower(), outline=outline)
+    header = _run(script, files, path, "--outtype", stored.lower(), header_only=header_only)
     architecture = header.get("general.architecture")
-    if outline:
+    if header_only:
         require_architecture(architecture)
     embedding = next((t for t in header.tensors if t.name == "token_embd.weight"), None)
     if not embedding:
@@ -69,24 +69,24 @@ def script_model(script: Script, files: SourceFiles, scratch: Path, *, outline: 
 
 
 def write_projector(
-    script: Script, files: SourceFiles, name: str, path: Path, tensor_type: str, *, outline: bool
+    script: Script, files: SourceFiles, name: str, path: Path, tensor_type: str, *, header_only: bool
 ) -> Header:
     """The header has the model's `name`, and not that of the source's folder."""
     renamed = OverlaidFiles(name, places_in(files))
-    return _run(script, renamed, path, "--mmproj", "--outtype", tensor_type.lower(), outline=outline)
+    return _run(script, renamed, path, "--mmproj", "--outtype", tensor_type.lower(), header_only=header_only)
 
 
-def _run(script: Script, files: SourceFiles, path: Path, *options: str, outline: bool) -> Header:
-    title = "Asking llama.cpp's script for its tensors" if outline else "Running llama.cpp's script"
+def _run(script: Script, files: SourceFiles, path: Path, *options: str, header_only: bool) -> Header:
+    title = "Asking llama.cpp's script for its tensors" if header_only else "Running llama.cpp's script"
     with events.step(title), scratch_folder(path.parent) as folder:
         # The script takes the model's name from its folder's.
         checkpoint = folder / "source" / files.label.rpartition("/")[2]
-        stage(files, checkpoint, hollow=outline)
+        stage(files, checkpoint, header_only=header_only)
         script.run(
             checkpoint,
             folder / "mmproj-out.gguf",
             *options,
-            outline=outline,
+            header_only=header_only,
             has_mtp=has_prediction_layers(files),
         )
         (folder / "mmproj-out.gguf").replace(path)

@@ -44,8 +44,8 @@ def write_settings(files: SourceFiles, folder: Path) -> None:
         write_atomically(folder / name, data)
 
 
-def stage(files: SourceFiles, folder: Path, *, hollow: bool) -> None:
-    """`hollow` safetensors files have their real header, and a hole in place of the data."""
+def stage(files: SourceFiles, folder: Path, *, header_only: bool) -> None:
+    """With `header_only`, safetensors files have their real header, and a hole in place of the data."""
     weights = weight_files(files)
     index = container_of(weights[0]).index_name
     indexes = [index] if len(weights) > 1 and index in files.sizes else []
@@ -55,7 +55,7 @@ def stage(files: SourceFiles, folder: Path, *, hollow: bool) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         if name.endswith(".json"):
             path.write_text(json.dumps(_without_code(parse_json(read_text(files, name), name))))
-        elif hollow and name.endswith(".safetensors"):
+        elif header_only and name.endswith(".safetensors"):
             length = int.from_bytes(files.read(name, 0, LENGTH_BYTES), "little")
             write_file(path, files.read(name, 0, LENGTH_BYTES + length))
             os.truncate(path, files.sizes[name])

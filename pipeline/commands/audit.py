@@ -4,11 +4,10 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Unpack, get_args
+from typing import Any, get_args
 
 from ...core import events
-from ...core.cache import read_cached, write_cached
-from ...core.digests import digest_of
+from ...core.cache import remembered
 from ...core.errors import GgufpressError, SourceError, UsageError, system_errors_explained
 from ...core.files import scratch_folder
 from ...formats.outcomes import Advice, Audit, AuditedFile
@@ -16,16 +15,16 @@ from ...formats.report import EFFECTS
 from ...formats.source_card import read_source_card
 from ...hub.files import open_repository
 from ...recipes.catalogue import find_source
+from ...recipes.options import Options, PathLike, parse_options
 from ...runtime.choice import using
 from ..existing.diagnosis import Auditors, rank
 from ..existing.files import ExistingFile, gguf_files_at, gguf_files_in, repositories
-from ..options import AuditOptions, Options, PathLike, parse_options
 
 
 @system_errors_explained()
-def audit(*targets: PathLike, **options: Unpack[AuditOptions]) -> Audit:
+def audit(*targets: PathLike, **options: Any) -> Audit:
     """A target is a GGUF file, a folder, `hf://owner/repo` or `hf://owner`. Files come worst first."""
-    parsed = parse_options(options, AuditOptions)
+    parsed = parse_options(options, "audit")
     if parsed.source:  # A mistyped source is the user's error, not each file's.
         find_source(os.fspath(parsed.source), parsed.recipes)
     rows = []
@@ -58,24 +57,38 @@ def _audit_one(file: ExistingFile, auditors: Auditors, options: Options) -> Audi
     try:
         card = read_source_card(file.files)
         named = str(options.source or (card.base_model, card.relation))
-        key = digest_of(file.path, file.identity, named)
-        cached = read_cached("audit", key)
-        if cached and auditors.of(cached["file"]["source"]).fingerprint == cached["fingerprint"]:
-            return AuditedFile.model_validate(cached["file"])
-        try:
-            if not file.is_model:
-                return None
-            file.require_whole()
-        except SourceError as damage:
-            return row.model_copy(update={"advice": "reconvert", "reason": damage.cause})
-        source = auditors.source_of(file)
-        row, auditor = row.model_copy(update={"source": source}), auditors.of(source)
-        with events.step(f"Auditing {file.path}"):
-            row = row.model_copy(update=vars(auditor.diagnose(file)))
+        # Both results are remembered, so that an audit that is run again reads no header.
+        identity = [file.path, file.identity, named]
+        contents = remembered(["audit of contents", *identity], lambda: _contents(file, auditors), _is_whole)
+        if contents.get("damage"):
+            return row.model_copy(update={"advice": "reconvert", "reason": contents["damage"]})
+        if not contents.get("source"):
+            return None
+        row = row.model_copy(update={"source": contents["source"]})
+        auditor = auditors.of(contents["source"])
+
+        def diagnose() -> dict[str, Any]:
+            with events.step(f"Auditing {file.path}"):
+                return row.model_copy(update=vars(auditor.diagnose(file))).model_dump(mode="json")
+
+        return AuditedFile.model_validate(remembered(["audit", *identity, auditor.fingerprint], diagnose))
     except GgufpressError as error:
         return row.model_copy(update={"reason": " ".join(str(error).split())})
-    write_cached("audit", key, {"fingerprint": auditor.fingerprint, "file": row.model_dump(mode="json")})
-    return row
+
+
+def _contents(file: ExistingFile, auditors: Auditors) -> dict[str, str]:
+    """Its `source`, or its `damage`, or nothing if the file is no model."""
+    try:
+        if not file.is_model:
+            return {}
+        file.require_whole()
+    except SourceError as damage:
+        return {"damage": damage.cause}
+    return {"source": auditors.source_of(file)}
+
+
+def _is_whole(contents: dict[str, str]) -> bool:
+    return "damage" not in contents
 
 
 def _severity(row: AuditedFile) -> tuple[bool, int, int, str]:

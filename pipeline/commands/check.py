@@ -1,56 +1,73 @@
 """`check`: judge a source without its weights, and say what a build would take."""
 
 from dataclasses import replace
-from typing import Unpack
+from typing import Any
 
 from ...core.errors import system_errors_explained
 from ...core.files import scratch_folder
 from ...formats.outcomes import Forecast
+from ...formats.report import Limit
+from ...recipes.options import PathLike, parse_options
 from ...validate.gate import BEFORE_WEIGHTS, CHECKS, is_installed, make_report, run_checks, with_unreached
 from ...validate.mapping.lengths import source_lengths
 from ...validate.mapping.plan import ProofPlan, plan_proof
-from ..options import PathLike, PublishOptions, parse_options
 from ..release.artifact import wanted_artifacts
-from ..source import resolve
+from ..request import resolve
 from ..stages.disk import plan_disk
-from ..stages.plan import open_plan
+from ..stages.headers import expected_headers, file_sizes
+from ..stages.model import open_model
+from ..stages.prove import subject_of
 
 # What converting takes, whatever the model's size.
 CONVERSION_MEMORY = 600 << 20
 
 
 @system_errors_explained()
-def check(source: PathLike, **options: Unpack[PublishOptions]) -> Forecast:
+def check(source: PathLike, **options: Any) -> Forecast:
     """A source that cannot be converted raises. If its vocabulary fails, the report says so."""
-    parsed = parse_options(options, PublishOptions)
-    resolved = resolve(source, parsed, publishing=bool(parsed.max_disk))
-    with (
-        resolved.in_runtime(),
-        scratch_folder() as scratch,
-        open_plan(resolved, wanted_artifacts(resolved), scratch) as plan,
-    ):
-        disk = plan_disk(plan, gated=True)
-        for_publishing = plan_disk(replace(plan, source=replace(resolved, publishing=True)), gated=True)
-        batches = disk.batches(resolved.options.max_disk)
-        stream = disk.stream(resolved.options.max_disk)
-        checks = with_unreached(run_checks(plan.subject, BEFORE_WEIGHTS), "`check` reads no weights.")
-        report = make_report(resolved.origin.id, (), checks, plan.notes)
-    model, memory = plan.subject.model, resolved.memory
-    proof_room = stream.proof_room if stream else None
-    proof = plan_proof(model, source_lengths(resolved.files), memory, proof_room) if model else None
-    fitting = [size for size in disk.outputs.values() if size <= memory and not stream]
-    too_large = [artifact.label for artifact, size in disk.outputs.items() if size > memory]
+    parsed = parse_options(options, "check")
+    request = resolve(source, parsed, publishing=bool(parsed.max_disk))
+    max_disk, memory = parsed.max_disk, request.gate.memory
+    with request.in_runtime(), scratch_folder() as scratch, open_model(request, scratch) as model:
+        expected = expected_headers(request, model, wanted_artifacts(request), scratch)
+        disk = plan_disk(request, model, expected, scratch, gated=True)
+        # Publishing measures quality on more tokens, and the baseline's answers wait on disk.
+        for_publishing = plan_disk(replace(request, publishing=True), model, expected, scratch, gated=True)
+        batches, stream = disk.batches(max_disk), disk.stream(max_disk)
+        checks = run_checks(subject_of(request, model, scratch), BEFORE_WEIGHTS)
+        checks = with_unreached(checks, "`check` reads no weights.")
+        report = make_report(request.checkpoint.origin.id, (), checks, model.notes)
+
+    mapped, proof = model.mapped, None
+    limits: list[Limit] = []
+    if mapped:
+        proof_room = stream.proof_room if stream else None
+        proof = plan_proof(mapped, source_lengths(request.checkpoint.files), memory, proof_room)
+        limits += mapped.limits
+    for result in checks:
+        limits += result.limits
+
+    memory_needs, too_large = [CONVERSION_MEMORY], []
+    for artifact, size in disk.outputs.items():
+        if size > memory:
+            too_large.append(artifact.label)
+        elif not stream:
+            memory_needs.append(size)
+    if proof and proof.fits:
+        memory_needs.append(proof.memory)
+
     return Forecast(
-        source=resolved.origin,
-        architecture=model.architecture if model else None,
-        files=plan.file_sizes(),
+        source=request.checkpoint.origin,
+        architecture=mapped.architecture if mapped else None,
+        files=file_sizes(expected),
         download=disk.download,
-        disk=(stream and resolved.options.max_disk) or max(map(disk.peak, batches)),
+        disk=max_disk if stream and max_disk else max(map(disk.peak, batches)),
         smallest_disk=for_publishing.smallest,
+        disk_to_publish=for_publishing.peak(tuple(expected)),
         batches=tuple(tuple(artifact.label for artifact in batch) for batch in batches),
-        memory=max(CONVERSION_MEMORY, *fitting, proof.memory if proof and proof.fits else 0),
+        memory=max(memory_needs),
         planned_checks=_planned_checks(proof, too_large, streamed=bool(stream)),
-        limits=(*(model.limits if model else ()), *(limit for check in checks for limit in check.limits)),
+        limits=tuple(limits),
         report=report,
     )
 

@@ -3,14 +3,14 @@
 import os
 import re
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import tomlkit
 
 from ...core.errors import UsageError, system_errors_explained
 from ...recipes.catalogue import OWN, find_source
-from ..options import BuildOptions, PathLike, parse_options
-from ..source import resolve
+from ...recipes.options import PathLike, parse_options
+from ..request import resolve
 
 HINTS = """
 # Where `ggufpress publish` and `republish` send it:
@@ -20,23 +20,27 @@ HINTS = """
 
 
 @system_errors_explained()
-def draft_recipe(source: PathLike, **options: Unpack[BuildOptions]) -> Path:
+def draft_recipe(source: PathLike, **options: Any) -> Path:
     """Write a recipe among the user's own, and return its path. An existing one is never replaced."""
-    parsed = parse_options(options, BuildOptions)
+    parsed = parse_options(options, "init")
     folder = parsed.recipes or OWN
     found = find_source(os.fspath(source), folder if folder.is_dir() else None)
-    resolved = resolve(found, parsed)
-    name = re.sub(r"[^\w.]+", "-", resolved.name.lower()).strip("-.") or "model"
+    request = resolve(found, parsed)
+    name = re.sub(r"[^\w.]+", "-", request.name.lower()).strip("-.") or "model"
     path = folder / f"{name}.toml"
     if path.exists():
         raise UsageError(f"{path} exists already.", "Edit it, or remove it first.")
     recipe = {
-        "source": os.path.relpath(found.folder, folder.resolve()) if found.folder else resolved.origin.id,
-        **({"revision": resolved.recipe.revision} if resolved.recipe.revision else {}),
-        "quants": list(resolved.recipe.quant_names()),
+        "source": os.path.relpath(found.folder, folder.resolve())
+        if found.folder
+        else request.checkpoint.origin.id,
+        **({"revision": request.recipe.revision} if request.recipe.revision else {}),
+        "quants": list(request.recipe.quant_names()),
     }
-    code = [name for name in resolved.files.sizes if name.endswith(".py") and parsed.trust_remote_code]
-    trust = {"trusted_code": {name: resolved.files.digest(name) for name in code}} if code else {}
+    code = [
+        name for name in request.checkpoint.files.sizes if name.endswith(".py") and parsed.trust_remote_code
+    ]
+    trust = {"trusted_code": {name: request.checkpoint.files.digest(name) for name in code}} if code else {}
     folder.mkdir(parents=True, exist_ok=True)
     path.write_text(tomlkit.dumps(recipe | trust) + HINTS, encoding="utf-8")
     return path

@@ -2,20 +2,20 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 from ...core.errors import UsageError, system_errors_explained
 from ...formats.outcomes import Publication
-from ..options import PathLike, PublishOptions, parse_options
+from ...recipes.options import PathLike, parse_options
 from ..release.destinations import destination_address
-from ..source import resolve
+from ..request import resolve
 from ..stages.commit import Committed
 from ..stages.dry_run import dry_run
 from ..stages.run import run
 
 
 @system_errors_explained()
-def publish(source: PathLike, to: PathLike | None = None, **options: Unpack[PublishOptions]) -> Publication:
+def publish(source: PathLike, to: PathLike | None = None, **options: Any) -> Publication:
     """Send what is stale to `to`, which is `hf://owner/repo` or a folder. The default is the recipe's."""
     return update_publication(source, to, options)[0]
 
@@ -24,16 +24,16 @@ def update_publication(
     source: PathLike, to: PathLike | None, options: Mapping[str, Any]
 ) -> tuple[Publication, Committed | None]:
     """A dry run commits nothing."""
-    parsed = parse_options(options, PublishOptions)
+    parsed = parse_options(options, "publish")
     if parsed.vocab_only:
         raise UsageError("A file without tensors cannot be published.", "Leave out --vocab-only.")
-    resolved = resolve(source, parsed, publishing=True)
-    address = destination_address(resolved, os.fspath(to) if to else None)
+    request = resolve(source, parsed, publishing=True)
+    address = destination_address(request, os.fspath(to) if to else None)
     if parsed.dry_run:
-        return dry_run(resolved, address), None
-    result = run(resolved, to=address)
+        return dry_run(request, address), None
+    result = run(request, to=address)
     publication = Publication(
-        source=resolved.origin,
+        source=request.checkpoint.origin,
         destination=address,
         readers=result.readers,
         url=result.url,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 from ...core import events
 from ...core.digests import hash_file
@@ -25,23 +25,23 @@ from ...hub.files import open_repository
 from ...hub.folder_destination import open_folder
 from ...hub.hub_destination import HubDestination
 from ...hub.repair_note import with_repair_note
+from ...recipes.options import Options, PathLike, parse_options
 from ...runtime.choice import using
 from ...validate.gate import make_report, require_pass, run_checks, with_unreached
 from ..existing.diagnosis import Auditor, Auditors, failures
 from ..existing.files import ExistingFile, gguf_files_at, gguf_files_in
 from ..existing.new_header import write_with_header
-from ..options import Options, PathLike, RepairOptions, parse_options
 from ..release.destinations import hub_repo
 from ..release.readers import require_consent
-from ..source import Source
+from ..request import Request
 
 UNJUDGED = "The weights were not judged: a repair keeps every tensor byte as it was."
 
 
 @system_errors_explained()
-def repair(target: PathLike, **options: Unpack[RepairOptions]) -> Repair:
+def repair(target: PathLike, **options: Any) -> Repair:
     """Write repaired files to `out`, or with `publish` put them in the target's own place, in one commit."""
-    return _repair(os.fspath(target), parse_options(options, RepairOptions))
+    return _repair(os.fspath(target), parse_options(options, "repair"))
 
 
 def _repair(target: str, options: Options) -> Repair:
@@ -164,21 +164,21 @@ def _write(
         checks += auditor.judge([read_header(paths[0]), *file.headers[1:]], file.names)
         checks += _loads(file, paths, auditor)
         listed = with_unreached(checks, UNJUDGED)
-        report = make_report(auditor.source.origin.id, file.names[:1], listed, auditor.subject.notes)
+        report = make_report(auditor.request.checkpoint.origin.id, file.names[:1], listed, auditor.text.notes)
         require_pass(report)
         # The file's own repository already shows the model. What is new there is the source's header.
-        require_consent(destination, auditor.source, gated_too=False)
-        if not auditor.source.options.publish:
+        require_consent(destination, auditor.request, gated_too=False)
+        if not auditor.request.options.publish:
             digests = {name: file.files.digest(name) for name in file.names[1:] if whole_set}
-            _require_free_names(destination, {file.names[0]: hash_file(paths[0]), **digests}, auditor.source)
-        destination.stage(file.names[0], paths[0], hash_file(paths[0]), spent=True)
+            _require_free_names(destination, {file.names[0]: hash_file(paths[0]), **digests}, auditor.request)
+        destination.stage(file.names[0], paths[0], hash_file(paths[0]), move=True)
         for name in file.names[1:] if whole_set else ():
             destination.stage(name, file.files.fetch(name), file.files.digest(name))
     events.note(f"{file.names[0]} passed the gate.")
     return report
 
 
-def _require_free_names(destination: Destination, digests: Mapping[str, str], source: Source) -> None:
+def _require_free_names(destination: Destination, digests: Mapping[str, str], request: Request) -> None:
     """`--out` may already hold these very bytes, from an earlier run, but no other file of their names."""
     held = destination.files
     taken = [name for name in digests if held and name in held.sizes and held.digest(name) != digests[name]]
@@ -189,7 +189,7 @@ def _require_free_names(destination: Destination, digests: Mapping[str, str], so
         raise UsageError(
             f"{destination.address} holds a release with {taken[0]}.", "Give --out another folder."
         )
-    if not source.options.adopt:
+    if not request.options.adopt:
         raise UsageError(
             f"{destination.address} already holds another {taken[0]}.",
             "Give --out another folder, or pass --adopt to replace it.",
@@ -203,5 +203,5 @@ def _loads(file: ExistingFile, paths: Sequence[Path], auditor: Auditor) -> list[
         return [not_run("loads", "The other shards were not downloaded.")]
     for name, path in zip(file.names[1:], paths[1:], strict=True):
         path.symlink_to(file.files.fetch(name))
-    checks = run_checks(replace(auditor.subject, outputs=[Output("repaired", tuple(paths))]), ["weights"])
+    checks = run_checks(auditor.subject.with_built(outputs=[Output("repaired", tuple(paths))]), ["weights"])
     return [check for check in checks if check.name == "loads"]

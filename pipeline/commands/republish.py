@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 from ...core import events
 from ...core.errors import UsageError, system_errors_explained
@@ -12,18 +12,18 @@ from ...formats.file_names import file_stem
 from ...formats.findings import caveat, untried_engine
 from ...formats.outcomes import Survey, Task
 from ...recipes.catalogue import Found
+from ...recipes.options import Options, parse_options
 from ..cluster import run_on_cluster
-from ..options import Options, RepublishOptions, parse_options
-from ..source import Source
+from ..request import Request
 from ..stages.run import run
 from ..tasks import find_models, run_task, sort_tasks
 from .watch import look_at
 
 
 @system_errors_explained()
-def republish(names: Sequence[str] = (), **options: Unpack[RepublishOptions]) -> Survey:
+def republish(names: Sequence[str] = (), **options: Any) -> Survey:
     """A model that fails is listed in `failed`, and the others go on. `out` holds a folder for each model."""
-    parsed = parse_options(options, RepublishOptions)
+    parsed = parse_options(options, "republish")
     results = find_models(names, parsed)
     tasks = [result for result in results if isinstance(result, Task)]
     models = [result for result in results if isinstance(result, Found)]
@@ -46,8 +46,8 @@ def publish_model(found: Found, options: Options) -> Task:
     return run_task(found, replace(options, out=Path(options.out or "dist", name)), _publish)
 
 
-def _publish(source: Source, task: Task) -> Task:
-    result = run(source, to=task.destination)
+def _publish(request: Request, task: Task) -> Task:
+    result = run(request, to=task.destination)
     if result.url and (report := result.manifest.report):
         for sentence in filter(None, (caveat(report), untried_engine(report))):
             events.warn(sentence)

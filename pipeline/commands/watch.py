@@ -13,14 +13,15 @@ from ...core.files import scratch_folder
 from ...core.source import FolderFiles
 from ...formats.outcomes import Survey, Task
 from ...hub.hub_destination import HubDestination
-from ..options import Options, PathLike
+from ...recipes.options import Options, PathLike
 from ..release.artifact import Artifact
 from ..release.destinations import hub_repo
 from ..release.staleness import assess_publication
 from ..release.stored import Release
-from ..source import Source
+from ..request import Request
 from ..stages.disk import can_stream
-from ..stages.plan import open_plan
+from ..stages.headers import expected_headers, file_sizes
+from ..stages.model import open_model
 from ..tasks import find_models, run_task, sort_tasks
 
 
@@ -40,35 +41,38 @@ def watch(
     return sort_tasks(tasks)
 
 
-def look_at(source: Source, task: Task, *, with_sizes: bool = False) -> Task:
+def look_at(request: Request, task: Task, *, with_sizes: bool = False) -> Task:
     repo = hub_repo(task.destination)
     published = Release.found_in(HubDestination(repo).files if repo else FolderFiles(Path(task.destination)))
-    stale = assess_publication(published, source, task.destination, repo)
+    stale = assess_publication(published, request, task.destination, repo)
     task = task.model_copy(
         update={"status": "stale" if stale.reasons else "current", "reasons": stale.reasons}
     )
     if stale.redo:
         with suppress(SourceError):  # Publishing will say what is wrong with the weights.
-            task = task.model_copy(update={"least_disk": _least_disk(source, stale.redo)})
+            task = task.model_copy(update={"least_disk": _least_disk(request, stale.redo)})
     if with_sizes and stale.redo:
-        with scratch_folder() as scratch, open_plan(source, list(stale.redo), scratch) as plan:
-            return task.model_copy(update={"files": plan.file_sizes()})
+        with scratch_folder() as scratch, open_model(request, scratch) as model:
+            expected = expected_headers(request, model, list(stale.redo), scratch)
+        return task.model_copy(update={"files": file_sizes(expected)})
     return task
 
 
-def _least_disk(source: Source, artifacts: Iterable[Artifact]) -> int:
+def _least_disk(request: Request, artifacts: Iterable[Artifact]) -> int:
     """The weights and the largest quant, or shards of both, from file sizes alone.
 
     `check` adds the gate's scratch files.
     """
-    sizes = sorted(source.files.sizes[name] for name in weight_files(source.files))
-    bits = [int(found[0]) for each in artifacts if each.mix and (found := re.search(r"\d+", each.mix.base))]
-    config = read_json(source.files, "config.json")
+    sizes = sorted(request.checkpoint.files.sizes[name] for name in weight_files(request.checkpoint.files))
+    most_bits = 0
+    for artifact in artifacts:
+        number = re.search(r"\d+", artifact.mix.base if artifact.mix else "")
+        if number:
+            most_bits = max(most_bits, int(number[0]))
+    config = read_json(request.checkpoint.files, "config.json")
     stored_bits = 32 if "float32" in (config.get("dtype"), config.get("torch_dtype")) else 16
-    quant, shard = (
-        sum(sizes) * max(bits, default=0) // stored_bits,
-        source.recipe.split_size or DEFAULT_SPLIT_SIZE,
-    )
-    if quant > shard and can_stream(source, artifacts):
+    quant = sum(sizes) * most_bits // stored_bits
+    shard = request.recipe.split_size or DEFAULT_SPLIT_SIZE
+    if quant > shard and can_stream(request, artifacts):
         return sum(sizes[-2:]) + shard
     return sum(sizes) + quant

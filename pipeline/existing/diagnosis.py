@@ -17,6 +17,7 @@ from ...formats.output import has_imatrix
 from ...formats.report import EFFECTS, Check, Effect, not_run
 from ...formats.vocab import vocabulary_keys
 from ...recipes.catalogue import Found
+from ...recipes.options import Options
 from ...recipes.schema import Recipe
 from ...runtime.choice import choose_runtimes
 from ...validate.checks.generation_defaults import repaired_generation_defaults
@@ -24,10 +25,10 @@ from ...validate.checks.hyperparameters import repaired_hyperparameters
 from ...validate.gate import BEFORE_WEIGHTS, is_installed, run_checks, with_waivers
 from ...validate.subject import Subject
 from ...validate.vocab.repair import repaired_metadata
-from ..options import Options
 from ..release.artifact import VOCABULARY
 from ..release.inputs import verdict_inputs
-from ..source import Source, resolve
+from ..request import Request, resolve
+from ..source_text import SourceText, gate_subject, open_source_text
 from .files import ExistingFile
 from .variants import as_in_file
 
@@ -67,8 +68,8 @@ def _vocabulary_digest(metadata: Metadata) -> str:
 class Auditor:
     """Judges headers against one source. Each distinct vocabulary is judged once."""
 
-    def __init__(self, source: Source, scratch: Path) -> None:
-        self.source = source
+    def __init__(self, request: Request, scratch: Path) -> None:
+        self.request = request
         self._scratch = scratch
         self._stack = ExitStack()
         self._judged: dict[str, tuple[Check, ...]] = {}
@@ -76,44 +77,52 @@ class Auditor:
     @cached_property
     def fingerprint(self) -> str:
         """Of the source and the gate: while it holds, so do the results."""
-        return digest_of(verdict_inputs(self.source, VOCABULARY), is_installed("llama-server"))
+        return digest_of(verdict_inputs(self.request, VOCABULARY), is_installed("llama-server"))
 
     @cached_property
+    def text(self) -> SourceText:
+        return self._stack.enter_context(open_source_text(self.request))
+
+    @property
     def subject(self) -> Subject:
-        return self._stack.enter_context(self.source.open_subject(self._scratch))
+        return gate_subject(self.request, self.text, self._scratch)
 
     @cached_property
     def _mapping(self) -> tuple[MappedModel | None, str]:
-        return self.source.try_mapping()
+        return self.request.checkpoint.try_mapping()
 
     def close_tokenizer(self) -> None:
         """The results are kept."""
         self._stack.close()
-        vars(self).pop("subject", None)
+        vars(self).pop("text", None)
 
     def judge(self, headers: Sequence[Header], names: tuple[str, ...]) -> tuple[Check, ...]:
         model, reason = None, "The file has no tensors."
         if any(header.tensors for header in headers):
             model, reason = self._mapping
-            model = model and as_in_file(headers[0], model, self.source.files)
-        subject = replace(self.subject, metadata=headers[0].metadata, model=model, headers={names: headers})
-        key = _vocabulary_digest(subject.metadata)
+            model = model and as_in_file(headers[0], model, self.request.checkpoint.files)
+        subject = self.subject.with_model(model).with_built(
+            metadata=headers[0].metadata, headers={names: headers}
+        )
+        key = _vocabulary_digest(headers[0].metadata)
         if key not in self._judged:
             self._judged[key] = run_checks(subject, BEFORE_WEIGHTS)
-        unmapped = with_waivers([not_run("hyperparameters", reason)], self.source.recipe.waivers)
+        unmapped = with_waivers([not_run("hyperparameters", reason)], self.request.recipe.waivers)
         return (*self._judged[key], *(() if model else unmapped), *run_checks(subject, ["header"]))
 
     def repaired_keys(self, header: Header, findings: Sequence[Check]) -> Metadata:
         """Raises `SourceError` if the tensors were made for another vocabulary."""
         names = {check.name for check in findings}
         if "hyperparameters" in names and (model := self._mapping[0]):
-            model = as_in_file(header, model, self.source.files)
+            model = as_in_file(header, model, self.request.checkpoint.files)
             header = replace(header, metadata=repaired_hyperparameters(model, header))
         if "generation_defaults" in names:
-            header = replace(header, metadata=repaired_generation_defaults(self.subject, header.metadata))
+            header = replace(
+                header, metadata=repaired_generation_defaults(self.subject.source, header.metadata)
+            )
         if names <= {"hyperparameters", "generation_defaults", "file_type"}:
             return header.metadata
-        return repaired_metadata(header, self.subject.vocab_source)
+        return repaired_metadata(header, self.subject.source.vocab_source)
 
     def obstacle(self, file: ExistingFile, findings: Sequence[Check], repaired: Metadata) -> str | None:
         """Why the repaired header would not make the file right. It is judged, not assumed."""

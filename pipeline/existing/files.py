@@ -68,7 +68,7 @@ class ExistingFile:
                 raise SourceError(f"{name} ends {end - self.files.sizes[name]:,} bytes early.", advice)
 
     def named_source(self) -> str:
-        """The Hub id that the card or the header gives. Never a path: both are a stranger's words."""
+        """The Hub id that the card or the header gives. Never a path: both are untrusted text."""
         card, header = read_source_card(self.files), self.headers[0]
         of_card = parse_model_id(card.base_model[0])[0] if len(card.base_model) == 1 else None
         base = parse_model_id(str(header.get(BASE_KEY, "")))[0]
@@ -82,9 +82,9 @@ class ExistingFile:
                 return source
         if base and is_quantized and (header.get(COMMIT_KEY) or self._is_named_after(base)):
             return base
-        if doubtful := base or of_card:
+        if uncertain := base or of_card:
             raise UsageError(
-                f"{self.names[0]} names {doubtful} as its base model, which may be its source or only "
+                f"{self.names[0]} names {uncertain} as its base model, which may be its source or only "
                 "what its source was trained from.",
                 "Pass --source.",
             )

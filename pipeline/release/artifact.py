@@ -16,7 +16,7 @@ from ...formats.quants import (
     Rounding,
 )
 from ...recipes.schema import Recipe
-from ..source import Source
+from ..request import Request
 
 # ggml's quantizers for these take no notice of an importance matrix.
 WITHOUT_IMPORTANCE = (*UNQUANTIZED, "Q8_0")
@@ -37,7 +37,7 @@ class Artifact:
     split_size: int | None = field(default=None, compare=False)
     kept_matrix: FileEntry | None = field(default=None, compare=False)
 
-    def entry(self, name: str, size: int, sha256: str, basis: str | None = None) -> FileEntry:
+    def entry(self, name: str, size: int, sha256: str, made_from: str | None = None) -> FileEntry:
         """One of its files, as the manifest lists it."""
         return FileEntry(
             name=name,
@@ -45,7 +45,7 @@ class Artifact:
             size=size,
             sha256=sha256,
             quant=self.label or None,
-            basis=basis,
+            basis=made_from,
             rounding=self.rounding,
         )
 
@@ -57,23 +57,46 @@ IMATRIX = Artifact("imatrix")
 DOCUMENT = Artifact("document")
 
 
-def wanted_artifacts(source: Source) -> tuple[Artifact, ...]:
+def wanted_artifacts(request: Request) -> tuple[Artifact, ...]:
     """What the command asks for. The importance matrix and the documents follow from these."""
-    if source.options.vocab_only:
+    if request.options.vocab_only:
         return (VOCABULARY,)
-    if source.options.adapter_only:
+    if request.options.adapter_only:
         return (LORA,)
-    quants = tuple(_quant(source.recipe, name) for name in source.recipe.quant_names())
-    return (*quants, PROJECTOR) if source.wants_projector else quants
+    quants = tuple(_quant(request.recipe, name) for name in request.recipe.quant_names())
+    return (*quants, PROJECTOR) if wants_projector(request) else quants
 
 
-def find_artifact(source: Source, label: str) -> Artifact | None:
+def imatrix_name(request: Request) -> str:
+    return f"{request.stem}-imatrix.gguf"
+
+
+def calibration_name(request: Request) -> str:
+    return f"{request.stem}-calibration.txt"
+
+
+def wants_projector(request: Request) -> bool:
+    if request.recipe.text_only:
+        return False
+    return bool(request.recipe.projector) or sees(request.checkpoint.files)
+
+
+def projector_type(request: Request) -> str:
+    return request.recipe.projector or "F16"
+
+
+def find_artifact(request: Request, label: str) -> Artifact | None:
     """What a label in a manifest stands for, unless the recipe no longer says how to make that."""
-    if label in FILE_TYPES or label in LARGE_MIXES or FITTED.fullmatch(label) or label in source.recipe.mixes:
-        return _quant(source.recipe, label)
-    if label == LORA.label and isinstance(source.files, AdaptedFiles):
+    if (
+        label in FILE_TYPES
+        or label in LARGE_MIXES
+        or FITTED.fullmatch(label)
+        or label in request.recipe.mixes
+    ):
+        return _quant(request.recipe, label)
+    if label == LORA.label and isinstance(request.checkpoint.files, AdaptedFiles):
         return LORA
-    if label == PROJECTOR.label and (source.wants_projector or sees(source.files)):
+    if label == PROJECTOR.label and (wants_projector(request) or sees(request.checkpoint.files)):
         return PROJECTOR
     return VOCABULARY if label == VOCABULARY.label else None
 

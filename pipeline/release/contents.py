@@ -7,14 +7,14 @@ listed is withdrawn. A user's texts, and texts that the model wrote, are of no k
 import hashlib
 from collections.abc import Iterable
 
-from ...convert.quantize.sampled_text import builtin_text
+from ...calibrate.sampled_text import builtin_text
 from ...formats.manifest import MANIFEST, FileEntry, Manifest
 from ...formats.ollama import OLLAMA_FILES
 from ...formats.report import Check, Report
 from ...formats.source_card import README
 from ...hub.plot import PLOT
 from ...validate.gate import BEFORE_WEIGHTS, CHECKS
-from ..source import Source
+from ..request import Request
 from .licences import licence_files
 
 REPORT_JSON, REPORT_HTML = "report.json", "report.html"
@@ -39,36 +39,40 @@ UNNAMED_DATASET = "unpublished"
 SAMPLED_DATASET = "sampled"
 
 
-def kind_of(entry: FileEntry, source: Source) -> str | None:
+def kind_of(entry: FileEntry, request: Request) -> str | None:
     """None for a file that a release of this source may not hold."""
     if entry.role != "document":
         if entry.name.endswith(".gguf"):
             return GGUF_KINDS[entry.role]
-        return "calibration text" if entry.role == "imatrix" and may_hold_text(source, entry.sha256) else None
+        return (
+            "calibration text" if entry.role == "imatrix" and may_hold_text(request, entry.sha256) else None
+        )
     if entry.name.endswith(TYPES_SUFFIX):
         return "tensor types"
-    return DOCUMENT_KINDS.get(entry.name) or ("licence" if entry.name in licence_files(source) else None)
+    return DOCUMENT_KINDS.get(entry.name) or ("licence" if entry.name in licence_files(request) else None)
 
 
-def may_hold_text(source: Source, sha256: str) -> bool:
+def may_hold_text(request: Request, sha256: str) -> bool:
     """Of the calibration text with this hash."""
-    return source.recipe.imatrix.publish_text or sha256 == hashlib.sha256(builtin_text().encode()).hexdigest()
+    return (
+        request.recipe.imatrix.publish_text or sha256 == hashlib.sha256(builtin_text().encode()).hexdigest()
+    )
 
 
-def barred_files(manifest: Manifest, source: Source) -> tuple[str, ...]:
-    return tuple(entry.name for entry in manifest.files if not kind_of(entry, source))
+def barred_files(manifest: Manifest, request: Request) -> tuple[str, ...]:
+    return tuple(entry.name for entry in manifest.files if not kind_of(entry, request))
 
 
-def admit(entries: Iterable[FileEntry], source: Source) -> None:
+def admit(entries: Iterable[FileEntry], request: Request) -> None:
     """Called before anything is staged. A stage asks before it makes a file, so this is a last guard."""
     for entry in entries:
-        if not kind_of(entry, source):
+        if not kind_of(entry, request):
             raise AssertionError(f"{entry.name} is of no kind that a release may hold")
 
 
-def without_corpus(report: Report, source: Source) -> Report:
+def without_corpus(report: Report, request: Request) -> Report:
     """With `--corpus`, the example of a difference in token ids may be a piece of the user's text."""
-    if not source.options.corpus:
+    if not request.options.corpus:
         return report
     checks = []
     for check in report.checks:

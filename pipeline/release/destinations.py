@@ -10,18 +10,18 @@ from ...hub.destination import Destination
 from ...hub.folder_destination import FolderDestination, open_folder
 from ...hub.hub_destination import HubDestination
 from ...recipes.catalogue import HUB_PREFIX, parse_model_id
-from ..source import Source
+from ..request import Request
 from .stored import Release
 
 
-def destination_address(source: Source, to: str | None = None) -> str:
-    address = to or source.recipe.destination.to
+def destination_address(request: Request, to: str | None = None) -> str:
+    address = to or request.recipe.destination.to
     if not address:
         raise UsageError(
             "No destination was given.",
             "Pass --to hf://owner/repo or a folder (with make: TO=…), or set destination.to in the recipe.",
         )
-    address = address.replace("{name}", source.place.label.rpartition("/")[2])
+    address = address.replace("{name}", request.checkpoint.place.label.rpartition("/")[2])
     return f"hf://{repo}" if (repo := hub_repo(address)) else str(Path(address).expanduser())
 
 
@@ -35,20 +35,22 @@ def hub_repo(address: str) -> str | None:
     return repo
 
 
-def look_at_destination(address: str, source: Source) -> Destination:
+def look_at_destination(address: str, request: Request) -> Destination:
     """As it is now, with nothing locked or created."""
     if repo := hub_repo(address):
-        return HubDestination(repo, private=source.recipe.destination.private, pull_request=source.options.pr)
-    if source.options.pr:
+        return HubDestination(
+            repo, private=request.recipe.destination.private, pull_request=request.options.pr
+        )
+    if request.options.pr:
         raise UsageError("A folder has no pull requests.", "Leave out --pr, or publish to hf://owner/repo.")
-    if Path(address).resolve() == source.out.resolve():
+    if Path(address).resolve() == request.out.resolve():
         raise UsageError(f"{address} is the build folder itself.", "Give --to or --out another folder.")
     return FolderDestination(Path(address))
 
 
 @contextmanager
-def open_destination(address: str, source: Source) -> Iterator[Destination]:
-    destination = look_at_destination(address, source)
+def open_destination(address: str, request: Request) -> Iterator[Destination]:
+    destination = look_at_destination(address, request)
     if destination.repo:
         yield destination
     else:
@@ -56,13 +58,13 @@ def open_destination(address: str, source: Source) -> Iterator[Destination]:
             yield folder
 
 
-def require_ownership(destination: Destination, names: Iterable[str], source: Source) -> None:
+def require_ownership(destination: Destination, names: Iterable[str], request: Request) -> None:
     """ggufpress owns what its manifest lists, and nothing else."""
     old = Release.found_in(destination.files)
     owned = {MANIFEST, *(entry.name for entry in old.manifest.files)} if old else set()
     present = destination.files.sizes if destination.files else {}
     foreign = sorted(name for name in {*names} - owned if name in present)
-    if foreign and not source.options.adopt:
+    if foreign and not request.options.adopt:
         raise UsageError(
             f"{destination.address} already holds {', '.join(foreign)}, which ggufpress did not write.",
             "Pass --adopt to replace them, or choose another place.",

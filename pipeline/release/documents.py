@@ -19,7 +19,7 @@ from ...hub.destination import Destination
 from ...hub.marked_block import with_block
 from ...hub.plot import PLOT, plot_quality
 from ...hub.report_page import render_report
-from ..source import Source
+from ..request import Request
 from .artifact import DOCUMENT
 from .contents import REPORT_HTML, REPORT_JSON, TYPES_SUFFIX, admit
 from .destinations import require_ownership
@@ -30,24 +30,23 @@ from .stored import Release
 DOCUMENTS = (MANIFEST, REPORT_JSON, REPORT_HTML, PLOT)
 
 
-def card_layout(source: Source) -> Layout | None:
-    path = source.recipe.card.layout
+def card_layout(request: Request) -> Layout | None:
+    path = request.recipe.card.layout
     return Layout(read_user_text(path), path.name) if path else None
 
 
-def check_front_matter(source: Source, place: Destination, old: Release | None) -> None:
+def check_front_matter(request: Request, place: Destination, old: Release | None) -> None:
     """Before the build, since the Hub would refuse it only after the uploads."""
-    if not source.card.license:
-        events.warn(
-            f"{source.origin.id} names no licence, so the card has none. Set card.license in the recipe."
-        )
-    for name in unpublished_lookalikes(source):
+    if not request.card.license:
+        source = request.checkpoint.origin.id
+        events.warn(f"{source} names no licence, so the card has none. Set card.license in the recipe.")
+    for name in unpublished_lookalikes(request):
         events.note(
             f"{name} is not published. If it is a licence, name it in the recipe's card.license_files."
         )
     if not place.repo or is_theirs(place, old, README):
         return
-    if faults := front_matter_faults(place.repo, front_matter(with_live_link(source))):
+    if faults := front_matter_faults(place.repo, front_matter(with_live_link(request))):
         raise UsageError(
             f"The Hub would refuse the card: {' '.join(faults):.600}",
             "Set that key in the recipe's [card] table. For a licence that the Hub does not list, set "
@@ -55,41 +54,43 @@ def check_front_matter(source: Source, place: Destination, old: Release | None) 
         )
 
 
-def stage_documents(source: Source, place: Destination, old: Release | None, manifest: Manifest) -> Manifest:
+def stage_documents(
+    request: Request, place: Destination, old: Release | None, manifest: Manifest
+) -> Manifest:
     """Returns the manifest as it was staged, with the documents that ggufpress owns there."""
-    documents = make_documents(source, place, old, manifest)
-    admit(document_entries(documents), source)
+    documents = make_documents(request, place, old, manifest)
+    admit(document_entries(documents), request)
     owned = {
         name: data for name, data in documents.items() if name != README or not is_theirs(place, old, name)
     }
     files = _with_documents(manifest, owned).files
-    require_ownership(place, {MANIFEST, *(entry.name for entry in files)} - {README}, source)
-    manifest = manifest.model_copy(update={"files": files, "card": card_input(source, place.repo)})
+    require_ownership(place, {MANIFEST, *(entry.name for entry in files)} - {README}, request)
+    manifest = manifest.model_copy(update={"files": files, "card": card_input(request, place.repo)})
     for name, data in {**documents, MANIFEST: encode_record(manifest)}.items():
         place.stage_bytes(name, data)
     return manifest
 
 
 def make_documents(
-    source: Source, place: Destination, old: Release | None, manifest: Manifest
+    request: Request, place: Destination, old: Release | None, manifest: Manifest
 ) -> dict[str, bytes]:
     """All but the manifest itself. In a README that somebody else wrote, only our block is new."""
-    documents = _reports(manifest) | _licences(source, place, old)
+    documents = _reports(manifest) | _licences(request, place, old)
     documents |= _ollama_files(manifest, place, old)
     for quant in manifest.fitted:
-        documents[f"{source.stem}-{quant}{TYPES_SUFFIX}"] = encode_tensor_types(manifest.fitted[quant])
-    described = with_live_link(source)
-    is_blind = sees(source.files) or described.pipeline_tag in SEEING_TASKS
+        documents[f"{request.stem}-{quant}{TYPES_SUFFIX}"] = encode_tensor_types(manifest.fitted[quant])
+    described = with_live_link(request)
+    is_blind = sees(request.checkpoint.files) or described.pipeline_tag in SEEING_TASKS
     if is_blind and not manifest.with_role("projector"):
         described = described.without_claims(VISION_TAG, "text-generation")
     card = render_card(
         _with_documents(manifest, documents),
         described,
-        source.recipe.card.text,
+        request.recipe.card.text,
         place.repo,
-        layout=card_layout(source),
-        licences=[*licence_files(source)],
-        left_out=_left_out(source, manifest),
+        layout=card_layout(request),
+        licences=[*licence_files(request)],
+        left_out=_left_out(request, manifest),
     )
     if place.files and is_theirs(place, old, README):
         documents[README] = with_block(place.files.read(README), card.body)
@@ -112,9 +113,9 @@ def obsolete_files(place: Destination, old: Release | None, staying: Collection[
     return {name for name in names - {*staying, README} if not is_theirs(place, old, name)}
 
 
-def _left_out(source: Source, manifest: Manifest) -> list[str]:
+def _left_out(request: Request, manifest: Manifest) -> list[str]:
     sentences = list(manifest.guide.left_out if manifest.guide else ())
-    if manifest.with_role("model") and sees(source.files) and not manifest.with_role("projector"):
+    if manifest.with_role("model") and sees(request.checkpoint.files) and not manifest.with_role("projector"):
         sentences.insert(0, "These files are for text alone: the model's vision projector was left out.")
     return sentences
 
@@ -157,7 +158,7 @@ def is_theirs(destination: Destination, old: Release | None, name: str) -> bool:
     return not (old and ours and not old.damage(ours))
 
 
-def _licences(source: Source, place: Destination, old: Release | None) -> dict[str, bytes]:
+def _licences(request: Request, place: Destination, old: Release | None) -> dict[str, bytes]:
     """A file of that name that the publisher put there stays."""
-    found = licence_files(source).items()
+    found = licence_files(request).items()
     return {name: files.read(there) for name, (files, there) in found if not is_theirs(place, old, name)}

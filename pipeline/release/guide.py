@@ -6,9 +6,9 @@ from ...core.tokenizer import Tokenizer
 from ...formats.manifest import Guide
 from ...formats.mapped import MappedModel
 from ...text.chat.render import Chat, Renderer
-from ...validate.subject import Subject
 from ..overrides import overrides_in_words
-from ..source import Source
+from ..request import Request
+from ..source_text import SourceText
 
 USUAL_CONTEXT = 8192
 CACHE_VALUE_BYTES = 2
@@ -16,14 +16,14 @@ PROMPT = {"role": "user", "content": "{prompt}"}
 SYSTEM = {"role": "system", "content": "{system_prompt}"}
 
 
-def user_guide(source: Source, subject: Subject, model: MappedModel, left_out: tuple[str, ...]) -> Guide:
+def user_guide(request: Request, text: SourceText, model: MappedModel, left_out: tuple[str, ...]) -> Guide:
     context = min(USUAL_CONTEXT, model.setting("context_length", USUAL_CONTEXT))
     is_causal = model.kind == "causal"
     return Guide(
         context=context,
         cache_bytes=context * _cached_values(model) * CACHE_VALUE_BYTES if is_causal else 0,
-        prompt_format=_prompt_format(subject.tokenizer) if is_causal else None,
-        overrides=overrides_in_words(source.recipe, subject.changed_chats),
+        prompt_format=_prompt_format(text.tokenizer) if is_causal else None,
+        overrides=overrides_in_words(request.recipe, text.changed_chats),
         left_out=left_out,
     )
 

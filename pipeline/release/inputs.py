@@ -15,8 +15,8 @@ from ...recipes.table import Stale, Target, declared_keys
 from ...text.calibration import ROW_SUFFIXES
 from ...validate.gate import gate_revision
 from ..overrides import replaced_inputs
-from ..source import Source
-from .artifact import LORA, PROJECTOR, Artifact
+from ..request import Request
+from .artifact import LORA, PROJECTOR, Artifact, projector_type
 from .licences import licence_files
 from .provenance import descriptive_keys
 
@@ -27,35 +27,34 @@ MATRIX_INPUT = re.compile(r"calibration(_format)?|imatrix_stage|recipe\.(imatrix
 OF_THE_MODEL = ("weights", "script", "config", "tensors_stage")
 
 
-def file_inputs(source: Source, artifact: Artifact) -> Hashes:
-    recipe = source.recipe
+def file_inputs(request: Request, artifact: Artifact) -> Hashes:
+    recipe = request.recipe
     if artifact == PROJECTOR:
-        mix = digest_of(source.projector_type, source.stem)
-        if not recipe.llama_cpp.mmproj:
-            mix = digest_of(mix, source.config_digest, image_settings(source.files))
-        return _weight_inputs(source) | {"mix": mix} | recipe_inputs(recipe, "projector")
+        named = digest_of(projector_type(request), request.stem)
+        mix = digest_of(named, request.checkpoint.config_digest, image_settings(request.checkpoint.files))
+        return _weight_inputs(request) | {"mix": mix} | recipe_inputs(recipe, "projector")
     if artifact == LORA:
-        return _weight_inputs(source) | _header_inputs(source)
+        return _weight_inputs(request) | _header_inputs(request)
     if not artifact.mix:
-        return _header_inputs(source)
+        return _header_inputs(request)
     return {
-        **_weight_inputs(source),
-        **_header_inputs(source),
+        **_weight_inputs(request),
+        **_header_inputs(request),
         "mix": digest_of(artifact.mix.size or artifact.mix.base, list(artifact.mix.types.items())),
         "layout": digest_of(artifact.split_size, recipe.bare_first_shard),
         "tensors_stage": str(STAGES["tensors"]),
-        **matrix_inputs(source, artifact),
-        **_published_text_input(source, artifact),
+        **matrix_inputs(request, artifact),
+        **_published_text_input(request, artifact),
     }
 
 
-def matrix_inputs(source: Source, artifact: Artifact) -> Hashes:
+def matrix_inputs(request: Request, artifact: Artifact) -> Hashes:
     """The inputs that say how a quant is calibrated and rounded. A quant without a matrix has none."""
     if artifact.kept_matrix:
         return matrix_inputs_of(artifact.kept_matrix)
     if not artifact.uses_imatrix:
         return {}
-    return _imatrix_inputs(source.recipe) | recipe_inputs(source.recipe, "tensors")
+    return _imatrix_inputs(request.recipe) | recipe_inputs(request.recipe, "tensors")
 
 
 def matrix_inputs_of(entry: FileEntry) -> Hashes:
@@ -67,38 +66,42 @@ def without_rounding(inputs: Hashes) -> Hashes:
     return {name: value for name, value in inputs.items() if name != "recipe.rounding"}
 
 
-def has_same_matrix(entry: FileEntry, source: Source, artifact: Artifact) -> bool:
+def has_same_matrix(entry: FileEntry, request: Request, artifact: Artifact) -> bool:
     """Whether the matrix of this standing file is the one that the artifact would get."""
     if not entry.uses_imatrix or not artifact.uses_imatrix:
         return False
     # A kept matrix outlasts a new template or stop id, since its text is not here to be read again.
     names = OF_THE_MODEL if artifact.kept_matrix else (*OF_THE_MODEL, "tokenizer", "template")
-    inputs = file_inputs(source, artifact)
+    inputs = file_inputs(request, artifact)
     if any(entry.inputs.get(name) != inputs.get(name) for name in names):
         return False
-    return without_rounding(matrix_inputs_of(entry)) == without_rounding(matrix_inputs(source, artifact))
+    return without_rounding(matrix_inputs_of(entry)) == without_rounding(matrix_inputs(request, artifact))
 
 
-def verdict_inputs(source: Source, artifact: Artifact) -> Hashes:
-    recipe, probes, quality = source.recipe, source.probes, source.recipe.quality
+def verdict_inputs(request: Request, artifact: Artifact) -> Hashes:
+    recipe, probes, quality = request.recipe, request.gate.probes, request.recipe.quality
     return {
-        "file": digest_of(file_inputs(source, artifact)),
+        "file": digest_of(file_inputs(request, artifact)),
         "thresholds": digest_of(quality.bound("kl", artifact.label), _text(quality.text), recipe.memory),
-        "depth": str(source.quality_tokens),
+        "depth": str(request.gate.quality_tokens),
         "waivers": digest_of(recipe.waivers),
         "probes": digest_of(probes.seed, probes.deep, probes.corpus),
-        "runtime": ", ".join(runtime.name for runtime in source.runtimes),
-        **({"gpu_layers": str(source.options.gpu_layers)} if source.options.gpu_layers else {}),
-        **({"model_code": "trusted"} if source.options.trust_remote_code and source.native_refusal else {}),
+        "runtime": ", ".join(runtime.name for runtime in request.runtimes),
+        **({"gpu_layers": str(request.options.gpu_layers)} if request.options.gpu_layers else {}),
+        **(
+            {"model_code": "trusted"}
+            if request.options.trust_remote_code and request.converter.native_refusal
+            else {}
+        ),
         "gate_stage": str(STAGES["gate"]),
         **recipe_inputs(recipe, "verdict"),
     }
 
 
-def card_input(source: Source, repo: str | None) -> str:
-    more = recipe_inputs(source.recipe, "card").items()
-    legal = {name: files.digest(there) for name, (files, there) in licence_files(source).items()}
-    return digest_of(asdict(source.card), source.recipe.card.text, repo, STAGES["card"], legal, *more)
+def card_input(request: Request, repo: str | None) -> str:
+    more = recipe_inputs(request.recipe, "card").items()
+    legal = {name: files.digest(there) for name, (files, there) in licence_files(request).items()}
+    return digest_of(asdict(request.card), request.recipe.card.text, repo, STAGES["card"], legal, *more)
 
 
 def recipe_inputs(recipe: Recipe, target: Target) -> dict[str, str]:
@@ -110,26 +113,30 @@ def recipe_inputs(recipe: Recipe, target: Target) -> dict[str, str]:
     return inputs
 
 
-def _weight_inputs(source: Source) -> dict[str, str]:
-    script = {"script": script_inputs(source.script, source.files)} if source.script else {}
-    return {"weights": source.weights_digest, **script}
+def _weight_inputs(request: Request) -> dict[str, str]:
+    script = (
+        {"script": script_inputs(request.converter.script, request.checkpoint.files)}
+        if request.converter.script
+        else {}
+    )
+    return {"weights": request.checkpoint.weights_digest, **script}
 
 
-def _header_inputs(source: Source) -> dict[str, str]:
-    recipe = source.recipe
+def _header_inputs(request: Request) -> dict[str, str]:
+    recipe = request.recipe
     # Only what the recipe says counts, so that a key added in a later release makes nothing stale.
     tables = [
         t.model_dump(exclude_defaults=True, exclude={"template"})
         for t in (recipe.tokenizer, recipe.chat, recipe.infill)
     ]
-    described = {key: value.data for key, value in descriptive_keys(source).items()}
+    described = {key: value.data for key, value in descriptive_keys(request).items()}
     return {
-        "config": source.config_digest,
-        "tokenizer": digest_of(source.tokenizer_digest, tables),
-        "metadata": digest_of(source.name, described),
+        "config": request.checkpoint.config_digest,
+        "tokenizer": digest_of(request.checkpoint.tokenizer_digest, tables),
+        "metadata": digest_of(request.name, described),
         "header_stage": str(STAGES["header"]),
-        **({"template": digest_of(source.own_template)} if source.own_template else {}),
-        **replaced_inputs(source.files, recipe),
+        **({"template": digest_of(request.own_template)} if request.own_template else {}),
+        **replaced_inputs(request.checkpoint.files, recipe),
         **recipe_inputs(recipe, "header"),
     }
 
@@ -148,23 +155,23 @@ def _imatrix_inputs(recipe: Recipe) -> dict[str, str]:
     }
 
 
-def _published_text_input(source: Source, artifact: Artifact) -> dict[str, str]:
+def _published_text_input(request: Request, artifact: Artifact) -> dict[str, str]:
     """What the headers say of the calibration text, unless the model wrote it and it is not published."""
-    table, kept = source.recipe.imatrix, artifact.kept_matrix
+    table, kept = request.recipe.imatrix, artifact.kept_matrix
     if not artifact.uses_imatrix:
         return {}
     if table.publish_text and kept:
         return {name: value for name, value in kept.inputs.items() if name == "published_text"}
     if table.publish_text:
         return {"published_text": digest_of(table.calibration and table.calibration.name)}
-    return {"published_text": "none"} if has_users_text(source, artifact) else {}
+    return {"published_text": "none"} if has_users_text(request, artifact) else {}
 
 
-def has_users_text(source: Source, artifact: Artifact) -> bool:
+def has_users_text(request: Request, artifact: Artifact) -> bool:
     """Whether the artifact's matrix comes from a file of the user's."""
     if artifact.kept_matrix and (settings := artifact.kept_matrix.settings):
         return "imatrix.file" in settings.values or "imatrix.calibration" in settings.values
-    return bool(source.recipe.imatrix.file or source.recipe.imatrix.calibration)
+    return bool(request.recipe.imatrix.file or request.recipe.imatrix.calibration)
 
 
 def _text(path: Path | None) -> str | None:

@@ -12,16 +12,16 @@ from ...formats.file_names import all_shards, group_shards, is_model_file
 from ...formats.header_reader import parse_header
 from ...formats.manifest import Manifest
 from ...hub.destination import Destination
-from ..source import Source
+from ..request import Request
 from .artifact import wanted_artifacts
 from .stored import Release
 
 
-def files_to_delete(destination: Destination, old: Release | None, source: Source) -> tuple[str, ...]:
+def files_to_delete(destination: Destination, old: Release | None, request: Request) -> tuple[str, ...]:
     """Those that `--remove` names, with their shards. One that is gone already is no error."""
     unlisted, names = _unlisted(destination, old), []
     present = destination.files.sizes if destination.files else {}
-    for name in source.options.remove:
+    for name in request.options.remove:
         if name in present and name not in unlisted:
             raise UsageError(
                 f"{name} is part of the release, or is no GGUF file, so --remove leaves it.",
@@ -34,20 +34,22 @@ def files_to_delete(destination: Destination, old: Release | None, source: Sourc
 
 
 def warn_of_left_behind(
-    destination: Destination, going: Collection[str], manifest: Manifest, source: Source
+    destination: Destination, going: Collection[str], manifest: Manifest, request: Request
 ) -> None:
     """`manifest` is the release as it now stands, and `going` are the files that it deleted."""
     if not (files := destination.files):
         return
-    wanted = {artifact.label for artifact in wanted_artifacts(source)}
-    if not source.options.quants and (dropped := [quant for quant in manifest.quants if quant not in wanted]):
+    wanted = {artifact.label for artifact in wanted_artifacts(request)}
+    if not request.options.quants and (
+        dropped := [quant for quant in manifest.quants if quant not in wanted]
+    ):
         events.warn(
             f"{', '.join(dropped)} stays in {destination.address} and is kept current, although the recipe "
             "does not list it. --prune removes it."
         )
     unlisted = _unlisted(destination, Release(files, manifest)) - {*going}
     for first, *_ in group_shards(filter(is_model_file, unlisted)):
-        if _is_same_model(files, first, source):
+        if _is_same_model(files, first, request):
             events.warn(
                 f"{destination.address} also holds {first}, which is of this model but not of this release, "
                 "so "
@@ -62,17 +64,17 @@ def _unlisted(destination: Destination, release: Release | None) -> set[str]:
     return {name for name in present if name.lower().endswith(".gguf")} - listed
 
 
-def _is_same_model(files: SourceFiles, name: str, source: Source) -> bool:
-    if re.match(rf"{re.escape(source.stem)}[-._]", name.rpartition("/")[2], re.IGNORECASE):
+def _is_same_model(files: SourceFiles, name: str, request: Request) -> bool:
+    if re.match(rf"{re.escape(request.stem)}[-._]", name.rpartition("/")[2], re.IGNORECASE):
         return True
     try:
         header = parse_header(partial(files.read, name), name)
     except SourceError:
         return False
     url = str(header.get("general.base_model.0.repo_url"))
-    return url.endswith(f"/{source.origin.id}") or _letters(header.get("general.name")) == _letters(
-        source.name
-    )
+    return url.endswith(f"/{request.checkpoint.origin.id}") or _letters(
+        header.get("general.name")
+    ) == _letters(request.name)
 
 
 def _letters(name: object) -> str:

@@ -11,7 +11,7 @@ from ...core.errors import UsageError
 from ...core.overlay import Place
 from ...core.source import SourceFiles
 from ...formats.source_card import README, SourceCard
-from ..source import Source
+from ..request import Request
 
 # A licence's name is one of these words, with no others than those below it.
 LEGAL_WORDS = re.compile("licen[cs]es?|notices?|copying|copyright|policy")
@@ -22,14 +22,14 @@ QUALIFIERS = re.compile(
 TEXT = (".txt", ".md", ".rst", ".pdf", ".html")
 
 
-def licence_files(source: Source) -> dict[str, Place]:
+def licence_files(request: Request) -> dict[str, Place]:
     """By the name in a release. An adapter's own keep their names, and its base's then get a prefix."""
     found: dict[str, Place] = {}
-    for files in _origins(source):
+    for files in _origins(request):
         for name in files.sizes:
-            if _is_licence(source, files, name):
+            if _is_licence(request, files, name):
                 found[f"BASE_MODEL_{name}" if name in found else name] = (files, name)
-    for name in source.recipe.card.license_files:
+    for name in request.recipe.card.license_files:
         if name not in found:
             raise UsageError(
                 f"card.license_files names {name}, which is not a text file at the top of the source.",
@@ -38,28 +38,28 @@ def licence_files(source: Source) -> dict[str, Place]:
     return found
 
 
-def unpublished_lookalikes(source: Source) -> list[str]:
+def unpublished_lookalikes(request: Request) -> list[str]:
     """Files that may be licences by their names, and are not known to be."""
     return [
         name
-        for files in _origins(source)
+        for files in _origins(request)
         for name in files.sizes
         if re.search("licen[cs]e|notice", name.lower())
         and _is_text(files, name)
-        and not _is_licence(source, files, name)
+        and not _is_licence(request, files, name)
     ]
 
 
-def _origins(source: Source) -> list[SourceFiles]:
-    files = source.files
+def _origins(request: Request) -> list[SourceFiles]:
+    files = request.checkpoint.files
     return [files.adapter, files.base] if isinstance(files, AdaptedFiles) else [files]
 
 
-def _is_licence(source: Source, files: SourceFiles, name: str) -> bool:
+def _is_licence(request: Request, files: SourceFiles, name: str) -> bool:
     if not _is_text(files, name):
         return False
-    linked = unquote(source.card.license_link or "").removeprefix("./")
-    if name == linked or name in source.recipe.card.license_files:
+    linked = unquote(request.card.license_link or "").removeprefix("./")
+    if name == linked or name in request.recipe.card.license_files:
         return True
     words = re.split("[-_ .]+", _without_suffix(name).lower())
     others = [word for word in words if not LEGAL_WORDS.fullmatch(word)]
@@ -67,7 +67,7 @@ def _is_licence(source: Source, files: SourceFiles, name: str) -> bool:
     if is_policy and not {"use", "usage"} & {*words}:
         return False
     # The licence's own id may stand there too, as in LICENSE-llama3.2.
-    own = re.split("[-_ .,]+", f"{source.card.license} {source.card.license_name}".lower())
+    own = re.split("[-_ .,]+", f"{request.card.license} {request.card.license_name}".lower())
     return len(others) < len(words) and all(QUALIFIERS.fullmatch(word) or word in own for word in others)
 
 
@@ -83,14 +83,16 @@ def _without_suffix(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(TEXT) else name
 
 
-def with_live_link(source: Source) -> SourceCard:
+def with_live_link(request: Request) -> SourceCard:
     """A relative `license_link` must lead to a file that is published. Else it leads to the source's."""
-    card, link = source.card, source.card.license_link
-    if not link or urlsplit(link).scheme or source.recipe.card.license_link:
+    card, link = request.card, request.card.license_link
+    if not link or urlsplit(link).scheme or request.recipe.card.license_link:
         return card
-    if unquote(link).removeprefix("./") in licence_files(source):
+    if unquote(link).removeprefix("./") in licence_files(request):
         return card
-    if not source.origin.commit:
+    if not request.checkpoint.origin.commit:
         return replace(card, license_link=None)
-    at_source = f"https://huggingface.co/{source.origin.id}/blob/{source.origin.commit}/"
+    at_source = (
+        f"https://huggingface.co/{request.checkpoint.origin.id}/blob/{request.checkpoint.origin.commit}/"
+    )
     return replace(card, license_link=urljoin(at_source, link))

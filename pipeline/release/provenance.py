@@ -11,21 +11,21 @@ from ...formats.header import Metadata, string, u32
 from ...formats.mapped import MappedModel
 from ...formats.sampling import sampling_keys
 from ...formats.source_card import SEEING_TASKS
-from ..source import Source
+from ..request import Request
 
 COMMIT_KEY = "ggufpress.source.commit"
 
 
-def descriptive_keys(source: Source) -> Metadata:
+def descriptive_keys(request: Request) -> Metadata:
     """Without the source's commit, which moves whenever any file of the source does."""
-    card = source.card
+    card = request.card
     texts = {
         "general.type": "model",
         "general.license": card.license,
         "general.license.name": card.license_name,
         "general.license.link": card.license_link,
         "general.quantized_by": card.quantized_by,
-        **dict(sorted(source.recipe.metadata.items())),
+        **dict(sorted(request.recipe.metadata.items())),
     }
     keys = {key: string(text) for key, text in texts.items() if text and isinstance(text, str)}
     task = [card.pipeline_tag] if card.pipeline_tag and card.pipeline_tag not in SEEING_TASKS else []
@@ -39,8 +39,8 @@ def descriptive_keys(source: Source) -> Metadata:
             "general.base_model.0.organization": string(owner),
             "general.base_model.0.repo_url": string(f"https://huggingface.co/{base}"),
         }
-    sampling = sampling_defaults(source.files) | sampling_keys(source.recipe.metadata)
-    return {**keys, **sampling, **prompt_keys(source.files)}
+    sampling = sampling_defaults(request.checkpoint.files) | sampling_keys(request.recipe.metadata)
+    return {**keys, **sampling, **prompt_keys(request.checkpoint.files)}
 
 
 def name_keys(name: str, model: MappedModel) -> Metadata:
@@ -59,5 +59,5 @@ def name_keys(name: str, model: MappedModel) -> Metadata:
     return {f"general.{key}": string(text) for key, text in parts.items() if text}
 
 
-def commit_key(source: Source) -> Metadata:
-    return {COMMIT_KEY: string(source.origin.commit)} if source.origin.commit else {}
+def commit_key(request: Request) -> Metadata:
+    return {COMMIT_KEY: string(request.checkpoint.origin.commit)} if request.checkpoint.origin.commit else {}

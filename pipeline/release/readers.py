@@ -8,7 +8,7 @@ from ...core.source import FolderFiles, SourceFiles
 from ...hub.destination import Destination
 from ...hub.files import HubFiles, visibility_of
 from ..fine_tune import CACHED_MODEL
-from ..source import Source
+from ..request import Request
 
 READERS = {
     "public": "{} is public: anyone can read it.",
@@ -28,9 +28,9 @@ def is_open(destination: Destination) -> bool:
     return destination.visibility in ("public", "gated")
 
 
-def require_consent(destination: Destination, source: Source, *, gated_too: bool = True) -> None:
+def require_consent(destination: Destination, request: Request, *, gated_too: bool = True) -> None:
     """A gated or private model goes to an open repository only if the user said so, of this very source."""
-    table = source.recipe.destination
+    table = request.recipe.destination
     if not is_open(destination):
         return
     if table.private:
@@ -40,11 +40,11 @@ def require_consent(destination: Destination, source: Source, *, gated_too: bool
         )
     if table.allow_public:
         return
-    for repo, restriction in _restrictions(source):
+    for repo, restriction in _restrictions(request):
         if gated_too or restriction != "gated":
             consent = (
                 "give the model a recipe of its own with destination.allow_public = true"
-                if source.found.matched
+                if request.found.matched
                 else "pass --allow-public"
             )
             raise UsageError(
@@ -53,16 +53,16 @@ def require_consent(destination: Destination, source: Source, *, gated_too: bool
             )
 
 
-def _restrictions(source: Source) -> Iterator[tuple[str, str]]:
+def _restrictions(request: Request) -> Iterator[tuple[str, str]]:
     """Each repository that the release draws on or names, unless that is public."""
-    for repo, visibility in _repositories(source.place):
+    for repo, visibility in _repositories(request.checkpoint.place):
         if visibility != "public":
             yield repo, visibility
-    if not source.base:
+    if not request.checkpoint.base:
         return
     # The card names any base, but the files hold its weights only if an adapter is merged into them.
-    harmless = ("public",) if isinstance(source.files, AdaptedFiles) else ("public", "gated")
-    for repo, visibility in _repositories(source.base.files, source.base.repo):
+    harmless = ("public",) if isinstance(request.checkpoint.files, AdaptedFiles) else ("public", "gated")
+    for repo, visibility in _repositories(request.checkpoint.base.files, request.checkpoint.base.repo):
         if visibility not in harmless:
             yield repo, visibility
 

@@ -5,26 +5,16 @@ from pathlib import Path
 
 from ...core.digests import digest_of, file_digest
 from ...formats.manifest import Settings
+from ...recipes.options import OPTIONS
 from ...recipes.schema import Recipe
 from ...recipes.table import Table, declared_keys
-from ..source import Source
+from ..request import Request
 from .artifact import Artifact
 
 SPLIT_SIZE, ADAPTER_ONLY = "split_size", "adapter_only"
-# The recipe keys that an option can set, each with that option's name in the API.
-OPTIONS = {
-    "revision": "revision",
-    "base": "base",
-    "name": "name",
-    "leave_out": "leave_out",
-    "chat.template": "chat_template",
-    "llama_cpp.tree": "llama_cpp",
-    "rounding": "rounding",
-    "imatrix.file": "imatrix",
-    "imatrix.calibration": "calibration",
-    "imatrix.sample": "sample_calibration",
-    SPLIT_SIZE: "split_size",
-    ADAPTER_ONLY: "adapter_only",
+# By the setting that it sets, each option that sets one.
+SETTING_OPTIONS = {
+    option.key or option.name: option for option in OPTIONS if option.key or option.name == ADAPTER_ONLY
 }
 MATRIX_ORIGINS = {"imatrix.file", "imatrix.calibration", "imatrix.sample"}
 # These say which files there are, or whether they are published, and not how they are made.
@@ -38,8 +28,8 @@ def shapes_matrix(key: str) -> bool:
     return key == "rounding" or key.startswith("imatrix.")
 
 
-def settings_of(source: Source, artifact: Artifact) -> Settings:
-    values, own = command_values(source), recipe_values(source)
+def settings_of(request: Request, artifact: Artifact) -> Settings:
+    values, own = command_values(request), recipe_values(request)
     if artifact.kept_matrix and artifact.kept_matrix.settings:
         values = {key: value for key, value in values.items() if not shapes_matrix(key)}
         values |= {k: value for k, value in artifact.kept_matrix.settings.values.items() if shapes_matrix(k)}
@@ -49,35 +39,35 @@ def settings_of(source: Source, artifact: Artifact) -> Settings:
     options = {key: own.get(key) for key in sorted({*values, *own}) if values.get(key) != own.get(key)}
     if not artifact.uses_imatrix:
         values = {key: value for key, value in values.items() if not shapes_matrix(key)}
-    return Settings(values=values, options=options, recipe=recipe_identity(source))
+    return Settings(values=values, options=options, recipe=recipe_identity(request))
 
 
-def command_values(source: Source) -> dict[str, str]:
+def command_values(request: Request) -> dict[str, str]:
     """The recipe's settings, with the options laid over them."""
-    return _values(source.recipe) | ({ADAPTER_ONLY: "true"} if source.options.adapter_only else {})
+    return _values(request.recipe) | ({ADAPTER_ONLY: "true"} if request.options.adapter_only else {})
 
 
-def recipe_values(source: Source) -> dict[str, str]:
+def recipe_values(request: Request) -> dict[str, str]:
     """A source without a recipe has none: a revision in its URL counts as an option."""
-    return _values(source.found.recipe) if source.found.name else {}
+    return _values(request.found.recipe) if request.found.name else {}
 
 
-def recipe_identity(source: Source) -> str | None:
-    return digest_of(source.found.name)[:HASH_DIGITS] if source.found.name else None
+def recipe_identity(request: Request) -> str | None:
+    return digest_of(request.found.name)[:HASH_DIGITS] if request.found.name else None
 
 
-def stated_keys(source: Source) -> set[str]:
+def stated_keys(request: Request) -> set[str]:
     """Those that this command's own options set, be it to the default."""
-    stated = {key for key, option in OPTIONS.items() if getattr(source.options, option)}
+    stated = {key for key, option in SETTING_OPTIONS.items() if getattr(request.options, option.name)}
     if stated & MATRIX_ORIGINS:  # Any of them replaces the others.
         stated |= MATRIX_ORIGINS
-    own = recipe_values(source)
-    return stated | {key for key, value in command_values(source).items() if value != own.get(key)}
+    own = recipe_values(request)
+    return stated | {key for key, value in command_values(request).items() if value != own.get(key)}
 
 
 def in_words(key: str, values: Mapping[str, str]) -> str:
     """A setting as the user would type it."""
-    name = f"--{OPTIONS[key].replace('_', '-')}" if key in OPTIONS else key
+    name = SETTING_OPTIONS[key].flag if key in SETTING_OPTIONS else key
     if key not in values:
         return f"no {name}"
     return f"{name} {values[key]}" if key in (*PLAIN_TEXTS, SPLIT_SIZE) else name

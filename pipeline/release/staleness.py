@@ -10,7 +10,7 @@ from ...formats.ollama import OLLAMA_FILES
 from ...formats.report import Shortage
 from ...formats.source_card import README
 from ...validate.gate import is_installed
-from ..source import Source
+from ..request import Request
 from .artifact import PROJECTOR, VOCABULARY, Artifact, wanted_artifacts
 from .contents import barred_files
 from .inputs import card_input, file_inputs, verdict_inputs
@@ -77,42 +77,42 @@ class Staleness:
         return (*sentences, self.documents) if self.documents else tuple(sentences)
 
 
-def assess_publication(release: Release | None, source: Source, place: str, repo: str | None) -> Staleness:
+def assess_publication(release: Release | None, request: Request, place: str, repo: str | None) -> Staleness:
     """Unless it is pruned, a published quant stays part of the release, and is kept current."""
-    asked = wanted_artifacts(source)
+    asked = wanted_artifacts(request)
     if not release:
         return Staleness(dict.fromkeys(asked, NOT_MADE))
-    require_same_source(release, source, place, "--to")
-    wanted = _with_standing(asked, standing_artifacts(release, source, place))
-    if is_other_source(release, source):
+    require_same_source(release, request, place, "--to")
+    wanted = _with_standing(asked, standing_artifacts(release, request, place))
+    if is_other_source(release, request):
         return _of_other_source(release, [artifact for artifact in wanted if artifact != VOCABULARY])
-    wanted = settle(release, source, wanted, place)
+    wanted = settle(release, request, wanted, place)
     for artifact in wanted[len(asked) :]:
         present = [e for e in release.manifest.of_quant(artifact.label) if e.name in release.files.sizes]
-        if (damage := release.damage(present)) and not source.options.remake:
+        if (damage := release.damage(present)) and not request.options.remake:
             raise UsageError(
                 f"In {place}, {damage}, and this command does not name it.",
                 f"To replace it, name {artifact.label} with --quant. To keep it, move it elsewhere.",
             )
-    return _assess(release, source, wanted, judged=wanted, repo=repo)
+    return _assess(release, request, wanted, judged=wanted, repo=repo)
 
 
 def assess_build(
-    release: Release | None, source: Source, to_publish: Sequence[Artifact], *, gated: bool
+    release: Release | None, request: Request, to_publish: Sequence[Artifact], *, gated: bool
 ) -> Staleness:
     """Of the build folder, for the command's own quants or for those `to_publish`.
 
     The folder's other quants are kept current too, but pass the gate again only when they are asked for.
     """
-    asked, place = tuple(to_publish) or wanted_artifacts(source), str(source.out)
+    asked, place = tuple(to_publish) or wanted_artifacts(request), str(request.out)
     if not release:
         return Staleness(dict.fromkeys(asked, NOT_MADE))
-    require_same_source(release, source, place, "--out")
-    if is_other_source(release, source):
+    require_same_source(release, request, place, "--out")
+    if is_other_source(release, request):
         stale = _of_other_source(release, asked)
     else:
         # A file that somebody deleted or replaced is no longer this folder's to keep.
-        standing = standing_artifacts(release, source, place)
+        standing = standing_artifacts(release, request, place)
         whole = [each for each in standing if not release.damage(release.manifest.of_quant(each.label))]
         wanted = _with_standing(asked, whole)
         if VOCABULARY in asked and len(wanted) > 1:
@@ -121,8 +121,8 @@ def assess_build(
                 "alone would replace.",
                 "Give --vocab-only another --out, or pass --prune.",
             )
-        wanted = settle(release, source, wanted, place, insisted=to_publish)
-        stale = _assess(release, source, wanted, judged=wanted[: len(asked)] if gated else (), repo=None)
+        wanted = settle(release, request, wanted, place, insisted=to_publish)
+        stale = _assess(release, request, wanted, judged=wanted[: len(asked)] if gated else (), repo=None)
     if release.manifest.published and (stale.redo or stale.remove or stale.documents):
         raise UsageError(
             f"{place} holds a published release, and is no build folder.",
@@ -146,7 +146,7 @@ def _of_other_source(release: Release, wanted: Sequence[Artifact]) -> Staleness:
 
 def _assess(
     release: Release,
-    source: Source,
+    request: Request,
     wanted: Sequence[Artifact],
     *,
     judged: Sequence[Artifact],
@@ -155,11 +155,11 @@ def _assess(
     """What `release` needs in order to hold just the `wanted` artifacts, with verdicts on the `judged`."""
     redo, current = {}, []
     for artifact in wanted:
-        reason = stale_file(release, source, artifact)
-        if artifact == VOCABULARY and not source.options.vocab_only:
+        reason = stale_file(release, request, artifact)
+        if artifact == VOCABULARY and not request.options.vocab_only:
             # It cannot be made in one run with quants, so it stays only for as long as it is current.
             current += [] if reason else [artifact]
-        elif reason := reason or (stale_verdict(release, source, artifact) if artifact in judged else None):
+        elif reason := reason or (stale_verdict(release, request, artifact) if artifact in judged else None):
             redo[artifact] = reason
         else:
             current.append(artifact)
@@ -172,17 +172,17 @@ def _assess(
     return Staleness(
         redo,
         remove,
-        documents=None if redo or remove else _stale_documents(release, source, repo),
-        withdraw=barred_files(release.manifest, source),
+        documents=None if redo or remove else _stale_documents(release, request, repo),
+        withdraw=barred_files(release.manifest, request),
         current=tuple(current),
     )
 
 
-def stale_file(release: Release, source: Source, artifact: Artifact) -> str | None:
+def stale_file(release: Release, request: Request, artifact: Artifact) -> str | None:
     entries = release.manifest.of_quant(artifact.label)
     if not entries:
         return NOT_MADE
-    old, new = entries[0].inputs, file_inputs(source, artifact)
+    old, new = entries[0].inputs, file_inputs(request, artifact)
     if change := _change(old, new):
         moved = [
             what for name, what in REPLACED.items() if name in old.keys() & new and old[name] != new[name]
@@ -200,13 +200,13 @@ def stale_file(release: Release, source: Source, artifact: Artifact) -> str | No
     return f"{damage}, so it is rebuilt" if damage else None
 
 
-def stale_verdict(release: Release, source: Source, artifact: Artifact) -> str | None:
+def stale_verdict(release: Release, request: Request, artifact: Artifact) -> str | None:
     for entry in release.manifest.of_quant(artifact.label):
         verdict = entry.verdict
         if not verdict or not verdict.passed or verdict.sha256 != entry.sha256 or not release.manifest.report:
             return "it has not passed the gate yet"
-        wanted, depth = dict(verdict_inputs(source, artifact)), verdict.inputs.get("depth", "")
-        if not source.sets_depth and depth.isdecimal() and int(depth) > source.quality_tokens:
+        wanted, depth = dict(verdict_inputs(request, artifact)), verdict.inputs.get("depth", "")
+        if not request.gate.sets_depth and depth.isdecimal() and int(depth) > request.gate.quality_tokens:
             wanted["depth"] = depth
         if change := _change(verdict.inputs, wanted):
             return change
@@ -214,15 +214,15 @@ def stale_verdict(release: Release, source: Source, artifact: Artifact) -> str |
             return f"{dependency} is installed now, so a check that could not run does"
         for check in release.manifest.report.checks:
             is_its_own = not check.files or entry.name in check.files
-            if is_its_own and check.shortage and _room(source, check.shortage) >= check.shortage.size:
+            if is_its_own and check.shortage and _room(request, check.shortage) >= check.shortage.size:
                 return f"there is {check.shortage.resource} now for {check.name}, so the gate runs again"
     return None
 
 
-def _room(source: Source, shortage: Shortage) -> int:
+def _room(request: Request, shortage: Shortage) -> int:
     if shortage.resource == "memory":
-        return source.memory
-    return source.options.max_disk or free_disk(source.out)
+        return request.gate.memory
+    return request.options.max_disk or free_disk(request.out)
 
 
 def _change(old: Hashes, new: Hashes) -> str | None:
@@ -235,8 +235,8 @@ def _change(old: Hashes, new: Hashes) -> str | None:
     return None
 
 
-def _stale_documents(release: Release, source: Source, repo: str | None) -> str | None:
-    if release.manifest.card != card_input(source, repo):
+def _stale_documents(release: Release, request: Request, repo: str | None) -> str | None:
+    if release.manifest.card != card_input(request, repo):
         return "what the card says of the model changed, so the card is rewritten"
     # People may edit the README and Ollama's files.
     edited = {README, *release.files.sizes.keys() & OLLAMA_FILES}

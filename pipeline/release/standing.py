@@ -14,7 +14,7 @@ from ...core import events
 from ...core.digests import digest_of
 from ...core.errors import UsageError
 from ...formats.manifest import FileEntry, Settings
-from ..source import Source
+from ..request import Request
 from .artifact import VOCABULARY, Artifact, find_artifact, wanted_artifacts
 from .inputs import file_inputs, has_same_matrix, matrix_inputs, matrix_inputs_of, without_rounding
 from .settings import (
@@ -66,24 +66,27 @@ class Disagreement:
         return other + " and ".join(in_words(key, self.made_with) for key in given)
 
 
-def is_other_source(release: Release, source: Source) -> bool:
+def is_other_source(release: Release, request: Request) -> bool:
     """A folder is the same source while two of these three stay: its path, its name and its weights."""
     manifest = release.manifest
-    if manifest.source.commit or source.origin.commit:
-        return manifest.source.id.lower() != source.origin.id.lower()
-    same_path, same_name = manifest.source.folder == source.origin.folder, manifest.name == source.name
+    if manifest.source.commit or request.checkpoint.origin.commit:
+        return manifest.source.id.lower() != request.checkpoint.origin.id.lower()
+    same_path, same_name = (
+        manifest.source.folder == request.checkpoint.origin.folder,
+        manifest.name == request.name,
+    )
     if same_path == same_name:
         return not same_path
     weights = {entry.inputs["weights"] for entry in manifest.files if "weights" in entry.inputs}
-    if not weights or source.options.vocab_only:
-        tokenizer = file_inputs(source, VOCABULARY)["tokenizer"]
+    if not weights or request.options.vocab_only:
+        tokenizer = file_inputs(request, VOCABULARY)["tokenizer"]
         return all(entry.inputs.get("tokenizer") != tokenizer for entry in manifest.files)
-    return source.weights_digest not in weights
+    return request.checkpoint.weights_digest not in weights
 
 
-def require_same_source(release: Release, source: Source, place: str, option: str) -> None:
-    if is_other_source(release, source) and not source.options.replace_source:
-        earlier, now = release.manifest.source.id, source.origin.id
+def require_same_source(release: Release, request: Request, place: str, option: str) -> None:
+    if is_other_source(release, request) and not request.options.replace_source:
+        earlier, now = release.manifest.source.id, request.checkpoint.origin.id
         other = "from another folder, with other weights" if earlier == now else f"not of {now}"
         raise UsageError(
             f"{place} holds a release of {earlier}, {other}.",
@@ -91,11 +94,11 @@ def require_same_source(release: Release, source: Source, place: str, option: st
         )
 
 
-def standing_artifacts(release: Release, source: Source, place: str) -> list[Artifact]:
+def standing_artifacts(release: Release, request: Request, place: str) -> list[Artifact]:
     """What the place holds, as this command would make it. With `--prune`, only what the command asks for."""
-    wanted = {artifact.label for artifact in wanted_artifacts(source)}
-    labels = [label for label in release.manifest.quants if label in wanted or not source.options.prune]
-    found = {label: find_artifact(source, label) for label in labels}
+    wanted = {artifact.label for artifact in wanted_artifacts(request)}
+    labels = [label for label in release.manifest.quants if label in wanted or not request.options.prune]
+    found = {label: find_artifact(request, label) for label in labels}
     if undefined := [label for label, artifact in found.items() if not artifact]:
         raise UsageError(
             f"{place} holds {', '.join(undefined)}, which the recipe does not define.",
@@ -106,7 +109,7 @@ def standing_artifacts(release: Release, source: Source, place: str) -> list[Art
 
 def settle(
     release: Release,
-    source: Source,
+    request: Request,
     artifacts: Sequence[Artifact],
     place: str,
     insisted: Collection[Artifact] = (),
@@ -115,22 +118,22 @@ def settle(
 
     Those that are `insisted` on are wanted exactly so, as are those that `--quant` names.
     """
-    if source.options.remake:
+    if request.options.remake:
         return list(artifacts)
-    named = {artifact.label for artifact in wanted_artifacts(source)}
+    named = {artifact.label for artifact in wanted_artifacts(request)}
     explicit = {artifact.label for artifact in insisted}
-    if source.options.quants or source.options.fit:
+    if request.options.quants or request.options.fit:
         explicit |= named
     settled = []
     for artifact in artifacts:
         if entries := release.manifest.of_quant(artifact.label):
             file = _StandingFile(
-                entries[0], source, place, artifact.label in named, artifact.label in explicit
+                entries[0], request, place, artifact.label in named, artifact.label in explicit
             )
             artifact = file.with_its_split(file.with_its_matrix(artifact))
             file.require_same_header(artifact)
         settled.append(artifact)
-    _require_one_matrix(source, settled, place)
+    _require_one_matrix(request, settled, place)
     return settled
 
 
@@ -139,7 +142,7 @@ class _StandingFile:
     """The recipe's list is enough to have it `named`. It is `explicit` if the command insists on it."""
 
     entry: FileEntry
-    source: Source
+    request: Request
     place: str
     named: bool
     explicit: bool
@@ -147,21 +150,25 @@ class _StandingFile:
     @property
     def disagreement(self) -> Disagreement:
         made = self.entry.settings or Settings()
-        now, own, stated = command_values(self.source), recipe_values(self.source), stated_keys(self.source)
+        now, own, stated = (
+            command_values(self.request),
+            recipe_values(self.request),
+            stated_keys(self.request),
+        )
         differing = {
             key for key in {*made.values, *made.options, *now} if made.values.get(key) != now.get(key)
         }
         omitted = set()
         for key in differing - stated:
             was_option = key in made.options and made.options[key] == own.get(key)
-            was_in_other_recipe = made.recipe != recipe_identity(self.source) and key not in now
+            was_in_other_recipe = made.recipe != recipe_identity(self.request) and key not in now
             if was_option or was_in_other_recipe:
                 omitted.add(key)
         return Disagreement(made.values, frozenset(omitted), frozenset(differing & stated))
 
     def with_its_matrix(self, artifact: Artifact) -> Artifact:
-        entry, source = self.entry, self.source
-        if not artifact.mix or matrix_inputs_of(entry) == matrix_inputs(source, artifact):
+        entry, request = self.entry, self.request
+        if not artifact.mix or matrix_inputs_of(entry) == matrix_inputs(request, artifact):
             return artifact
         if artifact.kept_matrix:
             raise self._unlike_the_published()
@@ -171,7 +178,7 @@ class _StandingFile:
         if self.explicit or (self.named and differing.imposed):
             raise self._refusal(differing, "and this command would make it otherwise")
         kept = replace(artifact, uses_imatrix=entry.uses_imatrix, rounding=entry.rounding, kept_matrix=entry)
-        if entry.uses_imatrix and not has_same_matrix(entry, source, kept):
+        if entry.uses_imatrix and not has_same_matrix(entry, request, kept):
             raise self._refusal(differing, "and must be made again since its source has changed")
         events.note(f"{self.place}: {entry.quant} stays as it was made, with {differing.in_words}.")
         return kept
@@ -180,7 +187,7 @@ class _StandingFile:
         """The tensors are the same in any split, so naming the quant is enough to ask for another."""
         differing = self.disagreement.among([SPLIT_SIZE])
         recorded = int(differing.made_with.get(SPLIT_SIZE, 0)) or None
-        follows_recipe = not differing.keys and artifact.split_size == self.source.recipe.split_size
+        follows_recipe = not differing.keys and artifact.split_size == self.request.recipe.split_size
         is_for_publication = artifact.mix and self.explicit and not self.named
         if is_for_publication and recorded != artifact.split_size and not follows_recipe:
             raise self._unlike_the_published()
@@ -190,7 +197,7 @@ class _StandingFile:
         return replace(artifact, split_size=recorded)
 
     def require_same_header(self, artifact: Artifact) -> None:
-        old, new = self.entry.inputs, file_inputs(self.source, artifact)
+        old, new = self.entry.inputs, file_inputs(self.request, artifact)
         if all(old.get(name) == new.get(name) for name in {*old, *new} - NOT_OF_THE_HEADER):
             return  # Then the settings differ in nothing that reaches the file.
         keys = [key for key in self.disagreement.keys if key != SPLIT_SIZE and not shapes_matrix(key)]
@@ -199,7 +206,7 @@ class _StandingFile:
             raise self._refusal(differing, "which this command lacks")
         if "name" in differing.imposed:
             raise UsageError(
-                f"{self.place} holds {self.entry.name}, which the name {self.source.name} would replace.",
+                f"{self.place} holds {self.entry.name}, which the name {self.request.name} would replace.",
                 f"Choose another place, or {REMAKE}.",
             )
         if differing.imposed and not self.named:
@@ -222,11 +229,11 @@ class _StandingFile:
         )
 
 
-def _require_one_matrix(source: Source, artifacts: Sequence[Artifact], place: str) -> None:
+def _require_one_matrix(request: Request, artifacts: Sequence[Artifact], place: str) -> None:
     by_matrix: dict[str, list[Artifact]] = {}
     for artifact in artifacts:
         if artifact.uses_imatrix:
-            key = digest_of(without_rounding(matrix_inputs(source, artifact)))
+            key = digest_of(without_rounding(matrix_inputs(request, artifact)))
             by_matrix.setdefault(key, []).append(artifact)
     if len(by_matrix) > 1:
         kept = [artifact.label for artifact in artifacts if artifact.uses_imatrix and artifact.kept_matrix]

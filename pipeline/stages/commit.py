@@ -1,17 +1,18 @@
-"""Stages: stage the files that have passed, add the documents, and make all of it visible at once."""
+"""Stage: add the documents to the staged files, and make all of it visible at once.
 
-from collections.abc import Collection, Mapping, Sequence
+A build folder is committed first. What a destination lacks is then staged from there, and committed in turn.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 
 from ...core import events
 from ...formats.file_names import resolve_tag
 from ...formats.manifest import FileEntry, Hashes, Manifest, Verdict
-from ...formats.mapped import MappedModel
 from ...formats.report import Report
 from ...formats.runtime_names import PIN
-from ...hub.destination import Destination
+from ...hub.destination import Destination, StagedFilesGone
 from ...validate.gate import require_publishable
 from ..release.contents import admit, without_answers, without_corpus
 from ..release.destinations import require_ownership
@@ -22,82 +23,92 @@ from ..release.left_behind import warn_of_left_behind
 from ..release.readers import readers_of
 from ..release.reuse import derivations
 from ..release.stored import join, select
-from ..source import Source
+from ..request import Request
 from .find_work import Update, Work
+from .model import Model
 from .plan import Plan
+from .unfinished import forget_unfinished
 
 TOOLS = ("ggufpress", "tokenizers", "transformers")
 
 
 @dataclass(frozen=True)
 class Committed:
-    """`url` is where the release can be seen. It is None, with no `reasons`, if nothing was stale.
-
-    `new_notes` are those of the report that the place's earlier release did not have.
-    """
+    """`url` is where the release can be seen. It is None, with no `reasons`, if nothing was stale."""
 
     manifest: Manifest
     address: str
     url: str | None = None
     reasons: tuple[str, ...] = ()
-    new_notes: tuple[str, ...] = ()
     removed: tuple[str, ...] = ()
     readers: str = ""
 
 
-def stage(work: Work, files: Mapping[Path, FileEntry]) -> tuple[FileEntry, ...]:
-    """Nobody sees these files until the commit. Scratch files are gone afterwards, which frees the disk."""
-    admit(files.values(), work.source)
-    for path, entry in files.items():
-        work.updates[0].place.stage(entry.name, path, entry.sha256, spent=path.parent == work.scratch)
-    return tuple(files.values())
-
-
 def make_manifest(
-    work: Work, plan: Plan, model: MappedModel | None, entries: Sequence[FileEntry], report: Report
+    work: Work, model: Model, plan: Plan, staged: Sequence[FileEntry], report: Report
 ) -> Manifest:
-    source = work.source
+    """Of the files that this run made."""
+    request, mapped = work.request, model.mapped
+    entries = sorted(staged, key=lambda entry: plan.names.index(entry.name))
+    kept_report = None
     if work.gated:
-        inputs = {artifact.label: verdict_inputs(source, artifact) for artifact in work.artifacts}
+        inputs = {artifact.label: verdict_inputs(request, artifact) for artifact in work.artifacts}
         entries = [_with_verdict(entry, report, inputs.get(entry.quant or "", {})) for entry in entries]
-    report = report.model_copy(update={"changed_chats": plan.subject.changed_chats})
-    tools = {tool: version(tool) for tool in TOOLS}
-    if (runtime := source.runtimes[0]).place == PIN:
-        tools["llama-cpp-python"] = version("llama-cpp-python")
-    else:
-        tools["llama.cpp"] = runtime.name
-    if source.script:
-        tools["convert_hf_to_gguf.py"] = source.script.version
+        with_chats = report.model_copy(update={"changed_chats": model.text.changed_chats})
+        kept_report = without_corpus(with_chats, request)
     return Manifest(
-        name=source.name,
-        kind=model.kind if model else "vocab",
-        source=source.origin,
-        tools=tools,
+        name=request.name,
+        kind=mapped.kind if mapped else "vocab",
+        source=request.checkpoint.origin,
+        tools=_tool_versions(request),
         stages=STAGES,
         files=tuple(entries),
-        derivations=derivations(model),
-        report=without_corpus(report, source) if work.gated else None,
-        guide=user_guide(source, plan.subject, model, plan.left_out) if model else None,
-        ollama=plan.ollama,
+        derivations=derivations(mapped),
+        report=kept_report,
+        guide=user_guide(request, model.text, mapped, model.left_out) if mapped else None,
+        ollama=model.ollama,
         fitted=plan.fitted,
     )
 
 
 def commit(work: Work, made: Manifest | None) -> Committed:
     """`made` lists the files that this run staged. The result is that of the last place."""
-    source, build, publication = work.source, work.build, work.publication
+    try:
+        committed = _commit_each_place(work, made)
+    except StagedFilesGone:
+        forget_unfinished(work.request)  # Else the next run would count on those files again.
+        raise
+    if made:
+        forget_unfinished(work.request)
+    return committed
+
+
+def _commit_each_place(work: Work, made: Manifest | None) -> Committed:
+    request, build, publication = work.request, work.build, work.publication
     if build:
-        built = _commit(source, build, made)
+        built = _commit(request, build, made)
         if not publication:
             return built
         made = select(built.manifest, [artifact.label for artifact in publication.stale.redo])
         require_publishable(made.report.checks if made.report else ())
-        require_ownership(publication.place, [entry.name for entry in made.files], source)
-        admit(made.files, source)
+        require_ownership(publication.place, [entry.name for entry in made.files], request)
+        admit(made.files, request)
         for entry in made.files:
-            publication.place.stage(entry.name, source.out / entry.name, entry.sha256)
+            publication.place.stage(entry.name, request.out / entry.name, entry.sha256)
     assert publication
-    return _commit(source, publication, made, publishing=True)
+    return _commit(request, publication, made, publishing=True)
+
+
+def _tool_versions(request: Request) -> dict[str, str]:
+    tools = {tool: version(tool) for tool in TOOLS}
+    runtime = request.runtimes[0]
+    if runtime.place == PIN:
+        tools["llama-cpp-python"] = version("llama-cpp-python")
+    else:
+        tools["llama.cpp"] = runtime.name
+    if request.converter.script:
+        tools["convert_hf_to_gguf.py"] = request.converter.script.version
+    return tools
 
 
 def _with_verdict(entry: FileEntry, report: Report, inputs: Hashes) -> FileEntry:
@@ -111,42 +122,38 @@ def _with_verdict(entry: FileEntry, report: Report, inputs: Hashes) -> FileEntry
     return entry.model_copy(update={"verdict": verdict})
 
 
-def _commit(source: Source, update: Update, made: Manifest | None, *, publishing: bool = False) -> Committed:
+def _commit(
+    request: Request, update: Update, made: Manifest | None, *, publishing: bool = False
+) -> Committed:
     place, old = update.place, update.old
     if old and not update.stale.reasons:
         if publishing:
-            warn_of_left_behind(place, (), old.manifest, source)
+            warn_of_left_behind(place, (), old.manifest, request)
         return Committed(old.manifest, place.address, readers=readers_of(place))
-    manifest = next_manifest(source, update, made, publishing=publishing)
+    manifest = next_manifest(request, update, made, publishing=publishing)
     if publishing:
         assert manifest.report
         require_publishable(manifest.report.checks)
     else:
         for quant, original in manifest.repeated_quants.items():
             events.warn(f"{quant} comes out with the same tensors as {original}. Leave one of them out.")
-    staged = stage_documents(source, place, old, manifest)
+    staged = stage_documents(request, place, old, manifest)
     obsolete = files_to_remove(update, [entry.name for entry in staged.files])
     _warn_of_shadowed_tags(manifest, place, obsolete)
     if publishing:
-        warn_of_left_behind(place, obsolete, manifest, source)
+        warn_of_left_behind(place, obsolete, manifest, request)
     at = f" at {manifest.source.commit[:12]}" if manifest.source.commit else ""
     url = place.commit(f"Publish {', '.join(manifest.quants)} of {manifest.source.id}{at}", obsolete)
-    _announce_removals(update, obsolete, proposed=publishing and source.options.pr)
-    known_notes = old.manifest.report.notes if old and old.manifest.report else ()
-    new_notes = tuple(
-        note for note in (manifest.report.notes if manifest.report else ()) if note not in known_notes
-    )
+    _announce_removals(update, obsolete, proposed=publishing and request.options.pr)
     removed = tuple(sorted(obsolete))
-    return Committed(
-        manifest, place.address, url, update.stale.reasons, new_notes, removed, readers_of(place)
-    )
+    return Committed(manifest, place.address, url, update.stale.reasons, removed, readers_of(place))
 
 
-def next_manifest(source: Source, update: Update, made: Manifest | None, *, publishing: bool) -> Manifest:
+def next_manifest(request: Request, update: Update, made: Manifest | None, *, publishing: bool) -> Manifest:
     """What the place will hold, but for its documents."""
     manifest = join(made, update.kept) if made else update.kept
     assert manifest
-    origin = source.origin.model_copy(update={"commit": manifest.source.commit})
+    origin = request.checkpoint.origin.model_copy(update={"commit": manifest.source.commit})
     changes = {
         "published": publishing or bool(update.old and update.old.manifest.published),
         "source": origin,

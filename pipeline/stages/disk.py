@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ...convert.quantize.rounding import moments_size
 from ...convert.script.conversion import SCRIPT_OUTPUT
@@ -11,14 +12,16 @@ from ...core.overlay import origin_of
 from ...core.sizes import human_size
 from ...formats.header import Header, encode_header
 from ...formats.header_reader import read_header
+from ...formats.mapped import MappedModel
 from ...formats.tensor_types import byte_count
 from ...hub.files import HubFiles
 from ...validate.mapping.lengths import source_lengths
 from ...validate.mapping.plan import plan_proof, proof_plans
 from ...validate.quants.baseline import scratch_bytes
 from ..release.artifact import LORA, PROJECTOR, Artifact
-from ..source import Source
-from .plan import Plan
+from ..request import Request
+from .headers import Headers, file_size, file_sizes
+from .model import Model
 
 DISK_BLOCK = 4096
 
@@ -63,7 +66,8 @@ class DiskPlan:
 
     @property
     def smallest(self) -> int:
-        if not (least := self.least_stream):
+        least = self.least_stream
+        if not least:
             return self._for_whole_quants
         return min(self._for_whole_quants, self.held + least.held + least.source_room + least.proof_room)
 
@@ -94,11 +98,12 @@ class DiskPlan:
             )
         batches: list[tuple[Artifact, ...]] = []
         for unit in self._units():
-            roomy = (n for n, batch in enumerate(batches) if self.peak(batch + unit) <= max_disk)
-            if (number := next(roomy, None)) is None:
-                batches.append(unit)
+            for number, batch in enumerate(batches):
+                if self.peak(batch + unit) <= max_disk:
+                    batches[number] += unit
+                    break
             else:
-                batches[number] += unit
+                batches.append(unit)
         return batches
 
     def _units(self) -> list[tuple[Artifact, ...]]:
@@ -108,56 +113,73 @@ class DiskPlan:
         return [*((quant,) for quant in larger), (smallest, *self.outputs.keys() & {PROJECTOR})]
 
 
-def plan_disk(plan: Plan, *, gated: bool) -> DiskPlan:
-    source, model = plan.source, plan.subject.model
-    outputs = {artifact: sum(plan.file_sizes(artifact).values()) for artifact in plan.files}
+def plan_disk(request: Request, model: Model, expected: Headers, scratch: Path, *, gated: bool) -> DiskPlan:
+    outputs = {artifact: sum(map(file_size, files.values())) for artifact, files in expected.items()}
     # Each scratch file also has a header, and so has the file on which the vocabulary is judged.
-    held = 2 * len(encode_header(Header(plan.subject.metadata)))
-    downloads = [files.sizes[name] for files, name in missing_weights(plan)]
+    held = 2 * len(encode_header(Header(model.metadata)))
+    mapped = model.mapped
+    if not mapped:
+        return DiskPlan(outputs, download=0, held=held, alone=0, beside=0)
+
     alone = beside = 0
-    if plan.scripted:
-        held += read_header(plan.subject.scratch / SCRIPT_OUTPUT).data_size
-    if model and gated:
-        alone = plan_proof(model, source_lengths(source.files), source.memory).disk
-        quants = [artifact.label for artifact in plan.files if artifact.mix]
-        beside = scratch_bytes(model, quants, source.memory, source.quality_tokens)
-    if model and any(artifact.rounding != "ggml" for artifact in outputs):
-        held += moments_size(model)
-    if model and plan.uses_imatrix and not source.recipe.imatrix.file:
-        alone = max(alone, byte_count("BF16", sum(math.prod(tensor.shape) for tensor in model.tensors)))
-    return DiskPlan(outputs, sum(downloads), held, alone, beside, _least_stream(plan, downloads))
+    if mapped.scripted:
+        held += read_header(scratch / SCRIPT_OUTPUT).data_size
+    if gated:
+        memory = request.gate.memory
+        alone = plan_proof(mapped, source_lengths(request.checkpoint.files), memory).disk
+        quants = [artifact.label for artifact in expected if artifact.mix]
+        beside = scratch_bytes(mapped, quants, memory, request.gate.quality_tokens)
+    if any(artifact.rounding != "ggml" for artifact in expected):
+        held += moments_size(mapped)
+    if any(artifact.uses_imatrix for artifact in expected) and not request.recipe.imatrix.file:
+        weights = sum(math.prod(tensor.shape) for tensor in mapped.tensors)
+        alone = max(alone, byte_count("BF16", weights))
+    downloads = [files.sizes[name] for files, name in missing_weights(request, model)]
+    least_stream = _least_stream(request, mapped, expected, downloads)
+    return DiskPlan(outputs, sum(downloads), held, alone, beside, least_stream)
 
 
-def missing_weights(plan: Plan) -> list[tuple[HubFiles, str]]:
+def missing_weights(request: Request, model: Model) -> list[tuple[HubFiles, str]]:
     """The weight files that are still to be downloaded, each with its repository."""
-    model = plan.subject.model
-    places = [origin_of(plan.source.files, name) for name in (model.weight_files if model else ())]
-    return [(files, name) for files, name in places if isinstance(files, HubFiles) and not files.cached(name)]
+    missing = []
+    for name in model.mapped.weight_files if model.mapped else ():
+        files, name_there = origin_of(request.checkpoint.files, name)
+        if isinstance(files, HubFiles) and not files.cached(name_there):
+            missing.append((files, name_there))
+    return missing
 
 
-def _least_stream(plan: Plan, downloads: Sequence[int]) -> Stream | None:
+def _least_stream(
+    request: Request, mapped: MappedModel, expected: Headers, downloads: Sequence[int]
+) -> Stream | None:
     """Streaming runs no quant, so it is only for quants that come in shards anyway."""
-    source, model = plan.source, plan.subject.model
-    if not model or model.kind != "causal" or plan.scripted or not can_stream(source, plan.files):
+    if mapped.kind != "causal" or mapped.scripted or not can_stream(request, expected):
         return None
-    proofs = proof_plans(model, source_lengths(source.files))
-    parts = [proof.disk for proof in proofs if proof.part and proof.memory <= source.memory]
-    if not parts or all(len(files) == 1 for files in plan.files.values()):
+    proofs = proof_plans(mapped, source_lengths(request.checkpoint.files))
+    partial_proofs = [proof.disk for proof in proofs if proof.part and proof.memory <= request.gate.memory]
+    has_shards = any(len(files) > 1 for files in expected.values())
+    if not partial_proofs or not has_shards:
         return None
-    projector = sum(plan.file_sizes(PROJECTOR).values()) if PROJECTOR in plan.files else 0
-    headers = sum(
-        len(encode_header(header)) + DISK_BLOCK for files in plan.files.values() for header in files.values()
-    )
-    # Threads that work side by side may read two source files.
+
+    projector = sum(map(file_size, expected.get(PROJECTOR, {}).values()))
+    headers = 0
+    for files in expected.values():
+        headers += sum(len(encode_header(header)) + DISK_BLOCK for header in files.values())
     towers = 4 * projector  # The projector's proof copies their tensors, which may be F32 where it is Q8_0.
-    shard = max(plan.file_sizes().values())
-    return Stream(sum(sorted(downloads)[-2:]), max(min(parts), shard, towers), shard, headers + projector)
+    largest_shard = max(file_sizes(expected).values())
+    return Stream(
+        source_room=sum(sorted(downloads)[-2:]),  # Threads that work side by side may read two source files.
+        proof_room=max(min(partial_proofs), largest_shard, towers),
+        largest_shard=largest_shard,
+        held=headers + projector,
+    )
 
 
-def can_stream(source: Source, artifacts: Iterable[Artifact]) -> bool:
+def can_stream(request: Request, artifacts: Iterable[Artifact]) -> bool:
     """False if making them means running the whole model."""
     for artifact in artifacts:
-        searches = artifact.rounding != "ggml" or (artifact.mix and artifact.mix.size)
-        if searches or artifact == LORA or (artifact.uses_imatrix and not source.recipe.imatrix.file):
+        is_fitted = artifact.mix and artifact.mix.size
+        computes_matrix = artifact.uses_imatrix and not request.recipe.imatrix.file
+        if is_fitted or computes_matrix or artifact.rounding != "ggml" or artifact == LORA:
             return False
     return True

@@ -1,18 +1,90 @@
-"""Stage: download the weights, and meanwhile compile the kernels that will quantize them."""
+"""Stage: download the weights, and meanwhile compile the kernels that will quantize them.
+
+Where the disk does not hold them, `weights_within` makes each file come when it is read, and go again.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from ...convert.quantize.coverage import EXEMPT_TENSORS
-from ...convert.quantize.precompile import compiling_meanwhile
+from ...convert.quantize.precompile import Wanted, compiling_meanwhile
 from ...convert.quantize.write import uses_kernels
+from ...convert.script.conversion import script_model
+from ...core.files import scratch_folder
 from ...formats.mapped import MappedModel
-from .plan import Plan
+from ...hub.files import HubFiles
+from ..release.artifact import LORA, PROJECTOR
+from ..release.reuse import find_earlier, new_tensors, tensors_of
+from .disk import missing_weights
+from .find_work import Work
+from .headers import Headers
+from .model import Model
+from .parts import as_chosen
+from .projector import mapped_projector
 
 
-def download_weights(plan: Plan, model: MappedModel) -> None:
-    wanted = set()
-    if uses_kernels(model, plan.source.options.kernels):
-        for artifact, files in plan.files.items():
-            for info in (info for header in files.values() for info in header.tensors if artifact.mix):
-                # An importance matrix says nothing of the embeddings and the head.
-                wanted.add((info.type, artifact.uses_imatrix and info.name not in EXEMPT_TENSORS))
-    with compiling_meanwhile(wanted):
-        plan.source.fetch_weights(model)
+def download(work: Work, model: Model, expected: Headers) -> Model:
+    """The model, with tensors that can be read."""
+    request, mapped = work.request, model.mapped
+    if not mapped:
+        return model
+    if mapped.scripted and request.converter.script:
+        whole = script_model(
+            request.converter.script, request.checkpoint.files, work.scratch, header_only=False
+        )
+        mapped = as_chosen(request, whole)
+    if PROJECTOR in expected:
+        tower = mapped_projector(request)
+        if tower:
+            request.checkpoint.fetch_weights(tower)
+    if _needs_weights(work, mapped, expected):
+        with compiling_meanwhile(_wanted_kernels(work, mapped, expected)):
+            request.checkpoint.fetch_weights(mapped)
+    return replace(model, mapped=mapped)
+
+
+@contextmanager
+def weights_within(room: int | None, work: Work, model: Model) -> Iterator[None]:
+    """Inside the block, the weights that are not downloaded yet take at most so many bytes of disk."""
+    if room is None:
+        yield
+        return
+    names: dict[int, list[str]] = {}
+    repositories: dict[int, HubFiles] = {}
+    for files, name in missing_weights(work.request, model):
+        repositories[id(files)] = files
+        names.setdefault(id(files), []).append(name)
+    with ExitStack() as stack:
+        folder = stack.enter_context(scratch_folder(work.scratch))
+        for key, repository in repositories.items():
+            stack.enter_context(repository.streaming(names[key], folder, room))
+        yield
+
+
+def _needs_weights(work: Work, mapped: MappedModel, expected: Headers) -> bool:
+    """Only `convert` can do without them, when it copies every tensor from an earlier release."""
+    if work.gated or LORA in expected:
+        return True
+    for artifact, files in expected.items():
+        if artifact.uses_imatrix:
+            return True
+        if artifact.mix:
+            earlier = find_earlier(work.releases, work.request, artifact, None)
+            if new_tensors(files, earlier, mapped):
+                return True
+    return False
+
+
+def _wanted_kernels(work: Work, mapped: MappedModel, expected: Headers) -> set[Wanted]:
+    wanted: set[Wanted] = set()
+    if not uses_kernels(mapped, work.request.options.kernels):
+        return wanted
+    for artifact, files in expected.items():
+        if not artifact.mix:
+            continue
+        for info in tensors_of(files):
+            # An importance matrix says nothing of the embeddings and the head.
+            is_weighted = artifact.uses_imatrix and info.name not in EXEMPT_TENSORS
+            wanted.add((info.type, is_weighted))
+    return wanted

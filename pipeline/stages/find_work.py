@@ -1,4 +1,7 @@
-"""Stage: open the build folder and the destination, and find what each of them lacks."""
+"""Stage: open the build folder and the destination, and find what each of them lacks.
+
+Only manifests and hashes are compared, so a run with nothing to do ends here, without a download.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,7 +22,7 @@ from ..release.left_behind import files_to_delete
 from ..release.readers import require_consent
 from ..release.staleness import Staleness, assess_build, assess_publication, stale_verdict
 from ..release.stored import Release, select, without_verdicts
-from ..source import Source
+from ..request import Request
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Update:
 class Work:
     """A `publication` goes through the `build` folder, unless it needs no new file or disk is short."""
 
-    source: Source
+    request: Request
     gated: bool
     build: Update | None
     publication: Update | None
@@ -64,57 +67,57 @@ class Work:
 
 
 @contextmanager
-def find_work(source: Source, gated: bool, to: str | None) -> Iterator[Work]:
+def find_work(request: Request, gated: bool, to: str | None) -> Iterator[Work]:
     """Folders stay locked until the block ends."""
-    card_layout(source)  # A fault in it should not wait for the end of the build.
+    card_layout(request)  # A fault in it should not wait for the end of the build.
     with ExitStack() as stack:
         publication = None
         if to:
-            publication = publication_update(source, stack.enter_context(open_destination(to, source)))
+            publication = publication_update(request, stack.enter_context(open_destination(to, request)))
             _announce(publication)
             if not publication.stale.redo:
-                yield Work(source, gated, None, publication, Path(), ())
+                yield Work(request, gated, None, publication, Path(), ())
                 return
-        folder = stack.enter_context(open_folder(source.out))
+        folder = stack.enter_context(open_folder(request.out))
         in_folder = Release.found_in(folder.files)
         build = None
-        if publication and source.options.max_disk:
+        if publication and request.options.max_disk:
             folder.prove_access()  # For its scratch files alone.
         else:
-            build = build_update(source, folder, publication, gated)
+            build = build_update(request, folder, publication, gated)
             _announce(build)
         releases = tuple(filter(None, [in_folder, publication.old if publication else None]))
-        work = Work(source, gated, build, publication, folder.scratch, releases)
+        work = Work(request, gated, build, publication, folder.scratch, releases)
         if work.artifacts and publication and not is_installed("torch"):
             unproved = not_run("source_outputs", "torch is not installed.").model_copy(
                 update={"needs": "torch"}
             )
-            require_publishable(with_waivers([unproved], source.recipe.waivers))
-        if work.artifacts and not source.options.vocab_only:
+            require_publishable(with_waivers([unproved], request.recipe.waivers))
+        if work.artifacts and not request.options.vocab_only:
             # A folder's weights take a while to hash.
-            in_background(lambda: source.weights_digest, source.options.thread_count)
+            in_background(lambda: request.checkpoint.weights_digest, request.options.thread_count)
         yield work
 
 
-def publication_update(source: Source, destination: Destination) -> Update:
+def publication_update(request: Request, destination: Destination) -> Update:
     """Changes nothing."""
     old = Release.found_in(destination.files)
-    stale = assess_publication(old, source, destination.address, destination.repo)
-    stale = replace(stale, delete=files_to_delete(destination, old, source))
-    if stale.reasons or source.recipe.destination.private:
-        require_consent(destination, source)
+    stale = assess_publication(old, request, destination.address, destination.repo)
+    stale = replace(stale, delete=files_to_delete(destination, old, request))
+    if stale.reasons or request.recipe.destination.private:
+        require_consent(destination, request)
     if stale.reasons:
-        check_front_matter(source, destination, old)
+        check_front_matter(request, destination, old)
     return Update(destination, old, stale, _kept(old.manifest, stale) if old else None)
 
 
-def build_update(source: Source, folder: Destination, publication: Update | None, gated: bool) -> Update:
+def build_update(request: Request, folder: Destination, publication: Update | None, gated: bool) -> Update:
     """Changes nothing. A quant that stays without being asked for loses a verdict that no longer holds."""
     old = Release.found_in(folder.files)
-    stale = assess_build(old, source, list(publication.stale.redo) if publication else [], gated=gated)
+    stale = assess_build(old, request, list(publication.stale.redo) if publication else [], gated=gated)
     if not old:
         return Update(folder, None, stale, None)
-    lapsed = {artifact.label for artifact in stale.current if stale_verdict(old, source, artifact)}
+    lapsed = {artifact.label for artifact in stale.current if stale_verdict(old, request, artifact)}
     return Update(folder, old, stale, _kept(without_verdicts(old.manifest, lapsed), stale))
 
 

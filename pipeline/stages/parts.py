@@ -3,7 +3,7 @@
 from ...convert.checkpoint.parts import has_prediction_layers, hears
 from ...core.errors import SourceError
 from ...formats.mapped import PREDICTION_LAYERS, MappedModel
-from ..source import Source
+from ..request import Request
 
 NO_AUDIO = "These files take no audio: the model's audio encoder was left out."
 NO_PREDICTION = (
@@ -11,29 +11,30 @@ NO_PREDICTION = (
 )
 
 
-def left_out_parts(source: Source, model: MappedModel) -> tuple[str, ...]:
+def left_out_parts(request: Request, model: MappedModel) -> tuple[str, ...]:
     """A sentence for each. Refuses a part that cannot be made. The projector has a stage of its own."""
-    if source.options.adapter_only:
+    if request.options.adapter_only:
         return ()
-    recipe, sentences = source.recipe, []
-    if hears(source.files):
+    recipe, source = request.recipe, request.checkpoint.origin.id
+    sentences = []
+    if hears(request.checkpoint.files):
         if not recipe.text_only and "audio" not in recipe.leave_out:
             raise SourceError(
-                f"{source.origin.id} has an audio encoder, which ggufpress cannot convert and prove.",
+                f"{source} has an audio encoder, which ggufpress cannot convert and prove.",
                 "To build the model without it, pass --leave-out audio.",
             )
         sentences.append(NO_AUDIO)
     is_mapped = bool(model.setting(PREDICTION_LAYERS))
-    if is_mapped or (model.kind == "causal" and has_prediction_layers(source.files)):
+    if is_mapped or (model.kind == "causal" and has_prediction_layers(request.checkpoint.files)):
         if "prediction_layers" in recipe.leave_out:
             sentences.append(NO_PREDICTION)
         elif not is_mapped:
             raise SourceError(
-                f"{source.origin.id} has layers for multi-token prediction, which ggufpress cannot convert.",
+                f"{source} has layers for multi-token prediction, which ggufpress cannot convert.",
                 "To build the model without them, pass --leave-out prediction_layers.",
             )
     return tuple(sentences)
 
 
-def as_chosen(source: Source, model: MappedModel) -> MappedModel:
-    return model.without_prediction_layers() if "prediction_layers" in source.recipe.leave_out else model
+def as_chosen(request: Request, model: MappedModel) -> MappedModel:
+    return model.without_prediction_layers() if "prediction_layers" in request.recipe.leave_out else model

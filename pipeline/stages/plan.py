@@ -1,289 +1,255 @@
-"""Stage: decide all that can be decided about a build before any weight is downloaded."""
+"""Stage: decide everything that is left to decide.
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+The plan has each file's final header, where each of its tensors comes from, and the steps in which the files
+are written, proved and staged. A step is a batch of whole quants or, on a small disk, one shard. What comes
+after this stage only carries the plan out.
+"""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
-from ...convert.checkpoint.adapter import MERGE_ADAPTER, AdaptedFiles
-from ...convert.checkpoint.config import UnmappedSettingError
-from ...convert.checkpoint.ranking import RANKING_TASK
-from ...convert.checkpoint.select import embedding_rows
-from ...convert.checkpoint.sentences import PROMPTS_FILE, with_sentence_length
-from ...convert.lora import lora_header, planned_shapes
-from ...convert.mapping.families import map_model
-from ...convert.quantize.plan import Mix, plan_types
-from ...convert.quantize.shards import DEFAULT_SPLIT_SIZE, plan_files
-from ...convert.script.conversion import script_model
-from ...convert.vocab.metadata import pair_keys
-from ...core import events
-from ...core.background import in_background
-from ...core.documents import read_json
-from ...core.errors import GgufpressError, SourceError
-from ...core.tokenizer import Tokenizer
-from ...formats.header import Header, aligned, encode_header, string
-from ...formats.imatrix import ImportanceMatrix, imatrix_metadata
+from ...convert.quantize.rounding import compensated_tensors
+from ...convert.quantize.write import RangeReader
+from ...core.digests import digest_of, hash_file
+from ...core.source import FolderFiles
+from ...formats.header import Header, TensorInfo, encode_header
+from ...formats.manifest import FileEntry
 from ...formats.mapped import MappedModel
-from ...formats.ollama import OllamaSettings
-from ...formats.quants import ROUNDING_KEY
-from ...formats.runtime_names import PIN
-from ...runtime.architectures import require_architecture
-from ...runtime.choice import current_runtime
-from ...text.settings import read_settings
-from ...text.templates import read_templates
-from ...validate.ollama.settings import ollama_setup
-from ...validate.subject import Subject
-from ...validate.vocab.choose import choose_vocab
-from ..release.artifact import LORA, PROJECTOR, VOCABULARY, Artifact
-from ..release.provenance import commit_key, descriptive_keys, name_keys
-from ..source import Source
-from .parts import as_chosen, left_out_parts
-from .projector import projector_name, write_projector_of
+from ...formats.output import Output
+from ...validate.definition import Stage
+from ..release.artifact import LORA, PROJECTOR, Artifact
+from ..release.inputs import file_inputs, verdict_inputs
+from ..release.reuse import derivations, find_earlier, made_from, tensors_of
+from ..release.settings import settings_of
+from .calibrate import Statistics
+from .disk import Stream
+from .find_work import Work
+from .headers import Files, FittedTypes, Headers, file_size, quant_headers
+from .model import Model
+from .reserve import Schedule
+from .unfinished import SentShard, unfinished_folder
 
-# A header must name an architecture, even one that holds nothing but a vocabulary.
-VOCAB_ARCHITECTURE = "llama"
 
-STANDARD_MIXES = (
-    "Q8_0",
-    "Q6_K",
-    "Q5_K_M",
-    "Q5_K_S",
-    "Q4_K_M",
-    "Q4_K_S",
-    "IQ4_XS",
-    "Q3_K_M",
-    "IQ3_M",
-    "IQ3_XXS",
-    "IQ2_M",
-    "IQ2_XS",
-    "IQ2_XXS",
-)
-WORKING_NAME = re.compile(
-    r"(?i)(merged|final|lora|adapter|outputs?|results|checkpoint|model|16bit|\d+|[-_])+"
-)
-# The Hub's tasks that only some kinds of model can do.
-KINDS_FOR_TASK = {
-    RANKING_TASK: ("reranker",),
-    "sentence-similarity": ("embedding",),
-    "feature-extraction": ("embedding",),
-    **dict.fromkeys(("token-classification", "text-to-speech", "text-to-image"), ()),
-}
-# Room for the keys that name the importance matrix and the rounding.
-LATER_KEYS_BYTES = 1024
-# Room for what each further shard has of its own: a preamble, three keys and padding.
-SHARD_BYTES = 160
+@dataclass(frozen=True)
+class PlannedFile:
+    """`entry` is what the manifest will say. It has a hash already if there is nothing to write."""
 
-# An artifact's file names, with the header of each.
-Files = dict[str, Header]
+    path: Path
+    entry: FileEntry
+    header: Header | None = None
+    # The tensors that are copied from an earlier release, by name.
+    copied: Mapping[str, RangeReader] = field(default_factory=dict)
+    # Of the other tensors, those that are rounded with compensation.
+    compensated: Sequence[TensorInfo] = ()
+
+    @property
+    def must_be_written(self) -> bool:
+        return not self.entry.sha256
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A file that is read back and sent while the other files of its quant are only headers."""
+
+    file: PlannedFile
+    quant: Output
+    # Where it is noted that the shard was sent, and what an earlier run noted there.
+    record: Path
+    sent: SentShard | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """Its `files` are on the disk together. They are written, proved and staged, and then make room."""
+
+    files: tuple[PlannedFile, ...]
+    # The `outputs` go through these stages of the gate.
+    outputs: tuple[Output, ...] = ()
+    stages: tuple[Stage, ...] = ()
+    # Files of the outputs that later steps write. For now, each is its header alone.
+    header_only: tuple[PlannedFile, ...] = ()
+    # If the outputs cannot be run, the disk that it would take.
+    disk_to_run: int | None = None
+    shard: Shard | None = None
+
+    def path_of(self, artifact: Artifact) -> Path | None:
+        for file in self.files:
+            if file.entry.role == artifact.role:
+                return file.path
+        return None
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`subject` has the keys that all headers share, and the model, unless only a vocabulary is wanted.
-
-    A `scripted` model comes from llama.cpp's script, and is only an outline until `load_model` has run.
-    """
-
-    source: Source
-    subject: Subject
-    scripted: bool
-    notes: tuple[str, ...]
-    files: Mapping[Artifact, Files]
-    ollama: OllamaSettings | None = None
-    # By a mix's name, the types that a search chose for it.
-    fitted: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    # A sentence for each part of the model that the files lack.
-    left_out: tuple[str, ...] = ()
-
-    @property
-    def imatrix_name(self) -> str:
-        return f"{self.source.stem}-imatrix.gguf"
-
-    @property
-    def calibration_name(self) -> str:
-        return f"{self.source.stem}-calibration.txt"
-
-    @property
-    def uses_imatrix(self) -> bool:
-        return any(artifact.uses_imatrix for artifact in self.files)
-
-    def file_sizes(self, *artifacts: Artifact) -> dict[str, int]:
-        """Of these artifacts, or of all."""
-        sizes = {}
-        for artifact in artifacts or self.files:
-            for name, header in self.files[artifact].items():
-                sizes[name] = len(encode_header(header)) + header.data_size
-        return sizes
+    steps: tuple[Step, ...]
+    # All files, in the order in which the manifest lists them.
+    names: tuple[str, ...]
+    fitted: FittedTypes
 
 
-@contextmanager
-def open_plan(source: Source, artifacts: Sequence[Artifact], scratch: Path) -> Iterator[Plan]:
-    """The source's tokenizer stays open until the block ends."""
-    mapping = in_background(partial(_map, source, scratch), source.options.thread_count)
-    with ExitStack() as stack:
-        with events.step("Reading the config, the tensor headers and the tokenizer"):
-            try:
-                subject = stack.enter_context(source.open_subject(scratch))
-            except GgufpressError:
-                mapping()  # A fault of the checkpoint as a whole says more than one of its tokenizer.
-                raise
-            model, scripted = mapping()
-        left_out: tuple[str, ...] = ()
-        if model:
-            _require_task(source, model)
-            left_out, model = left_out_parts(source, model), as_chosen(source, model)
-        architecture = model.architecture if model else VOCAB_ARCHITECTURE
-        if current_runtime().place != PIN:
-            require_architecture(architecture)
-        vocab = choose_vocab(
-            subject.vocab_source,
-            name=source.name,
-            architecture=architecture,
-            rows=model.embedding_rows if model else embedding_rows(source.files),
-            vocab_only=source.options.vocab_only,
-            files=source.files,
-        )
-        metadata = {
-            "general.architecture": string(architecture),
-            **(name_keys(source.name, model) if model else {}),
-            **descriptive_keys(source),
-            **commit_key(source),
-            **(model.metadata if model else {}),
-            **vocab.metadata,
-            **(pair_keys(vocab.metadata) if model and model.kind == "reranker" else {}),
-        }
-        if LORA in artifacts:
-            _warn_of_other_template(source, subject.tokenizer)
-        if WORKING_NAME.fullmatch(source.name):
-            events.warn(
-                f'The files will be called "{source.name}", after the folder. '
-                "Give the model a name with --name."
-            )
-        subject = replace(subject, metadata=metadata, planned=True, model=model)
-        notes = (*subject.notes, *(model.notes if model else ()), *vocab.notes)
-        ollama = ollama_setup(subject).settings if model and model.kind == "causal" else None
-        plan = Plan(source, subject, scripted, notes, files={}, ollama=ollama, left_out=left_out)
-        yield replace(plan, files=plan_artifacts(plan, model, artifacts))
+ByArtifact = Mapping[Artifact, Sequence[PlannedFile]]
 
 
-def _require_task(source: Source, model: MappedModel) -> None:
-    task = source.card.pipeline_tag or ""
-    if read_json(source.files, PROMPTS_FILE).get("model_type") == "CrossEncoder":
-        task = RANKING_TASK
-    if task in KINDS_FOR_TASK and model.kind not in KINDS_FOR_TASK[task]:
-        raise SourceError(
-            f"{source.origin.id} is published for {task}, "
-            f"and llama.cpp would run it as a model of the kind {model.kind}.",
-            "If that is what you want, set card.pipeline_tag in the recipe to the task that the files can "
-            "do.",
-        )
+def make_plan(
+    work: Work,
+    model: Model,
+    expected: Headers,
+    schedule: Schedule,
+    projector: Path | None,
+    statistics: Statistics,
+    fitted: FittedTypes,
+) -> Plan:
+    headers = dict(expected)
+    if statistics.matrix or (model.mapped and model.mapped.scripted):
+        # The expected headers had to do without the real matrix, or the real tensors.
+        headers |= quant_headers(work.request, model, work.artifacts, statistics.matrix, fitted)
+
+    files: dict[Artifact, list[PlannedFile]] = {}
+    for artifact, own in headers.items():
+        if artifact.mix and model.mapped:
+            files[artifact] = _quant_files(work, model.mapped, statistics, artifact, own)
+        elif artifact == PROJECTOR and projector:
+            entry = _entry(work, artifact, projector.name, projector.stat().st_size)
+            files[artifact] = [PlannedFile(projector, _with_hash(entry, hash_file(projector)))]
+        else:
+            [(name, header)] = own.items()
+            entry = _entry(work, artifact, name, file_size(header))
+            files[artifact] = [PlannedFile(work.scratch / name, entry, header)]
+
+    if schedule.stream and model.mapped:
+        steps = _shard_steps(work, model.mapped, files, schedule.stream)
+    else:
+        steps = _batch_steps(files, schedule.batches)
+
+    # The matrix needs no proof. It goes first, which frees its room.
+    of_matrix = tuple(PlannedFile(path, entry) for path, entry in statistics.files.items())
+    if of_matrix:
+        steps.insert(0, Step(of_matrix))
+    names = [file.entry.name for file in (*of_matrix, *_files_of(files, list(files)))]
+    return Plan(tuple(steps), tuple(names), fitted)
 
 
-def _warn_of_other_template(source: Source, tokenizer: Tokenizer) -> None:
-    assert source.base
-    if read_templates(source.base.files, read_settings(source.base.files))[0] != tokenizer.templates:
-        events.warn(
-            "The fine-tune has a chat template of its own, which a LoRA file cannot carry. "
-            "Give it to llama-server with --chat-template-file."
-        )
+def _quant_files(
+    work: Work, mapped: MappedModel, statistics: Statistics, artifact: Artifact, headers: Files
+) -> list[PlannedFile]:
+    request, current = work.request, derivations(mapped)
+    earlier = find_earlier(work.releases, request, artifact, statistics.stored)
+    folder = work.scratch
+    hashes: dict[str, str] = {}
+    if earlier and earlier.equals(headers, current):
+        headers = earlier.headers  # They name the commit that the files were first made from.
+        if isinstance(earlier.release.files, FolderFiles):
+            # These very files are right, so they are proved where they stand.
+            folder = earlier.release.files.folder
+            hashes = {entry.name: entry.sha256 for entry in earlier.entries}
+
+    matrix_sha256 = statistics.stored.sha256 if statistics.stored else None
+    of_quant = {
+        "made_from": made_from(request, artifact, matrix_sha256),
+        "types": digest_of([info.type for info in tensors_of(headers)])[:16],
+    }
+    template = _entry(work, artifact, next(iter(headers)), 0).model_copy(update=of_quant)
+    readers = earlier.readers(headers, current) if earlier else {}
+    files = []
+    for name, header in headers.items():
+        own = {"name": name, "size": file_size(header), "weights": _weights_by_type(header)}
+        entry = _with_hash(template.model_copy(update=own), hashes.get(name, ""))
+        copied = {info.name: readers[info.name] for info in header.tensors if info.name in readers}
+        compensated = []
+        if artifact.rounding == "compensated" and statistics.matrix:
+            new = [info for info in header.tensors if info.name not in copied]
+            compensated = compensated_tensors(mapped, statistics.matrix, new)
+        files.append(PlannedFile(folder / name, entry, header, copied, compensated))
+    return files
 
 
-def load_model(plan: Plan) -> MappedModel | None:
-    """The model, with tensors that can be read."""
-    if plan.scripted and plan.source.script:
-        model = script_model(plan.source.script, plan.source.files, plan.subject.scratch, outline=False)
-        return as_chosen(plan.source, model)
-    return plan.subject.model
+def _batch_steps(files: ByArtifact, batches: Sequence[Sequence[Artifact]]) -> list[Step]:
+    steps: list[Step] = []
+    for batch in batches:
+        outputs = [_output(files, artifact) for artifact in batch if artifact not in (PROJECTOR, LORA)]
+        has_quants = any(artifact.mix for artifact in batch)
+        stages: list[Stage] = []
+        if outputs:
+            stages.append("header")
+        if has_quants:
+            stages.append("weights")
+        if has_quants and not steps:  # Using one file as a client would is enough for a release.
+            stages.append("generation")
+        steps.append(Step(_files_of(files, batch), tuple(outputs), tuple(stages)))
+    return steps
 
 
-def plan_artifacts(
-    plan: Plan,
-    model: MappedModel | None,
-    artifacts: Sequence[Artifact],
-    matrix: ImportanceMatrix | None = None,
-) -> dict[Artifact, Files]:
-    """Without `matrix`, the quants that will have one are planned as if they had."""
-    source, recipe = plan.source, plan.source.recipe
-    if not model:
-        return {VOCABULARY: {f"{source.stem}-{VOCABULARY.label}.gguf": Header(plan.subject.metadata)}}
-    planned = {}
-    if PROJECTOR in artifacts:
-        outline = write_projector_of(source, plan.subject.scratch / "outline.gguf", outline=True)
-        planned[PROJECTOR] = {projector_name(source): outline}
-    if LORA in artifacts:
-        assert isinstance(source.files, AdaptedFiles)
-        keys = {"general.name": string(source.name), **descriptive_keys(source), **commit_key(source)}
-        planned[LORA] = {
-            f"{source.stem}-{LORA.label}.gguf": lora_header(model, keys, planned_shapes(model, source.files))
-        }
-    for weighted in (False, True):
-        mixes = {
-            each: _with_base(plan, model, each.mix, each.split_size)
-            for each in artifacts
-            if each.mix and each.uses_imatrix == weighted
-        }
-        if not mixes:
-            continue
-        tensors = plan_types(model, list(mixes.values()), weighted and (matrix or True))
-        metadata = dict(plan.subject.metadata)
-        if weighted and matrix:
-            metadata |= imatrix_metadata(matrix, plan.imatrix_name)
-        for artifact, mix in mixes.items():
-            rounding = {} if artifact.rounding == "ggml" else {ROUNDING_KEY: string(artifact.rounding)}
-            planned[artifact] = plan_files(
-                source.stem,
-                mix,
-                metadata | rounding,
-                tensors[mix.name],
-                split_size=artifact.split_size,
-                bare_first_shard=recipe.bare_first_shard,
-            )
-    return {artifact: planned[artifact] for artifact in artifacts}
+def _shard_steps(work: Work, mapped: MappedModel, files: ByArtifact, stream: Stream) -> list[Step]:
+    """All that the headers can show is checked in the first step, before anything is uploaded."""
+    quants = {artifact: _output(files, artifact) for artifact in files if artifact.mix}
+    others = [artifact for artifact in files if artifact not in quants]
+    first = Step(
+        _files_of(files, others),
+        tuple(quants.values()),
+        stages=("header",),
+        header_only=tuple(file for file in _files_of(files, list(quants)) if file.must_be_written),
+        disk_to_run=stream.for_whole_quants,
+    )
+    shards = []
+    for artifact, output in quants.items():
+        shards += [_shard(work, mapped, artifact, output, file) for file in files[artifact]]
+
+    # In the order of their last tensors, the shards of all quants share each download of the source.
+    places = {tensor.name: place for place, tensor in enumerate(mapped.tensors)}
+
+    def last_tensor(shard: Shard) -> int:
+        assert shard.file.header
+        return max((places[info.name] for info in shard.file.header.tensors), default=-1)
+
+    shards.sort(key=last_tensor)
+    return [first, *(Step((shard.file,), shard=shard) for shard in shards)]
 
 
-def budget_and_base(plan: Plan, model: MappedModel, mix: Mix, split_size: int | None) -> tuple[int, str]:
-    """For a mix with a size: the bytes that its tensors may take, and the standard mix just below that."""
-    names = [mix.size] if isinstance(mix.size, str) else STANDARD_MIXES
-    with events.listening(lambda _: None):
-        plans = plan_types(model, [Mix(name, name) for name in names], True)
-    sizes = {name: sum(aligned(info.size) for info in infos) for name, infos in plans.items()}
-    if isinstance(mix.size, str):
-        return sizes[mix.size], mix.size
-    header = len(encode_header(Header(plan.subject.metadata, plans[names[0]]))) + LATER_KEYS_BYTES
-    # No two shards would fit into one, and the first may be bare.
-    shards = 2 * (mix.size or 0) // (split_size or DEFAULT_SPLIT_SIZE) + plan.source.recipe.bare_first_shard
-    budget = (mix.size or 0) - header - shards * SHARD_BYTES
-    fitting = [name for name in names if sizes[name] <= budget]
-    return budget, max(fitting, key=sizes.__getitem__) if fitting else min(names, key=sizes.__getitem__)
+def _shard(work: Work, mapped: MappedModel, artifact: Artifact, quant: Output, file: PlannedFile) -> Shard:
+    assert file.header
+    # All that decides the shard's bytes, and its verdict.
+    key = digest_of(
+        work.updates[0].place.address,
+        file.entry.name,
+        hashlib.sha256(encode_header(file.header)).hexdigest(),
+        file.entry.made_from,
+        derivations(mapped),
+        verdict_inputs(work.request, artifact),
+    )
+    record = unfinished_folder(work.request) / "sent" / f"{key[:32]}.json"
+    if not record.is_file():
+        return Shard(file, quant, record, None)
+    sent = SentShard.model_validate_json(record.read_bytes())
+    return Shard(replace(file, entry=_with_hash(file.entry, sent.sha256)), quant, record, sent)
 
 
-def _with_base(plan: Plan, model: MappedModel, mix: Mix, split_size: int | None) -> Mix:
-    """Until the search has run, a mix with a size is planned as the standard mix that is nearest."""
-    if not mix.size:
-        return mix
-    _, base = budget_and_base(plan, model, mix, split_size)
-    return replace(mix, base=base, fitted=plan.fitted.get(mix.name, {}))
+def _files_of(files: ByArtifact, artifacts: Sequence[Artifact]) -> tuple[PlannedFile, ...]:
+    chosen: list[PlannedFile] = []
+    for artifact in artifacts:
+        chosen += files[artifact]
+    return tuple(chosen)
 
 
-def _map(source: Source, scratch: Path) -> tuple[MappedModel | None, bool]:
-    if source.options.vocab_only:
-        return None, False
-    if not (refusal := source.native_refusal):
-        return with_sentence_length(map_model(source.files), source.files), False
-    if isinstance(source.files, AdaptedFiles):
-        raise SourceError(
-            f"{refusal.cause} llama.cpp's converter could, but it cannot merge an adapter.", MERGE_ADAPTER
-        )
-    if not source.script:
-        raise refusal
-    try:
-        model = script_model(source.script, source.files, scratch, outline=True)
-    except SourceError as failure:
-        raise refusal if isinstance(refusal, UnmappedSettingError) else failure from None
-    if isinstance(refusal, UnmappedSettingError):
-        events.warn(
-            f"{refusal.cause} llama.cpp's converter takes over, and only the gate can show that it is right."
-        )
-    return model, True
+def _output(files: ByArtifact, artifact: Artifact) -> Output:
+    return Output(artifact.label, tuple(file.path for file in files[artifact]))
+
+
+def _entry(work: Work, artifact: Artifact, name: str, size: int) -> FileEntry:
+    request = work.request
+    how_made = {"inputs": file_inputs(request, artifact), "settings": settings_of(request, artifact)}
+    return artifact.entry(name, size, "").model_copy(update=how_made)
+
+
+def _with_hash(entry: FileEntry, sha256: str) -> FileEntry:
+    return entry.model_copy(update={"sha256": sha256})
+
+
+def _weights_by_type(header: Header) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for tensor in header.tensors:
+        counts[tensor.type] += math.prod(tensor.shape)
+    return dict(counts)

@@ -1,17 +1,25 @@
-"""Stage: plan, write and prove a vision model's projector."""
+"""Stage: write a vision model's projector.
+
+It is written before the plan, because its proof runs the very file that is published, and a fault in it
+should show before hours go into calibration.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ...convert.mapping.vision import map_projector, projector_header
+from ...convert.mapping.vision import map_projector, projector_header, tower_mapping
 from ...convert.quantize.write import write_files
 from ...convert.script.conversion import write_projector
 from ...core.errors import SourceError, UsageError
 from ...formats.header import Header, string
+from ...formats.mapped import MappedModel
 from ...formats.report import GateError
+from ..converter import find_converter
+from ..release.artifact import PROJECTOR, projector_type
 from ..release.provenance import descriptive_keys
-from ..source import Source
+from ..request import Request
+from .find_work import Work
 
 
 @contextmanager
@@ -24,27 +32,49 @@ def or_left_out() -> Iterator[None]:
         raise
 
 
-def projector_name(source: Source) -> str:
-    return f"mmproj-{source.stem}-{source.projector_type}.gguf"
+def projector_name(request: Request) -> str:
+    return f"mmproj-{request.stem}-{projector_type(request)}.gguf"
 
 
-def write_projector_of(source: Source, path: Path, *, outline: bool = False) -> Header:
-    """An `outline` needs no weights, and gives the header alone."""
+def mapped_projector(request: Request) -> MappedModel | None:
+    """None if only llama.cpp's converter knows this vision tower."""
+    files = request.checkpoint.files
+    return map_projector(files) if tower_mapping(files) else None
+
+
+def expected_projector(request: Request, scratch: Path) -> Header:
+    """Needs no weights."""
     with or_left_out():
-        if source.projector_by_script:
-            return write_projector(
-                source.converter(), source.files, source.stem, path, source.projector_type, outline=outline
-            )
-        model = map_projector(source.files)
-        keys = {"general.name": string(source.name), **descriptive_keys(source)}
-        header = projector_header(model, source.projector_type, keys)
-        if not outline:
-            source.fetch_weights(model)
-            write_files(
-                model,
-                {path: header},
-                threads=source.options.thread_count,
-                kernels="ggml",
-                title="Writing the projector",
-            )
-        return header
+        mapped = mapped_projector(request)
+        if mapped:
+            return _header_of(request, mapped)
+        return _by_converter(request, scratch / "projector-header.gguf", header_only=True)
+
+
+def make_projector(work: Work) -> Path | None:
+    if PROJECTOR not in work.artifacts:
+        return None
+    request = work.request
+    path = work.scratch / projector_name(request)
+    with or_left_out():
+        mapped = mapped_projector(request)
+        if not mapped:
+            _by_converter(request, path, header_only=False)
+            return path
+        files = {path: _header_of(request, mapped)}
+        threads = request.options.thread_count
+        write_files(mapped, files, threads=threads, kernels="ggml", title="Writing the projector")
+    return path
+
+
+def _header_of(request: Request, mapped: MappedModel) -> Header:
+    keys = {"general.name": string(request.name), **descriptive_keys(request)}
+    return projector_header(mapped, projector_type(request), keys)
+
+
+def _by_converter(request: Request, path: Path, *, header_only: bool) -> Header:
+    script = find_converter(request.recipe.llama_cpp, request.runtimes[0])
+    files = request.checkpoint.files
+    return write_projector(
+        script, files, request.stem, path, projector_type(request), header_only=header_only
+    )

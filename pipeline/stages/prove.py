@@ -1,19 +1,23 @@
-"""Stages: the gate, on the vocabulary, on the mapping and on each batch. Each adds to the report."""
+"""Stages: the gate, on the vocabulary, the projector, the mapping and each step's files.
+
+Each takes the report so far and returns a longer one. The first failure ends the build with `GateError`.
+For `convert`, which has no gate, each returns the report as it was.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from ...convert.checkpoint.config import UnmappedSettingError
-from ...core import events
-from ...core.cache import read_cached, write_cached
-from ...core.digests import digest_of
+from ...core.cache import remembered
 from ...core.files import write_atomically
+from ...core.source import read_range
+from ...formats.header import encode_header
 from ...formats.manifest import encode_record
-from ...formats.mapped import MappedModel
 from ...formats.report import Check, GateError, Report
+from ...hub.destination import changed_after_gate
 from ...hub.report_page import render_report
 from ...validate.definition import Stage
 from ...validate.gate import (
@@ -27,116 +31,109 @@ from ...validate.gate import (
     with_unreached,
     with_waivers,
 )
+from ...validate.quants.streamed import checks_not_run, read_back_shard, with_shards_joined
 from ...validate.subject import Subject
 from ...validate.vocab.remembered import verdict_key
-from ..release.artifact import PROJECTOR
+from ..release.artifact import LORA, PROJECTOR
 from ..release.contents import REPORT_HTML, REPORT_JSON
-from .download import download_weights
+from ..request import Request
+from ..source_text import gate_subject
 from .find_work import Work
-from .plan import Plan
-from .projector import or_left_out, projector_name, write_projector_of
-from .write import Batch
+from .model import Model
+from .plan import Plan, Shard, Step
+from .projector import or_left_out
+from .reserve import Schedule
+from .write import WrittenStep
 
 FAILED = "failed"
 
 
-def prove_vocabulary(plan: Plan, work: Work) -> Report:
+def subject_of(request: Request, model: Model, scratch: Path, proof_room: int | None = None) -> Subject:
+    subject = gate_subject(request, model.text, scratch)
+    subject = replace(subject, resources=replace(subject.resources, proof_disk=proof_room))
+    return subject.with_model(model.mapped).with_built(metadata=model.metadata, planned=True)
+
+
+def prove_vocabulary(work: Work, model: Model, schedule: Schedule) -> Report:
     """Needs no tensor, so it can refuse a source before its weights are downloaded."""
-    report = make_report(plan.source.origin.id, (), (), plan.notes)
+    report = make_report(work.request.checkpoint.origin.id, (), (), (*model.notes, *schedule.notes))
     if not work.gated:
         return report
-    return add_checks(report, work, [*_vocabulary_checks(plan.subject), *run_checks(plan.subject, ["chat"])])
+    subject = subject_of(work.request, model, work.scratch)
+    return _add_checks(report, work, [*_vocabulary_checks(subject), *run_checks(subject, ["chat"])])
 
 
-def _vocabulary_checks(subject: Subject) -> Sequence[Check]:
-    """Those of a sibling model, if the same header passed for the same tokenizer in the same runtimes."""
-    others = [runtime.name for runtime in subject.other_runtimes]
-    key = digest_of(verdict_key(subject.files, subject.vocab_source, subject.metadata), others)
-    if known := read_cached("vocabularies", key):
-        events.note("This very vocabulary has been proved before.")
-        return [Check.model_validate(check) for check in known]
-    checks = run_checks(subject, ["vocabulary"])
-    is_felt = any(limit.material for check in checks for limit in check.limits)  # Then a waiver decides.
-    if all(check.status in ("passed", "limited") for check in checks) and not is_felt:
-        write_cached("vocabularies", key, [check.model_dump(mode="json") for check in checks])
-    return checks
-
-
-def make_projector(plan: Plan, work: Work, model: MappedModel | None, report: Report) -> Report:
-    """Before the quants, so that a fault in it shows early. `write_batch` picks it up."""
-    if PROJECTOR not in plan.files:
+def prove_projector(
+    work: Work, model: Model, projector: Path | None, schedule: Schedule, report: Report
+) -> Report:
+    if not projector:
         return report
-    source = plan.source
-    write_projector_of(source, path := work.scratch / projector_name(source))
+    subject = subject_of(work.request, model, work.scratch, schedule.proof_room).with_built(
+        projector=projector
+    )
     with or_left_out():
-        return _add(report, work, replace(plan.subject, model=model, projector=path), ["vision"])
+        return _run(report, work, subject, ["vision"])
 
 
-def prove_mapping(plan: Plan, work: Work, model: MappedModel | None, report: Report) -> Report:
-    if not model:
+def prove_mapping(work: Work, model: Model, schedule: Schedule, report: Report) -> Report:
+    if not model.mapped:
         return report.model_copy(update={"checks": with_unreached(report.checks, "The file has no tensors.")})
-    if work.gated:
-        download_weights(plan, model)
-    report = _add(report, work, replace(plan.subject, model=model), ["mapping"])
-    if work.gated and isinstance(plan.source.native_refusal, UnmappedSettingError):
+    report = _run(
+        report, work, subject_of(work.request, model, work.scratch, schedule.proof_room), ["mapping"]
+    )
+    if work.gated and isinstance(work.request.converter.native_refusal, UnmappedSettingError):
         # The converter passes over many a setting in silence.
         require_pass(report.model_copy(update={"checks": with_required(report.checks, ["source_outputs"])}))
     return report
 
 
-def prove_files(
-    plan: Plan, work: Work, model: MappedModel | None, batch: Batch, report: Report, *, hollow: bool = False
-) -> Report:
-    """The outputs may be `hollow`: headers, whose tensors are read back later and never run."""
+def prove_step(work: Work, model: Model, step: Step, written: WrittenStep, report: Report) -> Report:
     if not work.gated:
         return report
-    stages: list[Stage] = ["header"]
-    if model and not hollow:
-        # One greedy chat is enough for a release.
-        stages += ["weights"] if report.files else ["weights", "generation"]
-    subject = replace(plan.subject, model=model, earlier=[*work.kept_checks, *report.checks])
-    subject = subject.with_outputs(batch.outputs)
-    names = chain(report.files, *(output.names for output in batch.outputs))
-    report = make_report(report.source, names, report.checks, [*report.notes, *batch.notes])
-    if batch.outputs:
-        report = _add(report, work, subject, stages)
-    if batch.lora:
-        report = report.model_copy(update={"files": (*report.files, batch.lora.name)})
-        report = _add(report, work, replace(subject, lora=batch.lora), ["adapter"])
-    if batch.projector:
-        report = report.model_copy(update={"files": (*report.files, batch.projector.name)})
-        subject = replace(subject, projector=batch.projector, earlier=[*work.kept_checks, *report.checks])
-        report = _add(report, work, subject, ["projector"])
+    report = _with_notes(report, written.notes)
+    subject = subject_of(work.request, model, work.scratch).with_outputs(step.outputs)
+
+    def with_results_so_far(**built: Path) -> Subject:
+        return subject.with_built(**built).with_earlier([*work.kept_checks, *report.checks])
+
+    for output in step.outputs:
+        report = _with_files(report, output.names)
+    report = _run(report, work, with_results_so_far(), step.stages)
+    lora = step.path_of(LORA)
+    if lora:
+        report = _with_files(report, [lora.name])
+        report = _run(report, work, with_results_so_far(lora=lora), ["adapter"])
+    projector = step.path_of(PROJECTOR)
+    if projector:
+        report = _with_files(report, [projector.name])
+        report = _run(report, work, with_results_so_far(projector=projector), ["projector"])
+    if step.disk_to_run:
+        report = _add_checks(report, work, checks_not_run(subject, step.disk_to_run))
+    if step.shard:
+        report = _prove_shard(work, subject, step.shard, report)
+    return report
+
+
+def finish_report(work: Work, plan: Plan, report: Report) -> Report:
+    """When all steps are done: one result for each quant that was read back in shards, and `--require`."""
+    checks = report.checks
+    for quant in dict.fromkeys(step.shard.quant for step in plan.steps if step.shard):
+        checks = with_shards_joined(checks, quant)
+    report = report.model_copy(update={"checks": checks})
+    prove_required(work, report)
     return report
 
 
 def prove_required(work: Work, report: Report | None) -> None:
     """`--require` holds for the verdicts that are kept from earlier runs too."""
-    required = work.source.options.require
-    if work.gated and required:
-        report = report or make_report(work.source.origin.id, (), (), ())
-        # Of a check of all files, this run's result replaces the kept one.
-        kept = [check for check in work.kept_checks if check.files or not report.checks]
-        checks = with_required(with_absent([*kept, *report.checks], required), required)
-        require_pass(report.model_copy(update={"checks": checks}))
-
-
-def _add(report: Report, work: Work, subject: Subject, stages: Sequence[Stage]) -> Report:
-    return add_checks(report, work, run_checks(subject, stages)) if work.gated else report
-
-
-def add_checks(report: Report, work: Work, found: Iterable[Check]) -> Report:
-    """Stops the build at a failure, or at a check that publishing needs and that did not run."""
-    checks = with_waivers(found, work.source.recipe.waivers)
-    checks = with_parts_required(with_required(checks, work.source.options.require))
-    # A quant's `quality` comes again, failed, if a later batch holds a smaller quant that outdoes it.
-    again = {(check.name, check.files, check.runtime) for check in checks}
-    earlier = [check for check in report.checks if (check.name, check.files, check.runtime) not in again]
-    report = report.model_copy(update={"checks": (*earlier, *checks)})
-    require_pass(report)
-    if work.publication:
-        require_publishable(checks)
-    return report
+    required = work.request.options.require
+    if not work.gated or not required:
+        return
+    report = report or make_report(work.request.checkpoint.origin.id, (), (), ())
+    # Of a check of all files, this run's result replaces the kept one.
+    kept = [check for check in work.kept_checks if check.files or not report.checks]
+    checks = with_required(with_absent([*kept, *report.checks], required), required)
+    require_pass(report.model_copy(update={"checks": checks}))
 
 
 @contextmanager
@@ -156,3 +153,63 @@ def failure_reported(out: Path) -> Iterator[None]:
         for name in (REPORT_JSON, REPORT_HTML):
             (out / FAILED / name).unlink()
         (out / FAILED).rmdir()
+
+
+def _vocabulary_checks(subject: Subject) -> list[Check]:
+    """Those of a sibling model, if the same header passed for the same tokenizer in the same runtimes."""
+
+    def probe() -> list[dict[str, Any]]:
+        return [check.model_dump(mode="json") for check in run_checks(subject, ["vocabulary"])]
+
+    def needs_no_waiver(results: list[dict[str, Any]]) -> bool:
+        for check in map(Check.model_validate, results):
+            if check.status not in ("passed", "limited") or any(limit.material for limit in check.limits):
+                return False
+        return True
+
+    source = subject.source
+    key = verdict_key(source.files, source.vocab_source, subject.built.metadata)
+    others = [runtime.name for runtime in subject.resources.other_runtimes]
+    results = remembered(["vocabulary verdict", key, others], probe, keep_if=needs_no_waiver)
+    return [Check.model_validate(check) for check in results]
+
+
+def _prove_shard(work: Work, subject: Subject, shard: Shard, report: Report) -> Report:
+    if shard.sent:
+        return _add_checks(_with_notes(report, shard.sent.notes), work, [shard.sent.read_back])
+    file = shard.file
+    assert subject.source.model and file.header
+    check = read_back_shard(subject.source.model, shard.quant, file.path, subject.resources)
+    # The first step judged the planned header, so the written one must be the same.
+    judged = encode_header(file.header)
+    if read_range(file.path, 0, len(judged)) != judged:
+        raise changed_after_gate(file.path)
+    return _add_checks(report, work, [check])
+
+
+def _with_files(report: Report, names: Iterable[str]) -> Report:
+    return report.model_copy(update={"files": (*report.files, *names)})
+
+
+def _with_notes(report: Report, notes: Iterable[str]) -> Report:
+    return report.model_copy(update={"notes": tuple(dict.fromkeys([*report.notes, *notes]))})
+
+
+def _run(report: Report, work: Work, subject: Subject, stages: Sequence[Stage]) -> Report:
+    if not work.gated or not stages:
+        return report
+    return _add_checks(report, work, run_checks(subject, stages))
+
+
+def _add_checks(report: Report, work: Work, found: Iterable[Check]) -> Report:
+    """Stops the build at a failure, or at a check that publishing needs and that did not run."""
+    checks = with_waivers(found, work.request.recipe.waivers)
+    checks = with_parts_required(with_required(checks, work.request.options.require))
+    # A quant's `quality` comes again, failed, if a later batch holds a smaller quant that outdoes it.
+    again = {(check.name, check.files, check.runtime) for check in checks}
+    earlier = [check for check in report.checks if (check.name, check.files, check.runtime) not in again]
+    report = report.model_copy(update={"checks": (*earlier, *checks)})
+    require_pass(report)
+    if work.publication:
+        require_publishable(checks)
+    return report

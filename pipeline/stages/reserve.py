@@ -1,49 +1,96 @@
-"""Stage: make sure of the files' names and of the disk."""
+"""Stage: make sure of the files' names and of the disk, and choose how the work is cut to fit it.
 
-from itertools import chain
+What would stop the build at its end stops it here, before any weight is downloaded.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import constants
 
+from ...core import events
 from ...core.errors import AccessError, UsageError
 from ...core.files import free_disk, nearest_existing
 from ...core.sizes import human_size
 from ...formats.file_names import resolve_tag
-from ..release.artifact import Artifact
+from ...formats.report import GateError
+from ...validate.quants.streamed import NOTE, PROJECTOR_NOTE
+from ..release.artifact import PROJECTOR, Artifact, calibration_name, imatrix_name
 from ..release.destinations import require_ownership
 from ..release.documents import DOCUMENTS
 from .disk import Stream, plan_disk
 from .find_work import Work
-from .plan import Plan
+from .headers import Headers
+from .model import Model
 
 
-def reserve(plan: Plan, work: Work) -> tuple[list[tuple[Artifact, ...]], Stream | None]:
-    """The batches in which to make the artifacts, or how to stream them.
+@dataclass(frozen=True)
+class Schedule:
+    """The artifacts are made in `batches` or, with a `stream`, one shard at a time.
 
-    What would stop the build at its end stops it here.
+    Each room is bytes of disk, or None where the disk sets no bound.
     """
-    names = [*DOCUMENTS, *chain.from_iterable(plan.files.values())]
-    if plan.uses_imatrix:
-        names += [plan.imatrix_name]
-    if plan.uses_imatrix and plan.source.recipe.imatrix.publish_text:
-        names += [plan.calibration_name]
-    _require_own_tags(plan)
+
+    batches: tuple[tuple[Artifact, ...], ...] = ()
+    stream: Stream | None = None
+    proof_room: int | None = None
+    weights_room_while_proving: int | None = None
+    weights_room_while_writing: int | None = None
+    notes: tuple[str, ...] = ()
+
+
+def reserve(work: Work, model: Model, expected: Headers) -> Schedule:
+    _require_names(work, expected)
+    max_disk = work.request.options.max_disk
+    disk = plan_disk(work.request, model, expected, work.scratch, gated=work.gated)
+    stream = disk.stream(max_disk)
+    if stream and max_disk:
+        _require_space(0, max_disk, work.scratch)
+        return _shard_by_shard(work, stream)
+    batches = disk.batches(max_disk)
+    _require_space(disk.download, max(map(disk.peak, batches)) - disk.download, work.scratch)
+    return Schedule(tuple(batches))
+
+
+def _shard_by_shard(work: Work, stream: Stream) -> Schedule:
+    if "loads" not in work.request.recipe.waivers:
+        raise GateError(
+            "The disk holds no whole quant, so none could be run before it is published.",
+            f"Give it {human_size(stream.for_whole_quants, up=True)}. To send each shard alone, "
+            "read back but never run, pass --waive loads:REASON.",
+        )
+    events.warn("The disk holds no whole model, so each shard is made and sent alone, and no quant is run.")
+    notes = [NOTE]
+    if PROJECTOR in work.artifacts:
+        notes.append(PROJECTOR_NOTE)
+    return Schedule(
+        stream=stream,
+        proof_room=stream.proof_room,
+        weights_room_while_proving=stream.source_room,
+        weights_room_while_writing=stream.source_room_after_proof,
+        notes=tuple(notes),
+    )
+
+
+def _require_names(work: Work, expected: Headers) -> None:
+    request = work.request
+    names: list[str] = []
+    for files in expected.values():
+        names += files
+    _require_own_tags(names, expected)
+    if any(artifact.uses_imatrix for artifact in expected):
+        names.append(imatrix_name(request))
+        if request.recipe.imatrix.publish_text:
+            names.append(calibration_name(request))
     for update in work.updates:
-        require_ownership(update.place, names, plan.source)
-    disk, max_disk = plan_disk(plan, gated=work.gated), plan.source.options.max_disk
-    batches, stream = disk.batches(max_disk), disk.stream(max_disk)
-    if stream:
-        _require_space(0, max_disk or 0, work.scratch)
-    else:
-        _require_space(disk.download, max(map(disk.peak, batches)) - disk.download, work.scratch)
-    return batches, stream
+        require_ownership(update.place, [*DOCUMENTS, *names], request)
 
 
-def _require_own_tags(plan: Plan) -> None:
+def _require_own_tags(names: list[str], expected: Headers) -> None:
     """A tag matches any whole words of a name, and the first file wins: Q4_K_M-XL would stand for Q4_K_M."""
-    names = list(chain.from_iterable(plan.files.values()))
-    for artifact, files in plan.files.items():
-        if artifact.mix and (found := resolve_tag(names, artifact.label)) not in files:
+    for artifact, files in expected.items():
+        found = resolve_tag(names, artifact.label)
+        if artifact.mix and found not in files:
             raise UsageError(
                 f"`llama-server -hf repo:{artifact.label}` would load {found}, which is another quant.",
                 "Give that mix another name, for example with _ in place of - and .",
@@ -51,14 +98,19 @@ def _require_own_tags(plan: Plan) -> None:
 
 
 def _require_space(download: int, written: int, folder: Path) -> None:
-    needs: dict[int, tuple[Path, int]] = {}
+    """The Hub's cache and the build folder may lie on one device."""
+    places: dict[int, Path] = {}
+    needs: dict[int, int] = {}
     for place, size in ((Path(constants.HF_HUB_CACHE), download), (folder, written)):
         existing = nearest_existing(place)
         device = existing.stat().st_dev
-        needs[device] = (existing, size + needs.get(device, (existing, 0))[1])
-    for place, size in needs.values():
-        if size > (free := free_disk(place)):
+        places[device] = existing
+        needs[device] = needs.get(device, 0) + size
+    for device, size in needs.items():
+        free = free_disk(places[device])
+        if size > free:
             raise AccessError(
-                f"The build needs {human_size(size)} of disk at {place}, and {human_size(free)} is free.",
+                f"The build needs {human_size(size)} of disk at {places[device]}, "
+                f"and {human_size(free)} is free.",
                 "Free some space, move --out or HF_HOME, or publish in batches with --max-disk.",
             )

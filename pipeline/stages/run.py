@@ -1,53 +1,69 @@
-"""The stages in their order. `build`, `convert`, `publish` and `republish` are all this one function."""
+"""The stages in their order. `build`, `convert`, `publish` and `republish` are all this one function.
 
-from ...hub.destination import StagedFilesGone
-from ..source import Source
-from .calibrate import calibrate, forget_unfinished
-from .commit import Committed, commit, make_manifest, stage
-from .find_work import find_work
+A build first finds out, then decides, and then only carries out. What needs no weights comes first, so that a
+source that would fail is refused before they are downloaded. Each stage takes values and returns one.
+"""
+
+from ...formats.manifest import FileEntry, Manifest
+from ..request import Request
+from .calibrate import calibrate
+from .commit import Committed, commit, make_manifest
+from .download import download, weights_within
+from .find_work import Work, find_work
 from .fit import fit
-from .plan import load_model, open_plan
+from .headers import expected_headers
+from .model import open_model
+from .plan import make_plan
+from .projector import make_projector
 from .prove import (
     failure_reported,
-    make_projector,
-    prove_files,
+    finish_report,
     prove_mapping,
+    prove_projector,
     prove_required,
+    prove_step,
     prove_vocabulary,
 )
 from .reserve import reserve
-from .stream import proving_within, stream_files
-from .write import write_batch
+from .stage import stage_step
+from .write import write_step
 
 
-def run(source: Source, *, gated: bool = True, to: str | None = None) -> Committed:
+def run(request: Request, *, gated: bool = True, to: str | None = None) -> Committed:
     """Bring the build folder up to date and, with `to`, that destination. A failed gate is `GateError`."""
-    with source.in_runtime(), find_work(source, gated, to) as work:
+    with request.in_runtime(), find_work(request, gated, to) as work:
         if not work.artifacts:
             prove_required(work, None)
             return commit(work, None)
-        with failure_reported(source.out), open_plan(source, work.artifacts, work.scratch) as plan:
-            batches, stream = reserve(plan, work)
-            with proving_within(plan, work, stream) as plan:
-                report = prove_vocabulary(plan, work)
-                model = load_model(plan)
-                report = make_projector(plan, work, model, report)
-                report = prove_mapping(plan, work, model, report)
-                matrix = calibrate(plan, work, model)
-                plan = fit(plan, work, model, matrix)
-            staged = stage(work, matrix.files if matrix else {})
-            if stream and model:
-                sent, report = stream_files(plan, work, model, matrix, report, stream)
-                staged += sent
-            for artifacts in () if stream else batches:
-                batch = write_batch(plan, work, model, matrix, artifacts)
-                report = prove_files(plan, work, model, batch, report)
-                staged += stage(work, batch.files)
-            prove_required(work, report)
-        try:
-            committed = commit(work, make_manifest(work, plan, model, staged, report))
-        except StagedFilesGone:
-            forget_unfinished(source)
-            raise
-        forget_unfinished(source)
-        return committed
+        with failure_reported(request.out):
+            made = _make_files(work)
+        return commit(work, made)
+
+
+def _make_files(work: Work) -> Manifest:
+    """Make, prove and stage all that is stale. Nobody sees any of it until the commit."""
+    with open_model(work.request, work.scratch) as model:
+        # Find out.
+        expected = expected_headers(work.request, model, work.artifacts, work.scratch)
+        schedule = reserve(work, model, expected)
+        report = prove_vocabulary(work, model, schedule)
+        with weights_within(schedule.weights_room_while_proving, work, model):
+            model = download(work, model, expected)
+            projector = make_projector(work)
+            report = prove_projector(work, model, projector, schedule, report)
+            report = prove_mapping(work, model, schedule, report)
+            statistics = calibrate(work, model)
+            fitted = fit(work, model, statistics)
+
+        # Decide.
+        plan = make_plan(work, model, expected, schedule, projector, statistics, fitted)
+
+        # Carry out.
+        staged: list[FileEntry] = []
+        with weights_within(schedule.weights_room_while_writing, work, model):
+            for step in plan.steps:
+                written = write_step(work, model, statistics, step)
+                report = prove_step(work, model, step, written, report)
+                staged += stage_step(work, step, written, report)
+        report = finish_report(work, plan, report)
+        return make_manifest(work, model, plan, staged, report)

@@ -57,7 +57,7 @@ def test_init_writes_a_recipe_that_list_shows_and_never_replaces_one(source, tmp
     assert "exists already" in run("init", source, expect=2).stderr
 
 
-def test_inspect_shows_a_strangers_text_as_text(tmp_path):
+def test_inspect_shows_untrusted_text_as_text(tmp_path):
     path = tmp_path / "x.gguf"
     path.write_bytes(
         encode_header(

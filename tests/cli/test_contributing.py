@@ -5,13 +5,15 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
 from support.parts import ROOT
 from support.press import statuses
 
-FOLDERS = ("cli", "convert", "core", "formats", "hub", "pipeline", "recipes", "runtime", "text", "validate")
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+FOLDERS = PROJECT["package-dir"].values()
 PAGE = (ROOT / "docs/development/contributing.md").read_text()
 
 
@@ -40,3 +42,9 @@ def test_a_check(with_example, source):
 
 def test_a_command(with_example, source):
     assert with_example("A command", "cli/commands/where.py", "where", "small") == {"folder": "dist/small"}
+
+
+def test_every_folder_of_the_source_is_installed():
+    """An editable install, which the tests use, finds a folder that pyproject.toml does not list."""
+    found = {path.parent.relative_to(ROOT) for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")}
+    assert {".".join(["ggufpress", *path.parts]) for path in found} == set(PROJECT["packages"])

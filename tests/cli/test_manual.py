@@ -107,7 +107,7 @@ def named(text):
 
 def keys_of(model):
     for name, field in model.model_fields.items():
-        yield name
+        yield field.alias or name
         for inner in (field.annotation, *get_args(field.annotation)):
             if (
                 isinstance(inner, type)

@@ -31,10 +31,10 @@ def test_a_call_past_its_time_is_ended():
     assert not psutil.pid_exists(pid)
 
 
-@pytest.mark.parametrize("stranger", [False, True])
-def test_our_errors_keep_their_kind(stranger):
+@pytest.mark.parametrize("untrusted", [False, True])
+def test_our_errors_keep_their_kind(untrusted):
     with (
-        Child("reader", stranger=stranger) as child,
+        Child("reader", untrusted=untrusted) as child,
         pytest.raises(SourceError, match=r"x\.json is not valid JSON"),
     ):
         child.call(parse_json, "{", "x.json")
@@ -46,7 +46,7 @@ def test_a_child_finds_no_hub_token(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_given")
     monkeypatch.setenv("HUGGING_FACE_HUB_TOKEN", "hf_older")
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
-    with Child("class", stranger=True) as child:
+    with Child("class", untrusted=True) as child:
         assert child.call(get_token) is None
         assert child.call(os.getenv, "TOKENIZERS_PARALLELISM") == "true"
 

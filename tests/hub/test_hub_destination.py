@@ -29,7 +29,7 @@ def send(hub, transport, tmp_path):
         destination.prove_access()
         for name, data in QUANTS.items():
             (tmp_path / name).write_bytes(data)
-            destination.stage(name, tmp_path / name, hashlib.sha256(data).hexdigest(), spent=True)
+            destination.stage(name, tmp_path / name, hashlib.sha256(data).hexdigest(), move=True)
         destination.stage_bytes("manifest.json", b"new")
         return destination.commit("Publish", {"old.gguf"} & destination.files.sizes.keys())
 

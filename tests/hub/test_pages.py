@@ -1,4 +1,4 @@
-"""The card and the report page, with a stranger's text in every field."""
+"""The card and the report page, with untrusted text in every field."""
 
 import json
 import os

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from ggufpress.cli.main import main
 from ggufpress.formats.header import string
 from ggufpress.formats.header_reader import read_header
-from ggufpress.validate.texts import builtin_prose
+from ggufpress.measure.texts import builtin_prose
 from support.press import UNPROVED, WAIVERS, contents, rewritten
 from support.small_source import TEMPLATE, edit_json, write_source
 

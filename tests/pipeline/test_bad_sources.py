@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from ggufpress.pipeline.options import Options
-from ggufpress.pipeline.source import resolve
+from ggufpress.pipeline.request import resolve
+from ggufpress.pipeline.source_text import open_request_tokenizer
+from ggufpress.recipes.options import Options
 from ggufpress.text import reference
 from ggufpress.text.engines import regex_trial
 from ggufpress.text.engines.ranks import BYTES_ONLY, split_step
@@ -56,7 +57,7 @@ def test_too_many_tokens_are_refused_before_a_header_is_written(source):
 @pytest.mark.parametrize("model", [GPT2, MINILM, "google/flan-t5-small"])
 def test_a_long_text_gets_the_same_ids_in_pieces(model, monkeypatch):
     text = "\n".join(natural_texts().values()) + "a" * 9000 + " end"
-    with resolve(model, Options()).open_tokenizer() as tokenizer:
+    with open_request_tokenizer(resolve(model, Options())) as tokenizer:
         whole = tokenizer.encode(["short", text], add_special=True)
         monkeypatch.setattr(reference, "LONG_TEXT", 3000)
         sizes, encode = [], tokenizer.engine.encode

@@ -212,7 +212,7 @@ def test_a_sibling_gets_the_verdict_on_its_vocabulary_and_a_changed_one_does_not
     def proved_anew(folder, *options):
         result = run("build", folder, "--quant", "Q8_0", "--json", *options)
         checks = [check for check in json.loads(result.stdout)["checks"] if check["name"] == "token_ids"]
-        return "has been proved before" not in result.stderr, checks
+        return "Proving the vocabulary" in result.stderr, checks
 
     was_proved, checks = proved_anew(source)
     sibling = write_source(source.parent / "sibling", seed=1)

@@ -11,8 +11,7 @@ from ggufpress.formats.findings import Quality, beaten_quants
 from ggufpress.formats.header_reader import read_header
 from ggufpress.formats.imatrix import read_imatrix
 from ggufpress.formats.quants import FILE_TYPES, quant_names
-from ggufpress.pipeline.stages import calibrate
-from ggufpress.validate.texts import builtin_prose
+from ggufpress.measure.texts import builtin_prose
 from support.parts import MINILM
 from support.press import run, run_json, tensor_bytes
 from support.synthetic import stored_tensors
@@ -91,7 +90,7 @@ def test_compensated_files_pass_the_gate_with_less_error_and_say_what_they_are(r
     files = json.loads(Path("better/manifest.json").read_text())["files"]
     assert [entry["quant"] for entry in files if entry["rounding"] == "compensated"] == ["Q4_0"]
     assert "In Q4_0, ggufpress's rounding compensates" in Path("better/README.md").read_text()
-    assert not Path("better", calibrate.UNFINISHED).exists()
+    assert not list(Path("better").glob(".ggufpress-unfinished*"))
 
 
 def test_an_interrupted_run_goes_on_from_its_last_tensor_to_the_same_bytes(recipe, monkeypatch):

@@ -1,5 +1,6 @@
 """What a downloader gets beside the files, and what the terminal says of it."""
 
+import json
 import re
 from pathlib import Path
 
@@ -80,9 +81,10 @@ def test_a_bad_card_stops_before_the_build_and_a_licence_may_have_capitals(sourc
     assert b"license: apache-2.0" in hub.read("me/s", "README.md")
 
 
-def test_a_build_ends_with_its_place_and_prints_a_note_once(source):
-    first, second = (run("build", source, "--quant", quant).stdout for quant in ("Q8_0", "Q4_0"))
-    assert "Note: " in first and "Note: " not in second
+def test_a_build_that_passes_ends_with_its_place_and_keeps_its_notes_for_the_report(source):
+    first, second = (run("build", source, "--quant", quant).output for quant in ("Q8_0", "Q4_0"))
+    notes = json.loads(Path("dist/small/report.json").read_text())["notes"]
+    assert notes and not any(note in first for note in notes)
     assert "Q4_0, Q8_0 are in dist/small" in second.splitlines()[-1]
 
 

@@ -72,7 +72,7 @@ def test_an_ignored_window_fails_only_where_it_is_felt(copy, tmp_path, window, s
 
 
 def test_ordinary_text_that_is_lost_fails(tmp_path, bare_machine):
-    texts = [str(ROOT / "validate/texts" / name) for name in ("prose.txt", "essays.txt", "code.txt")]
+    texts = [str(ROOT / "measure/texts" / name) for name in ("prose.txt", "essays.txt", "code.txt")]
     settings = {"model_type": "unigram", "byte_fallback": True, "vocab_size": 800, "minloglevel": 2}
     SentencePieceTrainer.train(input=texts, model_prefix=str(tmp_path / "tokenizer"), **settings)
     write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizer"})

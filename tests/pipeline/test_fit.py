@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from ggufpress.convert.quantize.allocation import Option, allocate
+from ggufpress.calibrate.allocation import Option, allocate
 from ggufpress.formats.header_reader import read_header
-from ggufpress.pipeline.stages import plan
+from ggufpress.pipeline.stages import headers
 from support.parts import program
 from support.press import run, run_json, statuses
 from support.small_source import TEMPLATE
@@ -59,7 +59,7 @@ def test_the_types_are_chosen_again_for_a_longer_header_or_another_calibration(r
 
 
 def test_a_fitted_file_that_is_too_large_fails(recipe, bare_machine, monkeypatch):
-    monkeypatch.setattr(plan, "LATER_KEYS_BYTES", -9000)
+    monkeypatch.setattr(headers, "LATER_KEYS_BYTES", -9000)
     assert "failed: fitted_size" in run("build", recipe, "--fit", "0.11M", expect=1).stderr
 
 

@@ -59,6 +59,7 @@ def cohere2(tmp_path_factory):
     )
 
 
+@pytest.mark.new_interpreters
 def test_cohere2_passes_the_gate_by_way_of_the_script_which_gets_no_code_to_run(cohere2, hub, tmp_path):
     source, sign = shutil.copytree(cohere2, tmp_path / "cohere"), tmp_path / "sign"
     (source / "own.py").write_text(PLANTED.format(str(sign)))
@@ -195,7 +196,7 @@ def test_a_model_too_large_for_memory_is_proved_in_part(tmp_path):
         GPTNeoXForCausalLM(GPTNeoXConfig(**SIZES | {"num_hidden_layers": 6}, **TOKENS)), tmp_path / "neox"
     )
     with in_this_process(), patch.object(plan, "BASE_MEMORY", 4 << 30):
-        model = script_model(Script(llama_cpp_tree()), FolderFiles(source), tmp_path, outline=True)
+        model = script_model(Script(llama_cpp_tree()), FolderFiles(source), tmp_path, header_only=True)
         memory = plan.plan_proof(model, source_lengths(FolderFiles(source)), 8 << 30).memory - 1
         report = run_json("build", source, "--quant", "Q8_0", "--memory", memory, "--out", tmp_path / "out")
     [proof] = [check for check in report["checks"] if check["name"] == "source_outputs"]

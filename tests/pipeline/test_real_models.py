@@ -21,6 +21,7 @@ def smollm2(tmp_path_factory):
     return report, out / "SmolLM2-135M-Instruct-Q8_0.gguf"
 
 
+@pytest.mark.new_interpreters
 def test_smollm2_passes_every_check_and_answers(smollm2):
     report, path = smollm2
     assert {name for name, status in statuses(report).items() if status != "passed"} <= {

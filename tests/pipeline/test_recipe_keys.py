@@ -6,10 +6,10 @@ from typing import Annotated
 
 import pytest
 
-from ggufpress.pipeline.options import Options
 from ggufpress.pipeline.release.artifact import wanted_artifacts
 from ggufpress.pipeline.release.inputs import card_input, file_inputs, verdict_inputs
-from ggufpress.pipeline.source import resolve
+from ggufpress.pipeline.request import resolve
+from ggufpress.recipes.options import Options
 from ggufpress.recipes.schema import Recipe
 from ggufpress.recipes.table import Stale, declared_keys
 
@@ -45,7 +45,6 @@ ELSEWHERE = {
     "destination.to",
     "imatrix.file",
     "llama_cpp.tree",
-    "llama_cpp.mmproj",
 }
 DECLARED = {key: declared for key, declared, _ in declared_keys(Recipe(source="small"))}
 

@@ -115,8 +115,7 @@ def test_the_option_wins_over_the_environment_and_that_over_the_recipe(source, t
     assert own.name in Path("dist/own/manifest.json").read_text()
     monkeypatch.setenv("GGUFPRESS_RUNTIME", "pin")
     assert (judge(), judge("--runtime", own.place)) == (find_runtime("pin").name, own.name)
-    monkeypatch.delenv("GGUFPRESS_RUNTIME")
-    monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(own.library.parent))
+    monkeypatch.setenv("GGUFPRESS_RUNTIME", str(own.library.parent))
     assert run_json("build", source, "--vocab-only")["runtime"] == own.name
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ggufpress.pipeline.source import corpus_texts
+from ggufpress.pipeline.gate_settings import corpus_texts
 
 CLEAN = "Un café.\n  Second line.\n\n日本語\n"
 

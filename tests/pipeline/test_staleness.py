@@ -15,7 +15,7 @@ from support.press import contents, run, run_json
 from support.small_source import TEMPLATE, edit_json, write_source
 
 SOURCE, REPO = "lab/small", "me/small-GGUF"
-PROSE = (ROOT / "validate" / "texts" / "prose.txt").read_text()
+PROSE = (ROOT / "measure" / "texts" / "prose.txt").read_text()
 RECIPE = f"""
 source = "{SOURCE}"
 quants = ["Q8_0", "Q4_0"]

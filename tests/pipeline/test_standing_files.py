@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ggufpress.formats.header_reader import read_header
-from ggufpress.validate.texts import builtin_prose
+from ggufpress.measure.texts import builtin_prose
 from support.press import UNPROVED, contents, ggufs, rewritten, run, run_json, statuses, tensor_bytes
 from support.small_source import TEMPLATE, write_source
 

@@ -9,14 +9,15 @@ import transformers
 from sentencepiece import SentencePieceTrainer
 
 from ggufpress.formats.header_reader import read_header
-from ggufpress.pipeline.options import Options
-from ggufpress.pipeline.source import resolve
+from ggufpress.pipeline.request import resolve
+from ggufpress.pipeline.source_text import open_request_tokenizer
+from ggufpress.recipes.options import Options
 from support.parts import ROOT
 from support.press import rewritten, run_json, statuses
 from support.tiny_models import write_json
 from support.trained import CHATML
 
-TEXTS = [str(ROOT / "validate/texts" / name) for name in ("prose.txt", "essays.txt", "code.txt")]
+TEXTS = [str(ROOT / "measure/texts" / name) for name in ("prose.txt", "essays.txt", "code.txt")]
 AS_IT_IS = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
 
 
@@ -69,7 +70,7 @@ def test_a_text_is_framed_as_the_real_class_frames_it(model_type, config, tmp_pa
     sentencepiece_source(
         tmp_path, config, model_type=model_type, user_defined_symbols=["<pad>", "<bos>", "<eos>", "<mask>"]
     )
-    with resolve(tmp_path, Options()).open_tokenizer() as tokenizer:
+    with open_request_tokenizer(resolve(tmp_path, Options())) as tokenizer:
         assert tokenizer.encode([""], add_special=True) == [
             transformers.AutoTokenizer.from_pretrained(tmp_path).encode("")
         ]

@@ -5,8 +5,8 @@ import pytest
 
 from ggufpress.core.child import ChildFailed
 from ggufpress.formats.header import Header, encode_header, string, u32
+from ggufpress.measure.scratch_model import EXACT, write_scratch_model
 from ggufpress.runtime.model import BATCH, open_model
-from ggufpress.validate.mapping.comparison import write_f32
 from support.synthetic import VOCAB, encode, random_llama
 
 PROMPT = encode("The river rose in the night. " * 6)
@@ -15,7 +15,7 @@ PROMPT = encode("The river rose in the night. " * 6)
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "tiny.gguf"
-    write_f32(random_llama(), VOCAB, path, threads=1)
+    write_scratch_model(random_llama(), VOCAB, EXACT, path, threads=1)
     return path
 
 
@@ -32,7 +32,9 @@ def test_generation_follows_the_logits_across_batches_and_ends_with_the_context(
 def test_generation_stops_at_an_end_token(path, tmp_path):
     with open_model(path, threads=1, exact=True, context=256) as model:
         [first] = model.generate(PROMPT, budget=1).ids
-    write_f32(random_llama(), VOCAB | {"tokenizer.ggml.eos_token_id": u32(first)}, tmp_path / "a.gguf", 1)
+    write_scratch_model(
+        random_llama(), VOCAB | {"tokenizer.ggml.eos_token_id": u32(first)}, EXACT, tmp_path / "a.gguf", 1
+    )
     with open_model(tmp_path / "a.gguf", threads=1, exact=True, context=256) as model:
         made = model.generate(PROMPT, budget=9)
     assert (made.ids, made.text, made.stopped) == ((first,), "", True)

@@ -2,10 +2,10 @@
 
 import dataclasses
 import inspect
-import typing
 
 from ggufpress import pipeline
 from ggufpress.cli.main import main
+from ggufpress.recipes.options import options_of
 
 
 def promises():
@@ -43,8 +43,7 @@ def _api():
 def _parameters(name, function):
     for place, each in enumerate(inspect.signature(function).parameters.values()):
         if each.kind == each.VAR_KEYWORD:
-            [keywords] = typing.get_args(each.annotation)
-            yield from (f"{name}({keyword}=)" for keyword in keywords.__annotations__)
+            yield from (f"{name}({option.name}=)" for option in options_of(name))
         elif each.kind == each.KEYWORD_ONLY:
             yield f"{name}({each.name}=)"
         else:

@@ -1,4 +1,4 @@
-"""Our own parsers of files from strangers, each with valid files to start a fuzzer from."""
+"""Our own parsers of untrusted files, each with valid files to start a fuzzer from."""
 
 import io
 import struct

@@ -2,7 +2,7 @@
 
 from tokenizers import AddedToken
 
-from ggufpress.validate.texts import builtin_chats, builtin_prose
+from ggufpress.measure.texts import builtin_chats, builtin_prose
 
 from .tiny_models import write_json
 from .trained import sentencepiece_as_json, sentencepiece_model

@@ -215,7 +215,7 @@ def add_tokenizer(folder):
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train([str(ROOT / "validate" / "texts" / "prose.txt")], trainer)
+    tokenizer.train([str(ROOT / "measure" / "texts" / "prose.txt")], trainer)
     tokenizer.save(str(Path(folder, "tokenizer.json")))
     roles = dict(zip(["pad_token", "bos_token", "eos_token"], SPECIAL_TOKENS, strict=True))
     write_json(Path(folder, "tokenizer_config.json"), {"tokenizer_class": "PreTrainedTokenizerFast", **roles})

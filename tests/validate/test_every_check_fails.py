@@ -14,13 +14,10 @@ from ggufpress.formats.report import Check
 from ggufpress.formats.vocab import MERGES, TEMPLATE, id_key
 from ggufpress.hub.card_claims import SUBJECTS
 from ggufpress.pipeline.commands.build import convert
-from ggufpress.pipeline.options import Options
-from ggufpress.pipeline.source import resolve
 from ggufpress.recipes.quant_tables import QualityTable
 from ggufpress.validate.gate import CHECKS
-from ggufpress.validate.subject import SharedWork
 from support import chats
-from support.gate import checks_of
+from support.gate import checks_of, opened_subject, run_check
 from support.parts import program
 from support.press import rewritten
 from support.proofs import in_this_process, mapped
@@ -35,18 +32,20 @@ def right(tmp_path_factory):
     folder = tmp_path_factory.mktemp("right")
     source = write_source(folder / "small")
     convert(source, quants=["Q8_0"], out=folder / "out", threads=1)
-    with resolve(source, Options(threads=1)).open_subject(folder) as subject:
-        yield with_file(replace(subject, model=mapped(source), planned=True), folder / "out/small-Q8_0.gguf")
+    with opened_subject(source, folder) as subject:
+        yield with_file(
+            subject.with_model(mapped(source)).with_built(planned=True), folder / "out/small-Q8_0.gguf"
+        )
 
 
 def with_file(subject, path):
     output = Output("Q8_0", (path,))
-    return replace(subject, metadata=output.headers[0].metadata, path=path).with_outputs([output])
+    return subject.with_built(metadata=output.headers[0].metadata, path=path).with_outputs([output])
 
 
 def keys(changes):
     def plant(subject, path):
-        path.write_bytes(rewritten(subject.path, changes))
+        path.write_bytes(rewritten(subject.built.path, changes))
         return with_file(subject, path)
 
     return plant
@@ -54,8 +53,8 @@ def keys(changes):
 
 def stored(name, data):
     def plant(subject, path):
-        subject = with_file(subject, Path(shutil.copy(subject.path, path)))
-        overwrite(subject.outputs[0], name, data)
+        subject = with_file(subject, Path(shutil.copy(subject.built.path, path)))
+        overwrite(subject.built.outputs[0], name, data)
         return subject
 
     return plant
@@ -63,32 +62,33 @@ def stored(name, data):
 
 def rows_moved(name):
     def plant(subject, _):
-        [tensor] = [each for each in subject.model.tensors if each.name == name]
+        [tensor] = [each for each in subject.source.model.tensors if each.name == name]
         moved = in_memory(name, np.roll(values_of(tensor), 1, axis=0))
-        return replace(subject, model=with_tensor(subject.model, moved))
+        return subject.with_model(with_tensor(subject.source.model, moved))
 
     return plant
 
 
 def other_file_than_probed(subject, path):
-    return replace(keys({id_key("bos"): u32(1)})(subject, path), metadata=subject.metadata)
+    return keys({id_key("bos"): u32(1)})(subject, path).with_built(metadata=subject.built.metadata)
 
 
 def tight_cap(subject, _):
-    return replace(subject, recipe=subject.recipe.model_copy(update={"quality": QualityTable(max_kl=1e-9)}))
+    recipe = subject.source.recipe.model_copy(update={"quality": QualityTable(max_kl=1e-9)})
+    return replace(subject, source=replace(subject.source, recipe=recipe))
 
 
 def trained_and_endless(subject, path):
     """Zeros in the last norm make all logits equal, and the first token then is no stop token."""
     renamed = {"tokenizer.ggml.tokens": lambda tokens: ("<|nothing|>", *tokens[1:])}
     subject = keys(renamed)(subject, path)
-    overwrite(subject.outputs[0], "output_norm.weight", bytes(256))
+    overwrite(subject.built.outputs[0], "output_norm.weight", bytes(256))
     proof = Check(name="source_outputs", status="passed", summary="", figures={"trained": True})
-    return replace(subject, earlier=[proof])
+    return subject.with_earlier([proof])
 
 
 def no_projector(subject, path):
-    return replace(subject, projector=Path(shutil.copy(subject.path, path)))
+    return subject.with_built(projector=Path(shutil.copy(subject.built.path, path)))
 
 
 FAULTS = {
@@ -108,7 +108,7 @@ FAULTS = {
     "read_back": stored("blk.0.ffn_up.weight", bytes(1024)),
     "quality": tight_cap,
     "chat_stops": trained_and_endless,
-    "ollama": lambda subject, _: replace(subject, planned=False, modelfile="TEMPLATE {{ .Prompt }}"),
+    "ollama": lambda subject, _: subject.with_built(planned=False, modelfile="TEMPLATE {{ .Prompt }}"),
     "projector_loads": no_projector,
 }
 # These need another kind of model, and fail in the tests of that kind.
@@ -138,9 +138,9 @@ def statuses(name, subject):
     """`chat_server` builds on the result of `chat`."""
     if name == "chat_server":
         return {checks_of(subject, "chat")[name].status}
-    with SharedWork() as work, in_this_process():
+    with in_this_process():
         applies = CHECKS[name].applies(subject)
-        return {check.status for check in CHECKS[name].run(replace(subject, work=work))} if applies else set()
+        return {check.status for check in run_check(name, subject)} if applies else set()
 
 
 def test_every_check_has_a_fault():
@@ -156,7 +156,7 @@ def test_a_check_fails_only_with_its_fault(name, right, tmp_path):
     for needed in {"llama-server", "ollama"}.intersection(CHECKS[name].needs):
         program(needed)
     assert "failed" not in statuses(name, right)
-    assert statuses(name, FAULTS[name](right, tmp_path / right.path.name)) == {"failed"}
+    assert statuses(name, FAULTS[name](right, tmp_path / right.built.path.name)) == {"failed"}
 
 
 @pytest.mark.parametrize("name", CHAT_FAULTS)

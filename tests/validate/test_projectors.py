@@ -6,9 +6,10 @@ import pytest
 
 from ggufpress.convert.mapping.vision import map_projector, projector_header
 from ggufpress.convert.quantize.write import write_files
-from ggufpress.pipeline.options import Options
-from ggufpress.pipeline.source import resolve
-from ggufpress.pipeline.stages.plan import open_plan
+from ggufpress.pipeline.request import resolve
+from ggufpress.pipeline.stages.model import open_model
+from ggufpress.pipeline.stages.prove import subject_of
+from ggufpress.recipes.options import Options
 from support.gate import checks_of
 from support.parts import program
 from support.proofs import in_this_process
@@ -19,14 +20,13 @@ TOWERS = {"gemma4": {"use_clipped_linears": True, "standardize": True}}
 
 def judged(folder, tmp_path, change=lambda tensors: tensors):
     program("llama-server")
-    source = resolve(folder, Options(threads=1))
-    with open_plan(source, [], tmp_path) as plan, in_this_process():
-        model = map_projector(source.files)
+    request = resolve(folder, Options(threads=1))
+    with open_model(request, tmp_path) as opened, in_this_process():
+        model = map_projector(request.checkpoint.files)
         model = replace(model, tensors=change(model.tensors))
         write_files(model, {tmp_path / "mmproj.gguf": projector_header(model, "F16", {})}, threads=1)
-        return checks_of(replace(plan.subject, projector=tmp_path / "mmproj.gguf"), "vision")[
-            "projector_outputs"
-        ]
+        subject = subject_of(request, opened, tmp_path).with_built(projector=tmp_path / "mmproj.gguf")
+        return checks_of(subject, "vision")["projector_outputs"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

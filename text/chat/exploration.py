@@ -54,7 +54,7 @@ def explore(
             samples += [ours] * (len(samples) < SAMPLES)
         if _differ(ours, theirs, added_bos):
             difference = {"conversation": str(chat), "source": _text(ours), "file": _text(theirs)}
-        elif isinstance(ours, dict) and ours.get("overreach"):
+        elif isinstance(ours, dict) and ours.get("exceeded_limit"):
             break
     return {
         "rendered": rendered,

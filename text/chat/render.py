@@ -38,10 +38,10 @@ class Chat:
 
 @dataclass(frozen=True)
 class Rejection:
-    """Why a template gave no text. With `overreach` it passed a limit of the sandbox."""
+    """Why a template gave no text. With `exceeded_limit`, it passed a limit of the sandbox."""
 
     reason: str
-    overreach: bool = False
+    exceeded_limit: bool = False
 
 
 Rendering = str | Rejection
@@ -53,7 +53,7 @@ class Renderer:
     def __init__(self, templates: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self.templates = dict(templates)
         self.special_tokens = dict(special_tokens)
-        self._child = Child("The chat template", stranger=True, memory=sandbox.MAX_MEMORY_BYTES)
+        self._child = Child("The chat template", untrusted=True, memory=sandbox.MAX_MEMORY_BYTES)
 
     def __enter__(self) -> Self:
         return self
@@ -66,14 +66,14 @@ class Renderer:
         result = self._call(sandbox.parse, self.templates[name])
         if isinstance(result, dict):
             which = "chat template" if name == DEFAULT else f"chat template {name!r}"
-            what = "was stopped" if result.get("overreach") else "does not parse"
+            what = "was stopped" if result.get("exceeded_limit") else "does not parse"
             raise SourceError(f"The {which} {what}: {result['reason'].rstrip('.')}.", ADVICE)
         return frozenset(result)
 
     def render(
         self, chats: Sequence[Chat], name: str | None = None, *, strict: bool = True
     ) -> list[Rendering]:
-        """By default with the template that transformers would pick. If `strict`, overreach is an error."""
+        """By default with the template that transformers would pick. If `strict`, a passed limit raises."""
         names = [name or self._pick(chat) for chat in chats]
         jobs = [
             (self.templates[name], {**self.special_tokens, **chat_variables(chat)})
@@ -82,7 +82,7 @@ class Renderer:
         ]
         replies = self._call(sandbox.render, jobs, strict) if jobs else []
         results = [reply if isinstance(reply, str) else Rejection(**reply) for reply in replies]
-        if strict and results and isinstance(last := results[-1], Rejection) and last.overreach:
+        if strict and results and isinstance(last := results[-1], Rejection) and last.exceeded_limit:
             raise SourceError(f"The chat template was stopped: {last.reason}.", ADVICE)
         rest = iter(results)
         return [next(rest) if n in self.templates else Rejection(f"no template is named {n}") for n in names]

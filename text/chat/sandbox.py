@@ -35,7 +35,7 @@ TODAY = datetime(2025, 1, 15, 12)
 DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
-class Overreach(BaseException):
+class LimitExceeded(BaseException):
     """The template passed a limit. Jinja swallows ordinary exceptions in places, so this is not one."""
 
 
@@ -43,7 +43,7 @@ class Refusal(TemplateError):
     """The template called `raise_exception`."""
 
 
-class _OutOfTime(Overreach):
+class _OutOfTime(LimitExceeded):
     pass
 
 
@@ -82,7 +82,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
         if attribute.startswith("__"):
-            raise Overreach(f"it reaches for Python's {attribute}")
+            raise LimitExceeded(f"it reaches for Python's {attribute}")
         return super().unsafe_undefined(obj, attribute)
 
 
@@ -128,7 +128,7 @@ def _limits() -> Iterator[None]:
     try:
         yield
     except MemoryError:
-        raise Overreach(f"it needs more than {MAX_MEMORY_BYTES >> 20} MiB of memory") from None
+        raise LimitExceeded(f"it needs more than {MAX_MEMORY_BYTES >> 20} MiB of memory") from None
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
@@ -137,13 +137,13 @@ def _limits() -> Iterator[None]:
 def time_to_compile(template: str) -> Iterator[None]:
     """Inside `_limits`, whose time starts anew afterwards."""
     if len(template) > MAX_TEMPLATE_CHARACTERS:
-        raise Overreach(f"it has more than {MAX_TEMPLATE_CHARACTERS:,} characters")
+        raise LimitExceeded(f"it has more than {MAX_TEMPLATE_CHARACTERS:,} characters")
     seconds = MAX_CPU_SECONDS + len(template) // COMPILED_CHARACTERS_A_SECOND
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         yield
     except _OutOfTime:
-        raise Overreach(f"it took more than {seconds} s to compile") from None
+        raise LimitExceeded(f"it took more than {seconds} s to compile") from None
     signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
 
 
@@ -158,8 +158,8 @@ def attempt(work: Callable[..., Any], *args: Any) -> Any:
     try:
         with _limits():
             return work(*args)
-    except Overreach as error:
-        return {"reason": str(error), "overreach": True}
+    except LimitExceeded as error:
+        return {"reason": str(error), "exceeded_limit": True}
     except TemplateSyntaxError as error:
         return {"reason": f"line {error.lineno}: {error.message}"[:300]}
     except Exception as error:
@@ -176,7 +176,7 @@ def _render(template: str, variables: Mapping[str, Any]) -> str:
     text = _compiled(template).render(variables)
     excess = len(text) - MAX_OUTPUT_CHARACTERS
     if excess > 0 and excess > MAX_GROWTH * len(json.dumps(variables)):
-        raise Overreach(f"it wrote {len(text):,} characters, far more than the chat holds")
+        raise LimitExceeded(f"it wrote {len(text):,} characters, far more than the chat holds")
     return text
 
 
@@ -185,11 +185,11 @@ def parse(template: str) -> Any:
     return attempt(_inputs, template)
 
 
-def render(jobs: Sequence[tuple[str, Mapping[str, Any]]], stop_at_overreach: bool) -> list[Any]:
+def render(jobs: Sequence[tuple[str, Mapping[str, Any]]], stop_at_limit: bool) -> list[Any]:
     """The text or the fault of each template with its variables."""
     results = []
     for job in jobs:
         results.append(result := attempt(_render, *job))
-        if stop_at_overreach and isinstance(result, dict) and result.get("overreach"):
+        if stop_at_limit and isinstance(result, dict) and result.get("exceeded_limit"):
             break
     return results

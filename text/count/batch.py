@@ -94,7 +94,7 @@ class Counter:
 
     def _take_chat(self, row: _Work, rendering: Rendering) -> None:
         if isinstance(rendering, Rejection):
-            what = "was stopped" if rendering.overreach else "rejects the chat"
+            what = "was stopped" if rendering.exceeded_limit else "rejects the chat"
             raise RowError(f"the template {what}: {rendering.reason}")
         row.prompt_text = _checked(rendering)
 

@@ -9,9 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from ...core.cache import read_cached, write_cached
+from ...core.cache import remembered
 from ...core.child import Child, ChildFailed
-from ...core.digests import digest_of
 from ...core.documents import read_text, refuse_lfs_pointer
 from ...core.errors import SourceError
 from ...core.files import scratch_folder, write_file
@@ -83,7 +82,7 @@ def own_class(
     module, _, name = target.rpartition("--")[2].rpartition(".")
     code = code_files(files, module, target)
     trust.require(files, code, f"its tokenizer, {name}")
-    with scratch_folder() as folder, Child(f"The class {name}", stranger=True, env=OFFLINE) as child:
+    with scratch_folder() as folder, Child(f"The class {name}", untrusted=True, env=OFFLINE) as child:
         _copy_files(files, code, folder)
         with _blaming_the_class():
             if not any("torch" in read_text(files, name) for name in code):
@@ -113,19 +112,21 @@ def class_framing(
 ) -> tuple[list[str], list[str]] | None:
     """What the class of transformers puts around a text. None if no class loads."""
     names = [name for name in tokenizer_files(files.sizes) if with_fast_file or name != "tokenizer.json"]
-    key = digest_of({name: files.digest(name) for name in names}, version("transformers"))
-    if not (found := read_cached("framings", key)):
-        with scratch_folder() as folder, Child("transformers", env=OFFLINE) as child:
-            _copy_files(OverlaidFiles(files.label, {name: (files, name) for name in names}), (), folder)
-            model_type = str(settings.model.get("model_type", ""))
-            try:
-                found = child.call_within(
-                    SECONDS_A_CALL, class_child.stock_framing, str(folder), settings.class_name, model_type
-                )
-            except ChildFailed:
-                return None
-        write_cached("framings", key, found)
-    return found[0], found[1]
+    inputs = ["framing", {name: files.digest(name) for name in names}, version("transformers")]
+    try:
+        before, after = remembered(inputs, lambda: _ask_for_framing(files, names, settings))
+    except ChildFailed:
+        return None
+    return before, after
+
+
+def _ask_for_framing(files: SourceFiles, names: list[str], settings: Settings) -> Any:
+    model_type = str(settings.model.get("model_type", ""))
+    with scratch_folder() as folder, Child("transformers", env=OFFLINE) as child:
+        _copy_files(OverlaidFiles(files.label, {name: (files, name) for name in names}), (), folder)
+        return child.call_within(
+            SECONDS_A_CALL, class_child.stock_framing, str(folder), settings.class_name, model_type
+        )
 
 
 @contextmanager

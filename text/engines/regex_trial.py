@@ -5,9 +5,8 @@ from typing import Any
 
 import tokenizers
 
-from ...core.cache import read_cached, write_cached
+from ...core.cache import remembered
 from ...core.child import Child, ChildFailed
-from ...core.digests import digest_of
 from ...core.errors import SourceError
 from ..samples import hard_texts, natural_texts
 
@@ -18,9 +17,11 @@ ADVICE = "Such a regex backtracks too much. Restore the file from its origin."
 
 def try_regexes(steps: Sequence[Mapping[str, Any]], name: str) -> None:
     patterns = [step["pattern"]["Regex"] for step in steps if "Regex" in step.get("pattern", {})]
-    key = digest_of(patterns, tokenizers.__version__)
-    if not patterns or read_cached("regexes", key):
-        return
+    if patterns:
+        remembered(["regex trial", patterns, tokenizers.__version__], lambda: _try_in_child(patterns, name))
+
+
+def _try_in_child(patterns: Sequence[str], name: str) -> None:
     runs = (unit * RUN_LENGTH + end for unit in ("a", "A", "1", " ", "\n", "ab ", ".", "語") for end in "!a")
     texts = [*natural_texts().values(), *hard_texts(0), *runs]
     try:
@@ -28,7 +29,6 @@ def try_regexes(steps: Sequence[Mapping[str, Any]], name: str) -> None:
             child.call_within(SECONDS, split_all, patterns, texts)
     except ChildFailed as failure:
         raise SourceError(f"{name} is not a usable tokenizer. {failure.cause:.300}", ADVICE) from None
-    write_cached("regexes", key, True)
 
 
 def split_all(patterns: Sequence[str], texts: Sequence[str]) -> None:

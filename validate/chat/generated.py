@@ -37,5 +37,5 @@ def explore_templates(source: Tokenizer, file: Tokenizer, name: str, seed: int) 
     ours, theirs = source.templates[name], file.templates[stored_name(name)]
     sides = (ours, dict(source.special_tokens)), (theirs, dict(file.special_tokens))
     added_bos = file.special_tokens.get("bos_token", "") if file.framing[0] else ""
-    with Child("The chat template", stranger=True, memory=MAX_MEMORY_BYTES) as child:
+    with Child("The chat template", untrusted=True, memory=MAX_MEMORY_BYTES) as child:
         return Exploration(**child.call_within(MAX_SECONDS, explore, *sides, starts, added_bos, seed))

@@ -1,7 +1,7 @@
 """What the checks of chats know of a file and its source, and how they show a difference."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ...core.child import ChildFailed
 from ...core.events import step
@@ -11,9 +11,9 @@ from ...runtime.vocab import VocabRuntime
 from ...text.chat.markup import shared_length
 from ...text.chat.roles import Roles
 from ..limits.definition import RuntimeLimit
-from ..subject import Subject
+from ..subject import SharedWork, Subject
 from ..vocab.judge import Judge
-from ..vocab.probing import vocab_file
+from ..vocab.probing import VocabFile, vocab_file
 from .file_tokenizer import LoadedFile
 
 TOKENS_BEFORE, TOKENS_AFTER = 3, 8
@@ -24,17 +24,12 @@ Finding = tuple[RuntimeLimit, Example]
 
 @dataclass(frozen=True)
 class ChatPair:
-    subject: Subject
+    source: Tokenizer
+    roles: Roles
+    seed: int
     judge: Judge
     file: LoadedFile
-
-    @property
-    def source(self) -> Tokenizer:
-        return self.subject.tokenizer
-
-    @property
-    def roles(self) -> Roles:
-        return self.subject.roles
+    vocab_file: VocabFile
 
     def example(self, expected: Ids, actual: Ids, cause: str = "") -> Example:
         """The tokens around the first difference."""
@@ -59,32 +54,32 @@ class ChatPair:
         return tuple(limits)
 
 
-def load_pair(subject: Subject) -> ChatPair:
-    runtime = subject.work.enter_context(VocabRuntime())
-    file = subject.shared(vocab_file)
+def load_pair(subject: Subject, work: SharedWork) -> ChatPair:
+    runtime = work.enter_context(VocabRuntime())
+    file = work.get(vocab_file)
     judge = Judge(runtime, file.path, file.header, file.source)
-    return ChatPair(subject, judge, LoadedFile(runtime, file.path, file.header, judge.pair.loaded))
+    loaded = LoadedFile(runtime, file.path, file.header, judge.pair.loaded)
+    return ChatPair(
+        subject.source.tokenizer, subject.source.roles, subject.source.probes.seed, judge, loaded, file
+    )
 
 
-def _announce(subject: Subject) -> None:
-    subject.work.enter_context(step("Proving chats and stop tokens"))
+def _announce(_: Subject, work: SharedWork) -> None:
+    work.enter_context(step("Proving chats and stop tokens"))
 
 
-def with_pair(
-    name: str, compare: Callable[[ChatPair], Check | None], source_has: Callable[[Subject], object]
-) -> Callable[[Subject], list[Check]]:
-    """A check's `run`. If the file does not load, it is listed only where the `source_has` what it judges."""
-
-    def run(subject: Subject) -> list[Check]:
-        try:
-            subject.shared(_announce)
-            check = compare(replace(subject.shared(load_pair), subject=subject))
-        except ChildFailed as failure:  # `token_ids` fails for the same cause.
-            reason = f"The vocabulary does not work in libllama: {failure.cause}"
-            return [not_run(name, reason)] if source_has(subject) else []
-        return [check] if check else []
-
-    return run
+def compare_pair(
+    name: str, work: SharedWork, compare: Callable[[ChatPair], Check | None], *, source_has_it: object
+) -> list[Check]:
+    """Run one check of chats. For a file that does not load, it is listed only if it would have applied."""
+    try:
+        work.get(_announce)
+        check = compare(work.get(load_pair))
+    except ChildFailed as failure:  # `token_ids` fails for the same cause.
+        if not source_has_it:
+            return []
+        return [not_run(name, f"The vocabulary does not work in libllama: {failure.cause}")]
+    return [check] if check else []
 
 
 def first_examples(examples: Iterable[Example]) -> tuple[Example, ...]:

@@ -10,8 +10,8 @@ from ...runtime.server import PROGRAM, Refusal, Server, ServerFailed, find_serve
 from ...text.chat.embedded import template_keys
 from ...text.chat.render import Chat, Renderer
 from ...text.chat.sandbox import TODAY
-from ..subject import Subject
-from .pair import ChatPair, load_pair
+from ..subject import SharedWork, Subject
+from .pair import ChatPair, compare_pair, load_pair
 from .stub import CONTEXT, Stub
 
 # The server reads the clock for these variables and for `strftime_now`, so both sides get one fixed day.
@@ -53,25 +53,29 @@ def with_fixed_clock(templates: Mapping[str, str]) -> dict[str, str]:
     return {name: FIXED_CLOCK * ("strftime_now" in text) + text for name, text in templates.items()}
 
 
-def serve(subject: Subject) -> Served:
-    """For `Subject.shared`. A server that does not start is `ServerFailed`."""
-    file, program = subject.shared(load_pair).file, find_server()
+def serve(subject: Subject, work: SharedWork) -> Served:
+    """For `SharedWork.get`. A server that does not start is `ServerFailed`."""
+    file, program = work.get(load_pair).file, find_server()
     assert program
     templates = template_keys(with_fixed_clock(file.tokenizer.templates))
-    stub = Stub.write(subject.scratch / "stub.gguf", {**file.header.metadata, **templates})
-    subject.work.callback(stub.path.unlink)
+    stub = Stub.write(subject.resources.scratch / "stub.gguf", {**file.header.metadata, **templates})
+    work.callback(stub.path.unlink)
     options = ("--threads", "1", "--ctx-size", str(CONTEXT))
-    return Served(subject.work.enter_context(running_server(program, stub.path, *options)), stub)
+    return Served(work.enter_context(running_server(program, stub.path, *options)), stub)
 
 
-def with_server(name: str, use: Callable[[ChatPair, Served, Renderer], Check]) -> Callable[[ChatPair], Check]:
-    """For a check that forces replies. The renderer has the source's templates."""
+def compare_served(
+    name: str, work: SharedWork, engine: Check | None, use: Callable[[ChatPair, Served, Renderer], Check]
+) -> list[Check]:
+    """Run one check that forces replies. `engine` is the result of `chat_server`.
 
-    def run(pair: ChatPair) -> Check:
-        engine = pair.subject.result("chat_server")
+    The renderer that `use` gets has the source's templates.
+    """
+
+    def compare(pair: ChatPair) -> Check:
         if not engine or not engine.figures.get("conversations"):
             return not_run(name, f"{PROGRAM} did not take the template.")
-        served, source = pair.subject.shared(serve), pair.source
+        served, source = work.get(serve), pair.source
         try:
             if not served.follows_scripts(source.encode_continuation(["one two"])[0]):
                 return not_run(name, f"This {PROGRAM} cannot be made to write a given reply.")
@@ -80,7 +84,7 @@ def with_server(name: str, use: Callable[[ChatPair, Served, Renderer], Check]) -
         except ServerFailed as failure:
             return Check(name=name, status="failed", summary=failure.cause, effect="chat")
 
-    return run
+    return compare_pair(name, work, compare, source_has_it=True)
 
 
 def _request_body(chat: Chat) -> dict[str, Any]:

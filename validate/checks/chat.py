@@ -1,4 +1,10 @@
-"""The file's template and libllama give the ids that the source gives."""
+"""The file's template and libllama give the ids that the source gives.
+
+A model answers well only to prompts like those that it was trained on, and one token too many, such as a
+second BOS, is enough to harm it. So each test conversation is rendered with both templates, and the file's
+text is tokenized as llama-server would do it. If the two templates are not the same text, generated
+conversations look for a branch in which they differ.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,12 +20,11 @@ from ...text.chat.embedded import embedded_templates, stored_name
 from ...text.chat.render import DEFAULT, TOOL_USE, Rejection, Renderer, Rendering
 from ...text.chat.roles import overridden_chats
 from ..chat.generated import explore_templates
-from ..chat.pair import ChatPair, Finding, first_examples, status_of, with_pair
+from ..chat.pair import ChatPair, Finding, compare_pair, first_examples, status_of
 from ..definition import CheckDefinition
 from ..limits.chat import CHAT_BOS, CHAT_EOS, CHAT_OVERRIDE
 from ..limits.definition import RuntimeLimit
 from ..vocab.examples import fault_examples, ids_example
-from ..vocab.probing import vocab_file
 
 NAME = "chat"
 
@@ -67,7 +72,7 @@ def check_chat(pair: ChatPair) -> Check | None:
 def _generated_chats(pair: ChatPair) -> list[Rendered]:
     """For a template that takes only conversations of its own form. The file's must write the same."""
     name = DEFAULT if DEFAULT in pair.source.templates else min(pair.source.templates)
-    found = explore_templates(pair.source, pair.file.tokenizer, name, pair.subject.probes.seed)
+    found = explore_templates(pair.source, pair.file.tokenizer, name, pair.seed)
     chats = [Rendered("a generated conversation", text, text, text) for text in found.samples]
     if found.difference and (text := found.difference["source"]):
         written = found.difference["file"] or Rejection("it gives no text")
@@ -91,7 +96,7 @@ def _with_exploration(check: Check, pair: ChatPair, name: str) -> Check:
     figures = {**check.figures, "same_template": False}
     if check.status == "failed":
         return check.model_copy(update={"summary": summary, "figures": figures})
-    found = explore_templates(pair.source, pair.file.tokenizer, name, pair.subject.probes.seed)
+    found = explore_templates(pair.source, pair.file.tokenizer, name, pair.seed)
     figures |= {"generated": found.rendered, "branches": found.branches, "untaken_branches": found.untaken}
     if not found.difference:
         summary += (
@@ -149,7 +154,7 @@ def _compare(pair: ChatPair, chats: Sequence[Rendered]) -> Check:
         examples=examples,
         limits=pair.limits([finding for findings in limited for finding in findings]),
         effect="chat" if faults else None,
-        repairable=repairable and (not splits or pair.subject.shared(vocab_file).is_repairable()),
+        repairable=repairable and (not splits or pair.vocab_file.is_repairable()),
     )
 
 
@@ -256,5 +261,7 @@ CHECK = CheckDefinition(
     stage="chat",
     order=1,
     revision=2,
-    run=with_pair(NAME, check_chat, lambda subject: subject.tokenizer.templates),
+    run=lambda subject, work: compare_pair(
+        NAME, work, check_chat, source_has_it=subject.source.tokenizer.templates
+    ),
 )

@@ -1,19 +1,26 @@
-"""llama.cpp's own template engine writes the source's text."""
+"""llama.cpp's own template engine writes the source's text.
+
+llama-server does not run Python's Jinja, and it rewrites a request before the template sees it. A template
+that is right under `chat` can therefore still fail for users. The test conversations go to a running server,
+and a difference is a limit only if one of the server's known rewrites explains it exactly.
+"""
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from ...formats.report import Check, Example
 from ...runtime.install import server_version
 from ...runtime.server import PROGRAM, Refusal, ServerFailed, find_server
 from ...text.chat.conversations import CONVERSATIONS
 from ...text.chat.render import Chat, Rejection, Renderer
-from ..chat.pair import ChatPair, Finding, first_examples, status_of, with_pair
+from ..chat.pair import ChatPair, Finding, compare_pair, first_examples, status_of
 from ..chat.served import DATES, serve, with_fixed_clock
 from ..definition import CheckDefinition
 from ..limits.definition import RuntimeLimit
 from ..limits.server import SERVER_LAST_TURN, rewritings
+from ..subject import SharedWork
 
 NAME = "chat_server"
 
@@ -22,9 +29,9 @@ TEMPLATE_ERROR = re.compile(r"chat template parsing error|failed to initialize c
 Reply = str | Refusal
 
 
-def check_chat_server(pair: ChatPair) -> Check:
-    # The verdict on the same file with transformers' kind of Jinja.
-    chat_check, program = pair.subject.result("chat"), find_server()
+def check_chat_server(pair: ChatPair, chat_check: Check | None, work: SharedWork) -> Check:
+    """`chat_check` is the verdict on the same file with transformers' kind of Jinja."""
+    program = find_server()
     assert chat_check and program
     renderings = dict(zip(CONVERSATIONS, pair.roles.behaviour.renderings, strict=False))
     chats = {
@@ -35,7 +42,7 @@ def check_chat_server(pair: ChatPair) -> Check:
     if not chats or "conversations" not in chat_check.figures:
         return Check(name=NAME, status="not_run", summary=f"No chat can be rendered. {chat_check.summary}")
     try:
-        served = pair.subject.shared(serve)
+        served = work.get(serve)
         replies = {name: served.prompt(chat) for name, chat in chats.items()}
     except ServerFailed as failure:
         check = _not_answered(failure)
@@ -117,8 +124,13 @@ CHECK = CheckDefinition(
     stage="chat",
     order=2,
     revision=2,
-    run=with_pair(NAME, check_chat_server, lambda subject: subject.tokenizer.templates),
-    applies=lambda subject: subject.result("chat"),
+    run=lambda subject, work: compare_pair(
+        NAME,
+        work,
+        partial(check_chat_server, chat_check=subject.results.of_this_run("chat"), work=work),
+        source_has_it=subject.source.tokenizer.templates,
+    ),
+    applies=lambda subject: subject.results.of_this_run("chat"),
     needs=("llama-server",),
     needed_to_publish=True,
 )

@@ -1,5 +1,11 @@
-"""In a short greedy chat, a trained model ends its answer."""
+"""In a short greedy chat, a trained model ends its answer.
 
+`stop_tokens` shows that llama.cpp would stop at the right tokens, but not that the model ever writes one. A
+fine-tune whose training masked EOS as padding never does, and runs on until the context is full. Only running
+the file shows that.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pydantic import JsonValue
@@ -18,7 +24,7 @@ from ...text.chat.render import Chat, Renderer
 from ...text.chat.stops import describe
 from ..definition import CheckDefinition
 from ..serving import largest_runnable
-from ..subject import Subject
+from ..subject import Resources, Results, Source
 from .quality import is_trained
 
 NAME = "chat_stops"
@@ -36,28 +42,30 @@ class Answer:
     still_thinking: bool
 
 
-def chat_stops(subject: Subject) -> list[Check]:
+def chat_stops(
+    source: Source, outputs: Sequence[Output], resources: Resources, results: Results
+) -> list[Check]:
     """One greedy chat, in the largest sound file that fits in memory."""
-    output = largest_runnable(subject, NAME)
+    output = largest_runnable(outputs, resources.memory, results, NAME)
     if isinstance(output, Check):
         return [output]
     if not predicts_tokens(model_kind(output.headers[0])):
         return []  # Embedding models that were tuned from a chat model still carry its template.
-    return [chat_with(output, subject, is_trained([*subject.results, *subject.earlier]))]
+    return [chat_with(output, source, resources.threads, is_trained([*results.this_run, *results.earlier]))]
 
 
-def chat_with(output: Output, subject: Subject, trained: bool | None) -> Check:
+def chat_with(output: Output, source: Source, threads: int, trained: bool | None) -> Check:
     """Only a model known to be `trained` can fail."""
     questions, budget = (QUESTIONS[:1], UNTRAINED_BUDGET) if trained is False else (QUESTIONS, BUDGET)
-    prompts = _prompts(subject.tokenizer, questions)
+    prompts = _prompts(source.tokenizer, questions)
     if not prompts:
         return not_run(NAME, "The template rejects a simple question.")
     try:
-        answers = _answers(output, subject, prompts, budget)
+        answers = _answers(output, source, threads, prompts, budget)
     except ChildFailed as failure:
         return Check(name=NAME, status="failed", summary=failure.cause, effect="chat")
     status, summary = _verdict(
-        subject.tokenizer, answers, trained, len(output.headers[0].get(keys.TOKENS) or ())
+        source.tokenizer, answers, trained, len(output.headers[0].get(keys.TOKENS) or ())
     )
     figures: dict[str, JsonValue] = {
         "quant": output.quant,
@@ -87,15 +95,17 @@ def _prompts(tokenizer: Tokenizer, questions: tuple[str, ...]) -> dict[str, str]
     return {question: text for question, text in texts.items() if text}
 
 
-def _answers(output: Output, subject: Subject, prompts: dict[str, str], budget: int) -> list[Answer]:
+def _answers(
+    output: Output, source: Source, threads: int, prompts: dict[str, str], budget: int
+) -> list[Answer]:
     """Up to the first one that stops."""
-    reasoning = subject.roles.behaviour.reasoning
-    encoded = subject.tokenizer.encode(list(prompts.values()))
+    reasoning = source.roles.behaviour.reasoning
+    encoded = source.tokenizer.encode(list(prompts.values()))
     context = max(map(len, encoded)) + budget
     answers = []
     with (
         step("Chatting with the file"),
-        open_model(output.paths, threads=subject.threads, exact=False, context=context) as model,
+        open_model(output.paths, threads=threads, exact=False, context=context) as model,
     ):
         for (question, prompt), ids in zip(prompts.items(), encoded, strict=True):
             generation = model.generate(ids, budget)
@@ -140,6 +150,8 @@ CHECK = CheckDefinition(
     stage="generation",
     order=1,
     revision=1,
-    run=chat_stops,
-    applies=lambda subject: subject.outputs and subject.tokenizer.templates,
+    run=lambda subject, _: chat_stops(
+        subject.source, subject.built.outputs, subject.resources, subject.results
+    ),
+    applies=lambda subject: subject.built.outputs and subject.source.tokenizer.templates,
 )

@@ -1,4 +1,9 @@
-"""A file's tensors have the types that its name and its general.file_type promise."""
+"""A file's tensors have the types that its name and its general.file_type promise.
+
+People choose a download by its name. llama.cpp's dry run says which types that quant gives this model, and
+the file's layers must hold its main type and most of its size. That leaves room for publishers who move some
+tensors up or down.
+"""
 
 import math
 import re
@@ -16,10 +21,11 @@ from ...formats.quants import FILE_TYPES
 from ...formats.report import Check, not_run
 from ...formats.tensor_types import byte_count
 from ...recipes.quant_tables import MixTable
+from ...recipes.schema import Recipe
 from ...runtime import mixes
 from ...runtime.library import runtime_child
 from ..definition import CheckDefinition
-from ..subject import Subject
+from ..subject import HeadersByFile
 
 NAME = "file_type"
 # Publishers move some tensors up or down. The layers must keep this share of the promised size.
@@ -28,17 +34,17 @@ LEAST_SIZE = 0.9
 FALLBACKS = {"Q4_0", "IQ4_NL"}
 
 
-def file_type(subject: Subject) -> Iterator[Check]:
-    with_tensors = {names: found for names, found in subject.headers.items() if any(h.tensors for h in found)}
+def file_type(recipe: Recipe, by_file: HeadersByFile) -> Iterator[Check]:
+    with_tensors = {names: found for names, found in by_file.items() if any(h.tensors for h in found)}
     if with_tensors:
         with runtime_child() as child, scratch_folder() as folder:
             for names, headers in with_tensors.items():
-                yield _judge(child, folder / "outline.gguf", names, headers, subject.recipe.mixes)
+                yield _judge(child, folder / "shapes.gguf", names, headers, recipe.mixes)
 
 
 def _judge(
     child: Child,
-    outline: Path,
+    shapes_file: Path,
     names: tuple[str, ...],
     headers: Sequence[Header],
     own: Mapping[str, MixTable],
@@ -52,12 +58,12 @@ def _judge(
     settings = {
         key: value for key, value in first.metadata.items() if not key.startswith(("tokenizer.", "split."))
     }
-    mixes.write_outline(outline, settings, {tensor.name: tensor.shape for tensor in tensors})
+    mixes.write_shapes(shapes_file, settings, {tensor.name: tensor.shape for tensor in tensors})
     overridden = own[tag].types if tag in own else ()
     layers = [tensor for tensor in tensors if _follows_the_mix(tensor, overridden)]
     for quant, how in {quant: how for how, quant in claims.items()}.items():
         try:
-            planned = child.call(mixes.mix_types, outline, quant, has_imatrix(first))
+            planned = child.call(mixes.mix_types, shapes_file, quant, has_imatrix(first))
         except (SourceError, ChildFailed):
             return not_run(NAME, f"llama.cpp does not say which types {quant} gives this model.", names)
         if fault := _broken_promise(quant, [t for t in layers if t.name in planned], planned):
@@ -99,4 +105,11 @@ def _main_type(tensors: Sequence[TensorInfo], types: Mapping[str, str]) -> str:
     return weights.most_common(1)[0][0]
 
 
-CHECK = CheckDefinition(name=NAME, stage="header", order=3, revision=1, in_each_runtime=False, run=file_type)
+CHECK = CheckDefinition(
+    name=NAME,
+    stage="header",
+    order=3,
+    revision=1,
+    in_each_runtime=False,
+    run=lambda subject, _: file_type(subject.source.recipe, subject.built.headers),
+)

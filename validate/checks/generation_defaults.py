@@ -1,4 +1,8 @@
-"""A file's sampling settings and suppressed tokens are those of the recipe, or else of the source."""
+"""A file's sampling settings and suppressed tokens are those of the recipe, or else of the source.
+
+llama.cpp applies these keys to every request that does not set its own, so a wrong temperature or a
+suppressed stop token reaches each user without anyone having asked for it.
+"""
 
 import math
 from collections.abc import Iterator
@@ -11,17 +15,17 @@ from ...formats.header import Metadata
 from ...formats.report import Check
 from ...formats.sampling import SAMPLING_PREFIX, sampling_keys
 from ..definition import CheckDefinition
-from ..subject import Subject
+from ..subject import HeadersByFile, Source
 
 NAME = "generation_defaults"
 SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 
-def generation_defaults(subject: Subject) -> Iterator[Check]:
-    own = sampling_keys(subject.recipe.metadata)
-    for names, headers in subject.headers.items():
+def generation_defaults(source: Source, by_file: HeadersByFile) -> Iterator[Check]:
+    own = sampling_keys(source.recipe.metadata)
+    for names, headers in by_file.items():
         metadata = headers[0].metadata
-        if wrong := _wrong_keys(subject.files, own, metadata):
+        if wrong := _wrong_keys(source.files, own, metadata):
             found = "; ".join(
                 f"{key} is {_shown(metadata[key].data) if key in metadata else 'missing'}" for key in wrong
             )
@@ -40,9 +44,9 @@ def generation_defaults(subject: Subject) -> Iterator[Check]:
             yield Check(name=NAME, status="passed", summary=summary, files=names)
 
 
-def repaired_generation_defaults(subject: Subject, metadata: Metadata) -> Metadata:
-    own = sampling_keys(subject.recipe.metadata)
-    wrong, sources = _wrong_keys(subject.files, own, metadata), sampling_defaults(subject.files)
+def repaired_generation_defaults(source: Source, metadata: Metadata) -> Metadata:
+    own = sampling_keys(source.recipe.metadata)
+    wrong, sources = _wrong_keys(source.files, own, metadata), sampling_defaults(source.files)
     repaired = {
         key: sources[key] if key in wrong else value
         for key, value in metadata.items()
@@ -79,5 +83,10 @@ def _shown(value: Any) -> str:
 
 
 CHECK = CheckDefinition(
-    name=NAME, stage="header", order=4, revision=2, in_each_runtime=False, run=generation_defaults
+    name=NAME,
+    stage="header",
+    order=4,
+    revision=2,
+    in_each_runtime=False,
+    run=lambda subject, _: generation_defaults(subject.source, subject.built.headers),
 )

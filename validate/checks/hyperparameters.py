@@ -16,7 +16,7 @@ from ...formats.report import Check
 from ...runtime.keys import keys_read
 from ..definition import CheckDefinition
 from ..mapping.fused import fused_like
-from ..subject import Subject
+from ..subject import HeadersByFile
 
 NAME = "hyperparameters"
 SHOWN = 4
@@ -49,10 +49,10 @@ NOT_SETTINGS = re.compile(r"general\.(?!tensor_extra)|(tokenizer|ggufpress|quant
 MAX_STRAY_KEYS = 200
 
 
-def hyperparameters(subject: Subject) -> Iterator[Check]:
-    if subject.model:
-        for names, headers in subject.headers.items():
-            yield compare_layout(subject.model, headers, names)
+def hyperparameters(model: MappedModel | None, by_file: HeadersByFile) -> Iterator[Check]:
+    if model:
+        for names, headers in by_file.items():
+            yield compare_layout(model, headers, names)
 
 
 def compare_layout(model: MappedModel, headers: Sequence[Header], names: Sequence[str]) -> Check:
@@ -230,5 +230,10 @@ def _as_ggml(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 CHECK = CheckDefinition(
-    name=NAME, stage="header", order=2, revision=2, run=hyperparameters, always_listed=True
+    name=NAME,
+    stage="header",
+    order=2,
+    revision=2,
+    run=lambda subject, _: hyperparameters(subject.source.model, subject.built.headers),
+    always_listed=True,
 )

@@ -1,6 +1,12 @@
-"""Where llama.cpp prepares an image otherwise than the source, what that does to llama-server's answer."""
+"""Where llama.cpp prepares an image otherwise than the source, this measures what that does to the answer.
+
+`projector_outputs` may find that llama.cpp resizes images in another way, or puts other ids around them. That
+alone does not say whether a user would notice. So llama-server describes two pictures, transformers scores
+the same answers, and the KL between them, less the quant's own, decides.
+"""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -10,18 +16,19 @@ from ...convert.script.staging import write_settings
 from ...core.child import ChildFailed
 from ...core.events import step
 from ...core.files import scratch_folder
+from ...formats.mapped import MappedModel
 from ...formats.output import Output
 from ...formats.report import Check, not_run
+from ...measure.metrics import log_softmax
 from ...runtime.ggml import Floats
 from ...runtime.server import MODEL_SECONDS, Refusal, find_server, running_server
 from ..definition import CheckDefinition
 from ..effects import ANSWER_TOKENS, MATERIAL_KL, is_untrained
 from ..mapping.reference import read_checkpoint, reference_child
 from ..mapping.reference_vision import answer_logits
-from ..metrics import log_softmax
 from ..pictures import Pixels, as_base64, shapes
 from ..serving import context_of, file_to_serve
-from ..subject import Subject
+from ..subject import Built, Resources, Results, Source
 from .projector_outputs import OTHER_SHAPES
 
 NAME = "image_answers"
@@ -31,23 +38,26 @@ CONTEXT, LIKELIEST_TOKENS = 8192, 20
 Steps = Sequence[Mapping[str, Any]]
 
 
-def image_answers(subject: Subject) -> list[Check]:
-    proof, model, projector = subject.latest("projector_outputs"), subject.model, subject.projector
+def image_answers(source: Source, built: Built, resources: Resources, results: Results) -> list[Check]:
+    proof, model, projector = results.latest("projector_outputs"), source.model, built.projector
     assert proof and model and projector
     names = (projector.name,)
-    if is_untrained(subject):
+    if is_untrained(source.model, results):
         return []
-    if isinstance(output := file_to_serve(subject, NAME), Check):
+    output = file_to_serve(source.files, built.outputs, resources.memory, results, NAME)
+    if isinstance(output, Check):
         return [output.model_copy(update={"files": names})]
     images = [shapes(*size) for size in OTHER_SHAPES]
     try:
         with step("Asking about pictures"):
-            kl = fmean(_divergences(subject, images, _served_answers(subject, output, images)))
+            kl = fmean(
+                _divergences(source, resources.scratch, images, _served_answers(built, output, images))
+            )
     except ChildFailed as failure:
         return [not_run(NAME, f"The answers to a picture could not be compared. {failure.cause}", names)]
     # The quant moves any answer by this much, with a picture or without.
     of_quant = [
-        c.figures.get("kl", 0) for c in subject.earlier if c.name == "quality" and c.files == output.names
+        c.figures.get("kl", 0) for c in results.earlier if c.name == "quality" and c.files == output.names
     ]
     added = max(0.0, kl - float(str(of_quant[-1] if of_quant else 0)))
     effect = f"Answers about a picture move by a mean KL of {added:.2g}, beyond the quant's own."
@@ -62,11 +72,11 @@ def image_answers(subject: Subject) -> list[Check]:
     return [Check(name=NAME, status="limited", summary=effect, files=names, figures=figures, limits=limits)]
 
 
-def _served_answers(subject: Subject, output: Output, images: Sequence[Pixels]) -> list[Steps]:
+def _served_answers(built: Built, output: Output, images: Sequence[Pixels]) -> list[Steps]:
     """For each image, the tokens of a greedy answer, each with its likeliest rivals."""
     program, answers = find_server(), []
-    assert program and subject.projector
-    options = ("--mmproj", str(subject.projector.absolute()), "--ctx-size", str(context_of(output, CONTEXT)))
+    assert program and built.projector
+    options = ("--mmproj", str(built.projector.absolute()), "--ctx-size", str(context_of(output, CONTEXT)))
     settings = {
         "temperature": 0,
         "max_tokens": ANSWER_TOKENS,
@@ -84,13 +94,18 @@ def _served_answers(subject: Subject, output: Output, images: Sequence[Pixels]) 
     return answers
 
 
-def _divergences(subject: Subject, images: Sequence[Pixels], answers: Sequence[Steps]) -> list[float]:
-    assert subject.model
-    source, found = read_checkpoint(subject.model.kind, subject.files, subject.model.weight_files), []
-    with scratch_folder(subject.scratch) as folder, reference_child() as child:
-        write_settings(subject.files, folder)
+def _divergences(
+    source: Source, scratch: Path, images: Sequence[Pixels], answers: Sequence[Steps]
+) -> list[float]:
+    assert source.model
+    checkpoint = read_checkpoint(source.model.kind, source.files, source.model.weight_files)
+    found = []
+    with scratch_folder(scratch) as folder, reference_child() as child:
+        write_settings(source.files, folder)
         for image, steps in zip(images, answers, strict=True):
-            rows = child.call(answer_logits, source, folder, image, QUESTION, [each["id"] for each in steps])
+            rows = child.call(
+                answer_logits, checkpoint, folder, image, QUESTION, [each["id"] for each in steps]
+            )
             found += [_divergence(row, each) for row, each in zip(log_softmax(rows), steps, strict=True)]
     return found
 
@@ -103,9 +118,9 @@ def _divergence(expected: Floats, served: Mapping[str, Any]) -> float:
     return float(np.sum(source * np.log(source / runtime)))
 
 
-def _is_prepared_otherwise(subject: Subject) -> bool:
-    proof = subject.latest("projector_outputs")
-    return bool(subject.projector and subject.model and proof and proof.limits)
+def _is_prepared_otherwise(model: MappedModel | None, built: Built, results: Results) -> bool:
+    proof = results.latest("projector_outputs")
+    return bool(built.projector and model and proof and proof.limits)
 
 
 CHECK = CheckDefinition(
@@ -113,8 +128,8 @@ CHECK = CheckDefinition(
     stage="projector",
     order=2,
     revision=1,
-    run=image_answers,
-    applies=_is_prepared_otherwise,
+    run=lambda subject, _: image_answers(subject.source, subject.built, subject.resources, subject.results),
+    applies=lambda subject: _is_prepared_otherwise(subject.source.model, subject.built, subject.results),
     needs=("torch", "llama-server"),
     needed_to_publish=True,
     in_each_runtime=False,

@@ -1,11 +1,15 @@
-"""libllama builds the source's fill-in-the-middle prompt from the file."""
+"""libllama builds the source's fill-in-the-middle prompt from the file.
+
+Editors send a prefix and a suffix, and llama.cpp joins them with the tokens that the header names. With a
+token missing or in the wrong role, the model still writes code, but not the code that belongs in the gap.
+"""
 
 from collections.abc import Iterator
 
 from ...formats.report import Check, Example
 from ...text.chat.stops import describe
 from ...text.infill import MARKER_SLOTS, Infill, infill_prompts
-from ..chat.pair import ChatPair, Finding, first_examples, status_of, with_pair
+from ..chat.pair import ChatPair, Finding, compare_pair, first_examples, status_of
 from ..definition import CheckDefinition
 from ..limits.chat import INFILL_ORDER, INFILL_SPACE
 
@@ -80,5 +84,7 @@ CHECK = CheckDefinition(
     stage="chat",
     order=5,
     revision=1,
-    run=with_pair(NAME, check_infill, lambda subject: subject.roles.infill),
+    run=lambda subject, work: compare_pair(
+        NAME, work, check_infill, source_has_it=subject.source.roles.infill
+    ),
 )

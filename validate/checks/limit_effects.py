@@ -12,10 +12,13 @@ from pydantic import JsonValue
 from ...convert.checkpoint.sentences import default_prompt
 from ...core.child import ChildFailed
 from ...core.events import step
+from ...core.source import SourceFiles
 from ...core.tokenizer import Ids
 from ...formats.mapped import ModelKind, model_kind, predicts_tokens
 from ...formats.output import Output
 from ...formats.report import Check, Limit
+from ...measure.metrics import cosines
+from ...measure.texts import builtin_chats, builtin_questions
 from ...runtime.model import Model, open_model
 from ...runtime.vocab import Case
 from ...text.chat.conversations import user
@@ -35,10 +38,8 @@ from ..limits.catalogue import CATALOGUE
 from ..limits.chat import INFILL_SPACE
 from ..limits.jobs import DEFAULT_PROMPT
 from ..mapping.inputs import QUERY
-from ..metrics import cosines
 from ..serving import context_of, largest_runnable
-from ..subject import Subject
-from ..texts import builtin_chats, builtin_questions
+from ..subject import Resources, Results, SharedWork, Source
 from ..vocab.ordinary import ordinary_passages
 from .infill import GAPS
 
@@ -60,31 +61,33 @@ class Use:
         return [(expected, actual) for expected, actual in self.inputs if expected != actual]
 
 
-def limit_effects(subject: Subject) -> list[Check]:
-    kind = model_kind(subject.outputs[0].headers[0])
+def limit_effects(
+    source: Source, outputs: Sequence[Output], resources: Resources, results: Results, work: SharedWork
+) -> list[Check]:
+    kind = model_kind(outputs[0].headers[0])
     try:
         uses = [
-            use for use in _uses(subject.shared(load_pair), subject, kind) if use.limits and use.differing
+            use for use in _uses(work.get(load_pair), source, results, kind) if use.limits and use.differing
         ]
     except ChildFailed:  # `token_ids` has failed for it.
         return []
     if not uses:
         return []
-    output = largest_runnable(subject, NAME)
+    output = largest_runnable(outputs, resources.memory, results, NAME)
     if isinstance(output, Check):
         return [output]
     try:
-        effects = _measure(subject, output, kind, uses)
+        effects = _measure(source, resources.threads, output, kind, uses)
     except ChildFailed as failure:
         return [Check(name=NAME, status="failed", summary=failure.cause, effect="text")]
 
-    is_trained = not is_untrained(subject)
+    is_trained = not is_untrained(source.model, results)
     limits: dict[str, Limit] = {}
     for use in sorted(uses, key=lambda use: -effects[use.kind]):
         words, is_material = _judged(kind, effects[use.kind])
         for name in use.limits:
             limits.setdefault(
-                name, _limit(subject, name, f"In {use.kind}, {words}.", is_material and is_trained)
+                name, _limit(source.files, work, name, f"In {use.kind}, {words}.", is_material and is_trained)
             )
     worst = max(effects, key=effects.__getitem__)
     summary = f"Other ids than the source's matter most in {worst}: {_judged(kind, effects[worst])[0]}."
@@ -94,23 +97,23 @@ def limit_effects(subject: Subject) -> list[Check]:
     ]
 
 
-def _uses(pair: ChatPair, subject: Subject, kind: ModelKind) -> Iterator[Use]:
+def _uses(pair: ChatPair, source: Source, results: Results, kind: ModelKind) -> Iterator[Use]:
     for name, texts in ordinary_passages(pair.source).items():
         cases = [Case(text, add_special=True) for text in texts]
         ids = zip(pair.source.encode(texts, add_special=True), pair.judge.ids(cases), strict=True)
         limits = [limit.name for found in pair.judge.explain(cases).values() for limit in found]
         yield Use(name, [(expected, actual) for expected, actual in ids if actual], limits)
     if kind == "causal":
-        yield _chats(pair, subject)
+        yield _chats(pair, results)
         yield _infill(pair)
-    if kind == "embedding" and (prompt := default_prompt(subject.files)):
+    if kind == "embedding" and (prompt := default_prompt(source.files)):
         questions = [each["question"] for each in builtin_questions()]
-        inputs = [(subject.encode(prompt + text), subject.encode(text)) for text in questions]
+        inputs = [(source.encode(prompt + text), source.encode(text)) for text in questions]
         yield Use(f'texts without "{prompt}" before them', inputs, [DEFAULT_PROMPT.name])
 
 
-def _chats(pair: ChatPair, subject: Subject) -> Use:
-    source, check = pair.source, subject.latest("chat")
+def _chats(pair: ChatPair, results: Results) -> Use:
+    source, check = pair.source, results.latest("chat")
     if not check or not check.limits:
         return Use("chats", (), ())
     messages = builtin_chats()
@@ -139,15 +142,17 @@ def _infill(pair: ChatPair) -> Use:
     return Use("infill", inputs, [INFILL_SPACE.name])
 
 
-def _measure(subject: Subject, output: Output, kind: ModelKind, uses: Sequence[Use]) -> dict[str, float]:
+def _measure(
+    source: Source, threads: int, output: Output, kind: ModelKind, uses: Sequence[Use]
+) -> dict[str, float]:
     """For each kind, the mean over all of its inputs. Those with equal ids count as no difference."""
     context, effects = context_of(output, CONTEXT), {}
-    query = subject.encode(QUERY) if kind == "reranker" else []
+    query = source.encode(QUERY) if kind == "reranker" else []
     room = context - ANSWER_TOKENS - len(query)
     with (
         step("Measuring what llama.cpp's other ids do"),
         open_model(
-            output.paths, threads=subject.threads, exact=False, context=context, ranks=kind == "reranker"
+            output.paths, threads=threads, exact=False, context=context, ranks=kind == "reranker"
         ) as model,
     ):
         for use in uses:
@@ -178,23 +183,23 @@ def _judged(kind: ModelKind, effect: float) -> tuple[str, bool]:
     )
 
 
-def _limit(subject: Subject, name: str, effect: str, is_material: bool) -> Limit:
+def _limit(files: SourceFiles, work: SharedWork, name: str, effect: str, is_material: bool) -> Limit:
     if name == DEFAULT_PROMPT.name:
-        effect = f'Write "{default_prompt(subject.files)}" before each text. {effect}'
+        effect = f'Write "{default_prompt(files)}" before each text. {effect}'
     [declared] = [limit for limit in CATALOGUE if limit.name == name]
-    alternative = declared.alternative(subject.shared(load_pair).judge.pair) if declared.alternative else ""
+    alternative = declared.alternative(work.get(load_pair).judge.pair) if declared.alternative else ""
     return declared.in_ordinary_use(effect, material=is_material).model_copy(
         update={"alternative": alternative}
     )
 
 
-def _may_differ(subject: Subject) -> bool:
-    if not subject.outputs or not subject.latest("token_ids"):
+def _may_differ(files: SourceFiles, outputs: Sequence[Output], results: Results) -> bool:
+    if not outputs or not results.latest("token_ids"):
         return False
     has_limits = any(
-        check.limits for name in ("token_ids", "chat", "infill") if (check := subject.latest(name))
+        check.limits for name in ("token_ids", "chat", "infill") if (check := results.latest(name))
     )
-    return has_limits or bool(default_prompt(subject.files))
+    return has_limits or bool(default_prompt(files))
 
 
 CHECK = CheckDefinition(
@@ -202,8 +207,10 @@ CHECK = CheckDefinition(
     stage="generation",
     order=0,
     revision=1,
-    run=limit_effects,
-    applies=_may_differ,
+    run=lambda subject, work: limit_effects(
+        subject.source, subject.built.outputs, subject.resources, subject.results, work
+    ),
+    applies=lambda subject: _may_differ(subject.source.files, subject.built.outputs, subject.results),
     needed_to_publish=True,
     in_each_runtime=False,
 )

@@ -1,18 +1,22 @@
-"""Each file loads with its weights, and gives finite results."""
+"""Each file loads with its weights, and gives finite results.
 
-from collections.abc import Iterator
+A header can be right in every key while llama.cpp still refuses the file, or computes NaN from it. The run is
+the one that `quality` measures, so this check costs nothing more.
+"""
 
+from collections.abc import Iterator, Mapping, Sequence
+
+from ...formats.output import Output
 from ...formats.report import Check, not_run
 from ..definition import CheckDefinition
-from ..quants.runs import run_outputs
-from ..subject import Subject
+from ..quants.runs import Run, run_outputs
 
 NAME = "loads"
 
 
-def loads(subject: Subject) -> Iterator[Check]:
-    for output in subject.outputs:
-        run = subject.shared(run_outputs)[output]
+def loads(outputs: Sequence[Output], runs: Mapping[Output, Run]) -> Iterator[Check]:
+    for output in outputs:
+        run = runs[output]
         if run.failure:
             yield Check(name=NAME, status="failed", summary=run.failure, files=output.names, effect="weights")
         elif run.evaluation:
@@ -26,5 +30,11 @@ def loads(subject: Subject) -> Iterator[Check]:
 
 
 CHECK = CheckDefinition(
-    name=NAME, stage="weights", order=1, revision=3, run=loads, needed_to_publish=True, always_listed=True
+    name=NAME,
+    stage="weights",
+    order=1,
+    revision=3,
+    run=lambda subject, work: loads(subject.built.outputs, work.get(run_outputs)),
+    needed_to_publish=True,
+    always_listed=True,
 )

@@ -1,24 +1,29 @@
-"""The base in F32, with the LoRA file on top, computes what peft does."""
+"""The base in F32, with the LoRA file on top, computes what peft does.
+
+llama.cpp applies an adapter at run time, with a scale and a layout of its own. This is the proof of
+`source_outputs`, with the base's tensors in place of the merged ones, and with the file that will be
+published loaded on top.
+"""
 
 from dataclasses import replace
 
 from ...convert.mapping.families import map_model
 from ...formats.report import Check
 from ..definition import CheckDefinition
-from ..subject import Subject
+from ..subject import Built, Resources, Source
 from .source_outputs import prove_mapping
 
 NAME = "lora_outputs"
 
 
-def lora_outputs(subject: Subject) -> list[Check]:
-    assert subject.model and subject.base and subject.lora
-    base = replace(map_model(subject.base), layer_kinds=subject.model.layer_kinds, adapted=True)
-    check = prove_mapping(subject, base, subject.lora)
+def lora_outputs(source: Source, built: Built, resources: Resources) -> list[Check]:
+    assert source.model and source.base and built.lora
+    base = replace(map_model(source.base), layer_kinds=source.model.layer_kinds, adapted=True)
+    check = prove_mapping(source, built.metadata, resources, base, built.lora)
     summary = (
         check.summary if check.status == "not_run" else f"With the LoRA file on its base: {check.summary}"
     )
-    return [check.model_copy(update={"name": NAME, "summary": summary, "files": (subject.lora.name,)})]
+    return [check.model_copy(update={"name": NAME, "summary": summary, "files": (built.lora.name,)})]
 
 
 CHECK = CheckDefinition(
@@ -26,8 +31,8 @@ CHECK = CheckDefinition(
     stage="adapter",
     order=1,
     revision=1,
-    run=lora_outputs,
-    applies=lambda subject: subject.lora,
+    run=lambda subject, _: lora_outputs(subject.source, subject.built, subject.resources),
+    applies=lambda subject: subject.built.lora,
     needs=("torch",),
     also_needs=("peft",),
     needed_to_publish=True,

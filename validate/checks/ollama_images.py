@@ -1,4 +1,9 @@
-"""Ollama, with the projector in the Modelfile, takes a picture. If not, the release is not for Ollama."""
+"""Ollama, with the projector in the Modelfile, takes a picture.
+
+Ollama runs only some projectors, and it can load a model and yet drop the picture. So the same question is
+asked with a picture and without, and the prompts must differ in length. If they do not, the release has no
+files for Ollama.
+"""
 
 from ...core.child import ChildFailed
 from ...core.events import step
@@ -9,25 +14,28 @@ from ..definition import CheckDefinition
 from ..ollama.settings import ollama_setup
 from ..pictures import as_base64, shapes
 from ..serving import context_of
-from ..subject import Subject
+from ..subject import Built, Resources, Source
 from .ollama import CONTEXT, generating, unusable, without_paths
 
 NAME = "ollama_images"
 QUESTION = {"role": "user", "content": "What colour is the circle?"}
 
 
-def ollama_images(subject: Subject) -> list[Check]:
-    output, settings = min(generating(subject), key=lambda each: each.size), ollama_setup(subject).settings
-    assert subject.projector
-    names, files = (subject.projector.name,), [*output.paths, subject.projector]
-    if not settings or len(output.paths) > 1 or output.size > subject.memory:
+def ollama_images(source: Source, built: Built, resources: Resources) -> list[Check]:
+    output, settings = (
+        min(generating(built.outputs), key=lambda each: each.size),
+        ollama_setup(source).settings,
+    )
+    assert built.projector
+    names, files = (built.projector.name,), [*output.paths, built.projector]
+    if not settings or len(output.paths) > 1 or output.size > resources.memory:
         return []  # `ollama` says why.
     context = context_of(output, CONTEXT)
     try:
         with (
             step("Showing Ollama a picture"),
             running_ollama(
-                files, settings.modelfile(), subject.scratch, context=context, threads=subject.threads
+                files, settings.modelfile(), resources.scratch, context=context, threads=resources.threads
             ) as ollama,
         ):
             messages = (QUESTION, QUESTION | {"images": [as_base64(shapes(256, 256))]})
@@ -53,8 +61,10 @@ CHECK = CheckDefinition(
     stage="projector",
     order=3,
     revision=1,
-    run=ollama_images,
-    applies=lambda subject: subject.projector and subject.planned and generating(subject),
+    run=lambda subject, _: ollama_images(subject.source, subject.built, subject.resources),
+    applies=lambda subject: (
+        subject.built.projector and subject.built.planned and generating(subject.built.outputs)
+    ),
     needs=("ollama", "torch"),  # Pillow comes with the same extra as torch.
     in_each_runtime=False,
 )

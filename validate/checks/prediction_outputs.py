@@ -1,4 +1,8 @@
-"""A layer that predicts a further token gives what transformers' `MtpModel` does, from the same states."""
+"""A layer that predicts a further token gives what transformers' `MtpModel` does, from the same states.
+
+These layers take no part in an ordinary run, so `source_outputs` cannot see a fault in them. Both sides get
+the states that transformers computed, which leaves the prediction layer as the only thing that can differ.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,38 +13,39 @@ from ...core.child import ChildFailed
 from ...core.errors import OldRuntimeError
 from ...core.events import step
 from ...core.files import scratch_folder
+from ...formats.header import Metadata
 from ...formats.mapped import PREDICTION_LAYERS
 from ...formats.report import Check, not_run, of_disk, of_memory
 from ...formats.vocab import vocabulary_keys
+from ...measure.scratch_model import EXACT, write_scratch_model
+from ...measure.texts import builtin_prose
 from ...runtime.ggml import Floats
 from ...runtime.library import runtime_child
 from ...runtime.prediction import drafted_logits
 from ..definition import CheckDefinition
-from ..mapping.comparison import write_f32
 from ..mapping.distance import Answer, measure
 from ..mapping.inputs import Input
 from ..mapping.reference import reference_child
 from ..mapping.unmapped import memory_needed
-from ..subject import Subject
-from ..texts import builtin_prose
+from ..subject import Resources, Source
 
 NAME = "prediction_outputs"
 TOKENS = 64
 
 
-def prediction_outputs(subject: Subject) -> list[Check]:
-    model, files = subject.model, subject.files
+def prediction_outputs(source: Source, metadata: Metadata, resources: Resources) -> list[Check]:
+    model, files = source.model, source.files
     assert model
     if model.packing or model.adapted:
         return [not_run(NAME, "The source is packed, or an adapter.")]
-    if (needed := memory_needed(files)) > subject.memory:
+    if (needed := memory_needed(files)) > resources.memory:
         return [not_run(NAME, "The source is too large for the memory allowed.", shortage=of_memory(needed))]
-    if subject.proof_disk:
+    if resources.proof_disk:
         weights = sum(files.sizes[name] for name in model.weight_files)
         return [not_run(NAME, "The disk does not hold the whole source.", shortage=of_disk(2 * weights))]
-    given = Input(tuple(subject.encode(builtin_prose())[:TOKENS]))
-    with scratch_folder(subject.scratch) as folder, step("Proving the prediction layer"):
-        stage(files, folder / "source", hollow=False)
+    given = Input(tuple(source.encode(builtin_prose())[:TOKENS]))
+    with scratch_folder(resources.scratch) as folder, step("Proving the prediction layer"):
+        stage(files, folder / "source", header_only=False)
         try:
             with reference_child() as child:
                 states, expected = child.call(_drafted_by_transformers, folder / "source", given.ids)
@@ -51,11 +56,11 @@ def prediction_outputs(subject: Subject) -> list[Check]:
                     "transformers does not run this family's prediction layer.",
                 )
             ]
-        write_f32(model, vocabulary_keys(subject.metadata), folder / "model.gguf", subject.threads)
+        write_scratch_model(model, vocabulary_keys(metadata), EXACT, folder / "model.gguf", resources.threads)
         try:
             with runtime_child() as child:
                 found = child.call(
-                    drafted_logits, folder / "model.gguf", given.ids[1:], states, subject.threads
+                    drafted_logits, folder / "model.gguf", given.ids[1:], states, resources.threads
                 )
         except OldRuntimeError as error:
             return [not_run(NAME, error.cause)]
@@ -103,8 +108,8 @@ CHECK = CheckDefinition(
     order=4,
     revision=2,
     in_each_runtime=False,
-    run=prediction_outputs,
-    applies=lambda subject: subject.model and subject.model.setting(PREDICTION_LAYERS),
+    run=lambda subject, _: prediction_outputs(subject.source, subject.built.metadata, subject.resources),
+    applies=lambda subject: subject.source.model and subject.source.model.setting(PREDICTION_LAYERS),
     needs=("torch",),
     needed_to_publish=True,
     leave_out="--leave-out prediction_layers",

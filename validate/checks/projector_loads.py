@@ -1,4 +1,8 @@
-"""A vision projector is loaded beside its text model."""
+"""A vision projector loads beside its text model.
+
+`projector_outputs` proves the projector's numbers beside a text model that has no weights. This check starts
+llama-server on the two finished files, as a user would.
+"""
 
 from collections.abc import Iterator
 
@@ -7,14 +11,14 @@ from ...formats.report import Check, Status
 from ...runtime.install import server_version
 from ...runtime.server import PROGRAM, ServerFailed, find_server, running_server
 from ..definition import CheckDefinition
-from ..subject import Subject
+from ..subject import Built
 
 NAME = "projector_loads"
 
 
-def projector_loads(subject: Subject) -> Iterator[Check]:
+def projector_loads(built: Built) -> Iterator[Check]:
     # The pinned library is built without llama.cpp's multimodal part, so the server does the loading.
-    projector, model, program = subject.projector, subject.outputs[-1], find_server()
+    projector, model, program = built.projector, built.outputs[-1], find_server()
     assert projector and program
     server = f"{PROGRAM} {server_version(program)}"
     status: Status
@@ -40,8 +44,8 @@ CHECK = CheckDefinition(
     stage="projector",
     order=1,
     revision=1,
-    run=projector_loads,
-    applies=lambda subject: subject.projector,
+    run=lambda subject, _: projector_loads(subject.built),
+    applies=lambda subject: subject.built.projector,
     needs=("llama-server",),
     needed_to_publish=True,
 )

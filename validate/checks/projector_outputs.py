@@ -1,4 +1,9 @@
-"""libmtmd against transformers: the weights on an image that neither side resizes, then the rest apart."""
+"""The projector gives, in libmtmd, the image features that transformers gives.
+
+Two things can differ: the weights, and the way in which an image is resized. The first trial uses an image of
+a size that neither side resizes, so it judges the weights alone, and must pass. Further trials use other
+shapes. A difference there is llama.cpp's own, and `image_answers` measures its effect.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,20 +19,21 @@ from ...core.child import ChildFailed
 from ...core.errors import SourceError
 from ...core.events import step
 from ...core.files import scratch_folder
-from ...formats.header import Header
-from ...formats.output import Output, write_hollow
+from ...core.source import SourceFiles
+from ...formats.header import Header, Metadata
+from ...formats.output import Output, write_header_only
 from ...formats.report import Check, Example, Limit, not_run
+from ...measure.metrics import cosines
 from ...runtime.choice import using
 from ...runtime.library import runtime_child
-from ...runtime.vision import Multimodal, Seen, find_multimodal, see
+from ...runtime.vision import EncodedImage, Multimodal, encode_image, find_multimodal
 from ..definition import CheckDefinition
 from ..limits.jobs import IMAGE_PREPROCESSING, IMAGE_TOKENS
 from ..mapping.excerpt import write_towers
 from ..mapping.reference import read_checkpoint, reference_child
 from ..mapping.reference_vision import Expected, expected
-from ..metrics import cosines
 from ..pictures import picture
-from ..subject import Subject
+from ..subject import Built, Resources, Source
 
 NAME = "projector_outputs"
 MIN_COSINE, MIN_COSINE_IN_8_BITS = 0.999, 0.995
@@ -47,7 +53,7 @@ class Trial:
 
     size: Size
     source: Expected
-    runtime: Seen
+    runtime: EncodedImage
     cosine: float | None
 
     @property
@@ -68,21 +74,21 @@ class Trial:
         )
 
 
-def projector_outputs(subject: Subject) -> list[Check]:
-    assert subject.projector
-    names, multimodal = (subject.projector.name,), find_multimodal()
+def projector_outputs(source: Source, built: Built, resources: Resources) -> list[Check]:
+    assert built.projector
+    names, multimodal = (built.projector.name,), find_multimodal()
     if not multimodal:
         return [not_run(NAME, NO_LIBRARY, names).model_copy(update={"needs": "llama-server"})]
-    projector = Output("mmproj", (subject.projector,))
+    projector = Output("mmproj", (built.projector,))
     in_8_bits = any(tensor.info.type in ("Q8_0", "BF16") for tensor in projector.tensors.values())
     bound = MIN_COSINE_IN_8_BITS if in_8_bits else MIN_COSINE
     try:
         with (
             step("Proving the projector against transformers"),
-            _trials(subject, multimodal, projector) as attempt,
+            _trials(source, built.metadata, resources, multimodal, projector) as attempt,
         ):
             natives = []
-            for size in _native_sizes(subject):
+            for size in _native_sizes(source.files):
                 natives.append(attempt(size))
                 if natives[-1].is_close(bound):
                     return [_verdict(natives[-1], list(map(attempt, OTHER_SHAPES)), bound, names)]
@@ -98,8 +104,8 @@ def projector_outputs(subject: Subject) -> list[Check]:
     return [Check(name=NAME, status="failed", summary=summary, files=names, effect="weights")]
 
 
-def _native_sizes(subject: Subject) -> list[Size]:
-    settings = image_settings(subject.files)
+def _native_sizes(files: SourceFiles) -> list[Size]:
+    settings = image_settings(files)
     size = settings.get("crop_size") or settings.get("size")
     if isinstance(size, dict) and size.get("width") and size.get("height"):
         return [(size["width"], size["height"]), *WHOLE_PATCHES]
@@ -141,41 +147,53 @@ def _verdict(native: Trial, others: Sequence[Trial], bound: float, names: tuple[
 
 
 @contextmanager
-def _trials(subject: Subject, multimodal: Multimodal, projector: Output) -> Iterator[Callable[[Size], Trial]]:
-    files, model = subject.files, subject.model
+def _trials(
+    source: Source, metadata: Metadata, resources: Resources, multimodal: Multimodal, projector: Output
+) -> Iterator[Callable[[Size], Trial]]:
+    files, model = source.files, source.model
     assert model
-    source = read_checkpoint(model.kind, files, () if subject.proof_disk else model.weight_files)
+    checkpoint = read_checkpoint(model.kind, files, () if resources.proof_disk else model.weight_files)
     with (
-        scratch_folder(subject.scratch) as folder,
+        scratch_folder(resources.scratch) as folder,
         reference_child() as reference,
         using(multimodal.runtime),
         runtime_child() as runtime,
     ):
-        if subject.proof_disk:
-            source = replace(source, paths=(write_towers(model, files, folder / "towers.safetensors"),))
+        if resources.proof_disk:
+            checkpoint = replace(
+                checkpoint, paths=(write_towers(model, files, folder / "towers.safetensors"),)
+            )
         write_settings(files, folder / "settings")
         # libmtmd needs the text model's vocabulary and width, and none of its weights.
-        write_hollow(
-            folder / "text.gguf", Header(subject.metadata, plan_types(model, [Mix("Q8_0", "Q8_0")])["Q8_0"])
+        write_header_only(
+            folder / "text.gguf", Header(metadata, plan_types(model, [Mix("Q8_0", "Q8_0")])["Q8_0"])
         )
 
         def attempt(size: Size) -> Trial:
             image = picture(*size)
             try:
-                wanted = reference.call(expected, source, folder / "settings", image)
+                wanted = reference.call(expected, checkpoint, folder / "settings", image)
             except ChildFailed as failure:
                 raise SourceError(
                     f"transformers cannot run the source's vision tower. {failure.cause}"
                 ) from None
-            seen = runtime.call(
-                see, multimodal, folder / "text.gguf", projector.paths[0], wanted.text, image, subject.threads
+            encoded = runtime.call(
+                encode_image,
+                multimodal,
+                folder / "text.gguf",
+                projector.paths[0],
+                wanted.text,
+                image,
+                resources.threads,
             )
             if row_end := projector.tensors.get(ROW_END):  # The source's text model adds these itself.
-                is_patch = (seen.rows != np.frombuffer(row_end.read(0, 1), np.float32)).any(axis=1)
-                seen = replace(seen, rows=seen.rows[is_patch])
-            alike = seen.rows.shape == wanted.rows.shape
-            cosine = round(float(np.nan_to_num(cosines(wanted.rows, seen.rows)).mean()), 7) if alike else None
-            return Trial(size, wanted, seen, cosine)
+                is_patch = (encoded.rows != np.frombuffer(row_end.read(0, 1), np.float32)).any(axis=1)
+                encoded = replace(encoded, rows=encoded.rows[is_patch])
+            alike = encoded.rows.shape == wanted.rows.shape
+            cosine = (
+                round(float(np.nan_to_num(cosines(wanted.rows, encoded.rows)).mean()), 7) if alike else None
+            )
+            return Trial(size, wanted, encoded, cosine)
 
         yield attempt
 
@@ -186,8 +204,8 @@ CHECK = CheckDefinition(
     order=1,
     revision=2,
     in_each_runtime=False,
-    run=projector_outputs,
-    applies=lambda subject: subject.projector and subject.model,
+    run=lambda subject, _: projector_outputs(subject.source, subject.built, subject.resources),
+    applies=lambda subject: subject.built.projector and subject.source.model,
     needs=("torch",),
     also_needs=("llama-server",),
     needed_to_publish=True,

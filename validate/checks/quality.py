@@ -1,4 +1,9 @@
-"""Each quant's distance from the baseline, against a bound and against smaller files."""
+"""Each quant is close enough to the unquantized model, and not much worse than a smaller file.
+
+`read_back` shows that a file was rounded from the right weights. This check measures what the rounding costs:
+the KL divergence of the next-token probabilities, or for other kinds of model the cosine or the score. The
+figure is held to the recipe's bound or to the table in `quants/allowed.py`, and goes on the card.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -7,14 +12,15 @@ from ...core.digests import digest_of
 from ...formats.output import Output
 from ...formats.quants import UNQUANTIZED
 from ...formats.report import Check, not_run
+from ...measure.figures import MEASURES
 from ...recipes.quant_tables import QUALITY_TOKENS, QualityTable
 from ..definition import CheckDefinition
 from ..effects import has_random_weights
-from ..quants.allowed import MEASURES, default_bound, nominal_bits
+from ..quants.allowed import default_bound, nominal_bits
 from ..quants.baseline import Baseline
 from ..quants.runs import run_outputs
 from ..quants.samples import sample_answer, sample_prompt
-from ..subject import Subject
+from ..subject import Results, SharedWork, Source
 
 NAME = "quality"
 
@@ -28,26 +34,28 @@ MISREAD = (
 RECIPE_KEYS = {"kl": "max_kl", "cosine": "min_cosine", "score_difference": "max_score_difference"}
 
 
-def quality(subject: Subject) -> list[Check]:
+def quality(
+    source: Source, outputs: Sequence[Output], threads: int, results: Results, work: SharedWork
+) -> list[Check]:
     """One for each output. If a new, smaller file shows an earlier one to be bad, that one fails here too."""
     checks, fresh = [], []
-    for output in subject.outputs:
-        run = subject.shared(run_outputs)[output]
+    for output in outputs:
+        run = work.get(run_outputs)[output]
         if run.baseline:
             sample = {}
             if run.baseline.predicts_prose and run.baseline.answers.evaluation.kind == "causal":
-                sample = sample_answer(output, *subject.shared(sample_prompt), subject.threads)
+                sample = sample_answer(output, *work.get(sample_prompt), threads)
             fresh.append(_measured(output, {**run.distance, **sample}, run.baseline))
         else:
             skipped = not_run(NAME, run.unmeasured, output.names, run.shortage)
-            checks.append(unmeasured(skipped, output.quant, subject.recipe.quality))
-    source_trained = _said_of_training([*subject.results, *subject.earlier], "source_outputs")
+            checks.append(unmeasured(skipped, output.quant, source.recipe.quality))
+    source_trained = _said_of_training([*results.this_run, *results.earlier], "source_outputs")
     predicts_nothing = any(check.figures["trained"] is False for check in fresh)
-    if predicts_nothing and not source_trained and not has_random_weights(subject.model):
+    if predicts_nothing and not source_trained and not has_random_weights(source.model):
         checks += [_failed(check, MISREAD) for check in fresh]
     else:
-        checks += judge(fresh, subject.earlier, subject.recipe.quality, source_trained)
-    order = {output.names: index for index, output in enumerate(subject.outputs)}
+        checks += judge(fresh, results.earlier, source.recipe.quality, source_trained)
+    order = {output.names: index for index, output in enumerate(outputs)}
     return sorted(checks, key=lambda check: order.get(check.files, len(order)))
 
 
@@ -64,7 +72,7 @@ def _measured(output: Output, distance: Mapping[str, Any], baseline: Baseline) -
     evaluation = baseline.answers.evaluation
     against = f"against {baseline.quant} over {evaluation.tokens:,} tokens"
     summary = f"{output.quant} has {_in_words(distance)}, {against}."
-    if output == baseline.source:
+    if output == baseline.output:
         summary = f"{output.quant} is the baseline that the other quants are measured against."
     if baseline.quant not in UNQUANTIZED:
         summary += " The unquantized model does not fit in the memory allowed."
@@ -197,4 +205,13 @@ def _outdone(figures: Mapping[str, Any], others: Iterable[Check]) -> str:
     return ""
 
 
-CHECK = CheckDefinition(name=NAME, stage="weights", order=3, revision=4, run=quality, always_listed=True)
+CHECK = CheckDefinition(
+    name=NAME,
+    stage="weights",
+    order=3,
+    revision=4,
+    run=lambda subject, work: quality(
+        subject.source, subject.built.outputs, subject.resources.threads, subject.results, work
+    ),
+    always_listed=True,
+)

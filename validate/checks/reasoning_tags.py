@@ -1,7 +1,11 @@
-"""Reasoning and tool tags keep their tokens, and reach the client."""
+"""Reasoning and tool tags keep their tokens, and reach the client.
+
+A source often marks tags such as `<think>` as special, and llama.cpp does not print special tokens. A client
+would then get the reasoning and the answer as one text, with nothing between them.
+"""
 
 from ...formats.report import Check, Example
-from ..chat.pair import ChatPair, status_of, with_pair
+from ..chat.pair import ChatPair, compare_pair, status_of
 from ..definition import CheckDefinition
 
 NAME = "reasoning_tags"
@@ -44,5 +48,7 @@ CHECK = CheckDefinition(
     stage="chat",
     order=4,
     revision=1,
-    run=with_pair(NAME, check_reasoning_tags, lambda subject: subject.roles.tags),
+    run=lambda subject, work: compare_pair(
+        NAME, work, check_reasoning_tags, source_has_it=subject.source.roles.tags
+    ),
 )

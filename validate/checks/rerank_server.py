@@ -1,5 +1,11 @@
-"""llama-server's /v1/rerank puts passages in the source's order, from the source's prompt and ids."""
+"""llama-server's /v1/rerank puts passages in the source's order.
 
+The server builds a reranker's input by itself, so a file that computes rightly can still get the wrong
+prompt. Its scores are first held to those of the same file on the source's ids. Then the best passage for
+each built-in question must be the source's.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +17,7 @@ from ...formats.mapped import TOKEN_TYPES
 from ...formats.output import Output
 from ...formats.report import Check, Example, Limit
 from ...formats.vocab import RERANK_TEMPLATE
+from ...measure.texts import builtin_questions
 from ...runtime.ggml import Floats
 from ...runtime.model import open_model
 from ...runtime.server import MODEL_SECONDS, Refusal, find_server, running_server
@@ -19,35 +26,39 @@ from ..effects import MATERIAL_SCORE, is_untrained
 from ..mapping.inputs import Input
 from ..ranking import CONTEXT, encoded_pairs, question_pairs, source_answers, wrong_tops
 from ..serving import context_of, file_to_serve
-from ..subject import Subject
-from ..texts import builtin_questions
+from ..subject import Resources, Results, Source
 
 NAME = "rerank_server"
 # A chance in F32 tells no odds beyond these apart.
 LARGEST_LOG_ODDS = 12
 
 
-def rerank_server(subject: Subject) -> list[Check]:
-    if isinstance(output := file_to_serve(subject, NAME), Check):
+def rerank_server(
+    source: Source, outputs: Sequence[Output], resources: Resources, results: Results
+) -> list[Check]:
+    output = file_to_serve(source.files, outputs, resources.memory, results, NAME)
+    if isinstance(output, Check):
         return [output]
     try:
         with step("Ranking passages"):
-            return [_judge(subject, output)]
+            return [_judge(source, resources, results, output)]
     except ChildFailed as failure:
         return [_failed(f"{output.quant} does not rank: {failure.cause}")]
 
 
-def _judge(subject: Subject, output: Output) -> Check:
-    model, questions = subject.model, builtin_questions()
+def _judge(source: Source, resources: Resources, results: Results, output: Output) -> Check:
+    model, questions = source.model, builtin_questions()
     assert model
     if RERANK_TEMPLATE in model.metadata:
         prompts = [RERANK_PROMPT.format(query=query, document=passage) for query, passage in question_pairs()]
-        inputs = [Input(tuple(ids)) for ids in subject.tokenizer.encode(prompts)]
+        inputs = [Input(tuple(ids)) for ids in source.tokenizer.encode(prompts)]
     else:
-        inputs = encoded_pairs(subject)
+        inputs = encoded_pairs(source.files, resources.scratch)
     context = context_of(output, CONTEXT)
     # The same file on the source's ids, so that the quant's own error takes no part.
-    with open_model(output.paths, threads=subject.threads, exact=False, context=context, ranks=True) as file:
+    with open_model(
+        output.paths, threads=resources.threads, exact=False, context=context, ranks=True
+    ) as file:
         direct = np.array([file.pooled(each.ids)[0] for each in inputs]).reshape(len(questions), -1)
     served, tokens = _served_scores(output, context)
     if RERANK_TEMPLATE in model.metadata:  # A decoder's score is the chance of "yes".
@@ -58,8 +69,8 @@ def _judge(subject: Subject, output: Output) -> Check:
             f"llama-server's scores for {output.quant} are not those of the source's prompt and ids."
         )
 
-    expected = source_answers(subject, inputs)[:, 0].reshape(direct.shape)
-    wrong = [] if is_untrained(subject) else wrong_tops(expected, served)
+    expected = source_answers(source, resources, inputs)[:, 0].reshape(direct.shape)
+    wrong = [] if is_untrained(source.model, results) else wrong_tops(expected, served)
     figures: dict[str, Any] = {"quant": output.quant, "questions": len(questions), "other_top": len(wrong)}
     figures["score_difference"] = float(f"{abs(expected - served).mean():.2g}")
     if not wrong:
@@ -108,8 +119,12 @@ CHECK = CheckDefinition(
     stage="generation",
     order=4,
     revision=2,
-    run=rerank_server,
-    applies=lambda subject: subject.outputs and subject.model and subject.model.kind == "reranker",
+    run=lambda subject, _: rerank_server(
+        subject.source, subject.built.outputs, subject.resources, subject.results
+    ),
+    applies=lambda subject: (
+        subject.built.outputs and subject.source.model and subject.source.model.kind == "reranker"
+    ),
     needs=("torch", "llama-server"),
     needed_to_publish=True,
 )

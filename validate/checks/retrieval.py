@@ -1,4 +1,8 @@
-"""With llama-server's /v1/embeddings, each question finds the passage that it finds in the source."""
+"""With llama-server's /v1/embeddings, each question finds the passage that it finds in the source.
+
+This is the job that an embedding model is downloaded for. The server's vectors are first held to those of the
+same file on the source's ids, which shows a fault in tokenizing apart from the quant's own error.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,47 +14,50 @@ from ...core.child import ChildFailed
 from ...core.events import step
 from ...formats.output import Output
 from ...formats.report import Check, Example
+from ...measure.metrics import cosines
+from ...measure.texts import builtin_questions
 from ...runtime.ggml import Floats
 from ...runtime.model import open_model
 from ...runtime.server import MODEL_SECONDS, Refusal, find_server, running_server
 from ..definition import CheckDefinition
 from ..effects import MATERIAL_COSINE, is_untrained
 from ..mapping.inputs import Input
-from ..metrics import cosines
 from ..ranking import CONTEXT, question_pairs, source_answers, wrong_tops
 from ..serving import context_of, file_to_serve
-from ..subject import Subject
-from ..texts import builtin_questions
+from ..subject import Resources, Results, Source
 
 NAME = "retrieval"
 
 
-def retrieval(subject: Subject) -> list[Check]:
-    if isinstance(output := file_to_serve(subject, NAME), Check):
+def retrieval(
+    source: Source, outputs: Sequence[Output], resources: Resources, results: Results
+) -> list[Check]:
+    output = file_to_serve(source.files, outputs, resources.memory, results, NAME)
+    if isinstance(output, Check):
         return [output]
     try:
         with step("Finding passages"):
-            return [_judge(subject, output)]
+            return [_judge(source, resources, results, output)]
     except ChildFailed as failure:
         return [_failed(f"{output.quant} gives no embeddings: {failure.cause}")]
 
 
-def _judge(subject: Subject, output: Output) -> Check:
+def _judge(source: Source, resources: Resources, results: Results, output: Output) -> Check:
     questions = [each["question"] for each in builtin_questions()]
     passages = [passage for _, passage in question_pairs()]
-    texts = [default_prompt(subject.files) + text for text in (*questions, *passages)]
-    inputs, context = [Input(tuple(subject.encode(text))) for text in texts], context_of(output, CONTEXT)
+    texts = [default_prompt(source.files) + text for text in (*questions, *passages)]
+    inputs, context = [Input(tuple(source.encode(text))) for text in texts], context_of(output, CONTEXT)
     served = _served_embeddings(output, texts, context)
     # The same file on the source's ids, so that the quant's own error takes no part.
-    with open_model(output.paths, threads=subject.threads, exact=False, context=context) as file:
+    with open_model(output.paths, threads=resources.threads, exact=False, context=context) as file:
         direct = np.array([file.pooled(each.ids) for each in inputs])
     if served.shape != direct.shape or not cosines(direct, served).mean() >= MATERIAL_COSINE:
         return _failed(f"llama-server's embeddings for {output.quant} are not those of the source's ids.")
 
     expected, found = (
-        _similarities(rows, len(questions)) for rows in (source_answers(subject, inputs), served)
+        _similarities(rows, len(questions)) for rows in (source_answers(source, resources, inputs), served)
     )
-    wrong = [] if is_untrained(subject) else wrong_tops(expected, found)
+    wrong = [] if is_untrained(source.model, results) else wrong_tops(expected, found)
     figures: dict[str, Any] = {"quant": output.quant, "questions": len(questions), "other_top": len(wrong)}
     if not wrong:
         summary = (
@@ -91,7 +98,11 @@ CHECK = CheckDefinition(
     stage="generation",
     order=5,
     revision=1,
-    run=retrieval,
-    applies=lambda subject: subject.outputs and subject.model and subject.model.kind == "embedding",
+    run=lambda subject, _: retrieval(
+        subject.source, subject.built.outputs, subject.resources, subject.results
+    ),
+    applies=lambda subject: (
+        subject.built.outputs and subject.source.model and subject.source.model.kind == "embedding"
+    ),
     needs=("torch", "llama-server"),
 )

@@ -1,18 +1,22 @@
-"""A vocabulary is probed once. This check ties each written file to the one that was probed."""
+"""Each written file has the very tokenizer keys that were probed.
+
+Probing takes seconds, so it is done once for a build, on a file that holds the keys alone. This check is what
+makes that verdict hold for every quant.
+"""
 
 from collections.abc import Iterator
 
 from ...formats.report import Check
 from ...formats.vocab import vocabulary_keys
 from ..definition import CheckDefinition
-from ..subject import Subject
+from ..subject import Built
 
 NAME = "same_vocabulary"
 
 
-def same_vocabulary(subject: Subject) -> Iterator[Check]:
-    probed = vocabulary_keys(subject.metadata)
-    for names, headers in subject.headers.items():
+def same_vocabulary(built: Built) -> Iterator[Check]:
+    probed = vocabulary_keys(built.metadata)
+    for names, headers in built.headers.items():
         written = vocabulary_keys(headers[0].metadata)
         if wrong := sorted(key for key in {*written, *probed} if written.get(key) != probed.get(key)):
             summary = f"These keys differ from the vocabulary that was probed: {', '.join(wrong)}."
@@ -28,6 +32,6 @@ CHECK = CheckDefinition(
     order=1,
     revision=1,
     in_each_runtime=False,
-    run=same_vocabulary,
-    applies=lambda subject: subject.planned,
+    run=lambda subject, _: same_vocabulary(subject.built),
+    applies=lambda subject: subject.built.planned,
 )

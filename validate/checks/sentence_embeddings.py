@@ -1,4 +1,8 @@
-"""From text to embedding, llama.cpp gives what sentence-transformers' `encode` gives."""
+"""From text to embedding, llama.cpp gives what sentence-transformers' `encode` gives.
+
+`source_outputs` compares the transformer alone. The library also puts a prompt before a text, cuts it at a
+length, pools, and may apply further modules, and users compare their vectors with the result of all that.
+"""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -12,28 +16,29 @@ from ...core.child import ChildFailed
 from ...core.events import step
 from ...core.files import scratch_folder
 from ...core.source import SourceFiles
+from ...formats.header import Metadata
 from ...formats.mapped import MappedModel
 from ...formats.report import Check, not_run, of_memory
 from ...formats.vocab import vocabulary_keys
+from ...measure.metrics import cosines
+from ...measure.scratch_model import EXACT, write_scratch_model
+from ...measure.texts import builtin_prose
 from ...runtime.ggml import Floats
 from ...runtime.model import open_model
 from ...text.tokenizer_files import tokenizer_files
 from ..definition import CheckDefinition
-from ..mapping.comparison import write_f32
 from ..mapping.distance import MIN_COSINE
 from ..mapping.reference import reference_child
 from ..mapping.unmapped import memory_needed
-from ..metrics import cosines
-from ..subject import Subject
-from ..texts import builtin_prose
+from ..subject import Resources, Source
 
 NAME = "sentence_embeddings"
 LONGEST = 1024
 QUESTIONS = ("How high did the river rise?", "WHO keeps the Ferry's timetable", "def parse(line):")
 
 
-def sentence_embeddings(subject: Subject) -> list[Check]:
-    model, files = subject.model, subject.files
+def sentence_embeddings(source: Source, metadata: Metadata, resources: Resources) -> list[Check]:
+    model, files = source.model, source.files
     assert model
     prompt = default_prompt(files)
     if not find_spec("sentence_transformers") or not find_spec("torch"):
@@ -41,21 +46,21 @@ def sentence_embeddings(subject: Subject) -> list[Check]:
         return [absent.model_copy(update={"needs": "sentence_transformers"})]
     if model.packing or model.adapted:
         return [not_run(NAME, "The source is packed, or an adapter.")]
-    if (needed := memory_needed(files)) > subject.memory:
+    if (needed := memory_needed(files)) > resources.memory:
         return [not_run(NAME, "The source is too large for the memory allowed.", shortage=of_memory(needed))]
     context = min(model.setting("context_length"), sentence_length(files) or LONGEST, LONGEST)
     # Only where the length is the library's own does it cut the long text.
     texts = [*QUESTIONS, *([builtin_prose() * 4] if context < LONGEST else [])]
-    with scratch_folder(subject.scratch) as folder, step("Comparing with sentence-transformers"):
+    with scratch_folder(resources.scratch) as folder, step("Comparing with sentence-transformers"):
         try:
             expected = _encoded_by_library(files, model, texts, folder / "source")
         except ChildFailed as failure:
             return [not_run(NAME, f"sentence-transformers cannot run the source. {failure.cause}")]
-        write_f32(model, vocabulary_keys(subject.metadata), folder / "model.gguf", subject.threads)
+        write_scratch_model(model, vocabulary_keys(metadata), EXACT, folder / "model.gguf", resources.threads)
         with open_model(
-            folder / "model.gguf", threads=subject.threads, exact=True, context=context
+            folder / "model.gguf", threads=resources.threads, exact=True, context=context
         ) as running:
-            inputs = [_cut(subject, prompt + text, context) for text in texts]
+            inputs = [_cut(source, prompt + text, context) for text in texts]
             # With truncate_dim the library keeps the first dimensions.
             found = np.array([running.pooled(ids)[: expected.shape[1]] for ids in inputs])
     cosine = round(float(cosines(expected, found).min()), 6)
@@ -72,8 +77,8 @@ def sentence_embeddings(subject: Subject) -> list[Check]:
     return [Check(name=NAME, status="passed", summary=summary, figures={"cosine": cosine})]
 
 
-def _cut(subject: Subject, text: str, length: int) -> list[int]:
-    ids, closing = subject.encode(text), subject.tokenizer.framing[1]
+def _cut(source: Source, text: str, length: int) -> list[int]:
+    ids, closing = source.encode(text), source.tokenizer.framing[1]
     return ids if len(ids) <= length else [*ids[: length - len(closing)], *closing]
 
 
@@ -102,11 +107,11 @@ CHECK = CheckDefinition(
     revision=2,
     also_needs=("torch", "sentence_transformers"),
     in_each_runtime=False,
-    run=sentence_embeddings,
+    run=lambda subject, _: sentence_embeddings(subject.source, subject.built.metadata, subject.resources),
     applies=lambda subject: (
-        subject.model
-        and subject.model.kind == "embedding"
-        and subject.metadata
-        and "modules.json" in subject.files.sizes
+        subject.source.model
+        and subject.source.model.kind == "embedding"
+        and subject.built.metadata
+        and "modules.json" in subject.source.files.sizes
     ),
 )

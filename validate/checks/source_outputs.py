@@ -1,4 +1,9 @@
-"""llama.cpp against transformers: the mapped model in F32 or, without a mapping, the file itself."""
+"""The converted model computes in llama.cpp what the source computes in transformers.
+
+This is the proof of the mapping. It runs in F32, apart from any quant, because a right 4-bit file can lie
+further from the source than a wrong F32 one. A model that is too large for the memory is proved on a part of
+its layers. If ggufpress has no mapping for somebody else's file, that file itself is run.
+"""
 
 import math
 import re
@@ -16,10 +21,12 @@ from ...core.child import ChildFailed
 from ...core.errors import SourceError
 from ...core.events import step
 from ...core.files import scratch_folder
+from ...formats.header import Metadata
 from ...formats.mapped import MappedModel
 from ...formats.output import Output
 from ...formats.report import Check, not_run, of_memory
 from ...formats.vocab import vocabulary_keys
+from ...measure.metrics import predicts_prose
 from ..definition import CheckDefinition
 from ..mapping.comparison import Comparison, Proof
 from ..mapping.distance import Distance
@@ -31,8 +38,7 @@ from ..mapping.own_code import own_model_code, staged_code
 from ..mapping.plan import TOKENS, ProofPlan, plan_proof
 from ..mapping.reference import read_checkpoint
 from ..mapping.unmapped import NOISE_MARGIN, compare_file, memory_needed, source_kind
-from ..metrics import predicts_prose
-from ..subject import Subject
+from ..subject import Built, Resources, Source
 
 NAME = "source_outputs"
 NO_TORCH = "torch is not installed. Install the `reference` extra: pip install 'ggufpress[reference]'."
@@ -40,53 +46,58 @@ NO_TORCH = "torch is not installed. Install the `reference` extra: pip install '
 RECURRENT = re.compile(r"ssm_|shortconv|time_mix")
 
 
-def source_outputs(subject: Subject) -> list[Check]:
+def source_outputs(source: Source, built: Built, resources: Resources) -> list[Check]:
     if not find_spec("torch"):
-        limits = unmeasured_limits(subject.model) if subject.model else ()
+        limits = unmeasured_limits(source.model) if source.model else ()
         return [not_run(NAME, NO_TORCH).model_copy(update={"needs": "torch", "limits": limits})]
-    if isinstance(subject.files, AdaptedFiles) and not find_spec("peft"):
+    if isinstance(source.files, AdaptedFiles) and not find_spec("peft"):
         return [not_run(NAME, NO_TORCH.replace("torch", "peft")).model_copy(update={"needs": "peft"})]
-    if subject.model:
-        return [prove_mapping(subject, subject.model)]
-    return [_prove_file(subject, output) for output in subject.outputs if not output.damage]
+    if source.model:
+        return [prove_mapping(source, built.metadata, resources, source.model)]
+    return [_prove_file(source, resources, output) for output in built.outputs if not output.damage]
 
 
-def prove_mapping(subject: Subject, model: MappedModel, lora: Path | None = None) -> Check:
+def prove_mapping(
+    source: Source, metadata: Metadata, resources: Resources, model: MappedModel, lora: Path | None = None
+) -> Check:
     model = whole = model.without_prediction_layers()
-    files, vocab, lengths = subject.files, vocabulary_keys(subject.metadata), source_lengths(subject.files)
+    files, vocab, lengths = source.files, vocabulary_keys(metadata), source_lengths(source.files)
     try:
-        code = own_model_code(files, subject.trust)
+        code = own_model_code(files, source.trust)
     except SourceError as error:
         return not_run(NAME, f"{error.cause} {error.advice}")
     if code or any(RECURRENT.search(tensor.name) for tensor in model.tensors):
         lengths = replace(lengths, takes_positions=False)
-    plan = plan_proof(model, lengths, subject.memory, subject.proof_disk)
+    plan = plan_proof(model, lengths, resources.memory, resources.proof_disk)
     if not plan.fits:
         return not_run(NAME, plan.description, shortage=of_memory(plan.memory))
-    with scratch_folder(subject.scratch) as folder, step("Proving the mapping against transformers"):
+    with scratch_folder(resources.scratch) as folder, step("Proving the mapping against transformers"):
         if plan.part:
             files, vocab = write_excerpt(model, files, plan.part, folder / "excerpt"), {}
             lora = lora and lora_excerpt(lora, model, plan.part, folder / "lora.gguf")
             try:
-                by_script = subject.map_excerpt if model.scripted else None
+                by_script = source.map_excerpt if model.scripted else None
                 model = bound_to(
                     model, by_script(files, folder) if by_script else map_model(files), plan.part
                 )
             except SourceError as error:
                 reason = f"The model is too large for memory, and a part of it is not valid: {error.cause}"
-                return not_run(NAME, reason, shortage=of_memory(memory_needed(subject.files)))
-        inputs = make_inputs(subject, model.kind, lengths, plan.tokens, model.embedding_rows)
-        source = read_checkpoint(model.kind, files, model.weight_files)
-        source = replace(
-            source, code=staged_code(subject.files, code, files, folder / "code") if code else None
-        )
-        proof = Proof(source, read_pooling(files) or "mean", vocab, folder, subject.threads, lora)
+                return not_run(NAME, reason, shortage=of_memory(memory_needed(source.files)))
+        inputs = make_inputs(source, model.kind, lengths, plan.tokens, model.embedding_rows)
+        checkpoint = read_checkpoint(model.kind, files, model.weight_files)
+        if code:
+            checkpoint = replace(checkpoint, code=staged_code(source.files, code, files, folder / "code"))
+        proof = Proof(checkpoint, read_pooling(files) or "mean", vocab, folder, resources.threads, lora)
         try:
             comparison = proof.compare(model, inputs)
         except ChildFailed as failure:
             summary = f"The F32 conversion could not be compared with the source: {failure.cause}"
             return Check(name=NAME, status="failed", summary=summary, effect="weights")
-    reference = "peft" if source.adapter else "the source's own code" if code else "transformers"
+    reference = "transformers"
+    if checkpoint.adapter:
+        reference = "peft"
+    elif code:
+        reference = "the source's own code"
     return _verdict(comparison, plan, inputs, whole, reference)
 
 
@@ -129,17 +140,17 @@ def _verdict(
     )
 
 
-def _prove_file(subject: Subject, output: Output) -> Check:
-    files = subject.files
+def _prove_file(source: Source, resources: Resources, output: Output) -> Check:
+    files = source.files
     try:
-        if (needed := memory_needed(files)) > subject.memory:
+        if (needed := memory_needed(files)) > resources.memory:
             reason = f"transformers needs {needed / 2**30:.1f} GiB for the source. Raise --memory."
             return not_run(NAME, reason, output.names, of_memory(needed))
         lengths, rows = replace(source_lengths(files), takes_positions=False), embedding_rows(files)
-        rows = rows or len(subject.tokenizer.definition.tokens)
-        inputs = make_inputs(subject, source_kind(files), lengths, min(TOKENS, lengths.short_context), rows)
-        with scratch_folder(subject.scratch) as folder, step("Running the file against transformers"):
-            comparison = compare_file(output, files, inputs, folder, subject.threads)
+        rows = rows or len(source.tokenizer.definition.tokens)
+        inputs = make_inputs(source, source_kind(files), lengths, min(TOKENS, lengths.short_context), rows)
+        with scratch_folder(resources.scratch) as folder, step("Running the file against transformers"):
+            comparison = compare_file(output, files, inputs, folder, resources.threads)
     except SourceError as error:
         return not_run(NAME, f"transformers cannot run the source. {error.cause}", output.names)
     except (ChildFailed, ValueError) as failure:  # The second is numpy's, for answers of another size.
@@ -186,8 +197,8 @@ CHECK = CheckDefinition(
     stage="mapping",
     order=2,
     revision=3,
-    run=source_outputs,
-    applies=lambda subject: subject.model or subject.outputs,
+    run=lambda subject, _: source_outputs(subject.source, subject.built, subject.resources),
+    applies=lambda subject: subject.source.model or subject.built.outputs,
     also_needs=("torch",),
     needed_to_publish=True,
     always_listed=True,

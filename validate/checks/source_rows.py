@@ -1,4 +1,9 @@
-"""Each row of the mapped embeddings and output head is the source's. A run reaches only a few of them."""
+"""Each row of the mapped embeddings and of the output head is the source's.
+
+A run reads only the embeddings of the tokens that it is given, so a fault in the row of a rare token would
+pass `source_outputs`. These tables are therefore compared directly, under names that are written down here
+and not taken from the mapping.
+"""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +20,7 @@ from ...formats.report import Check, not_run
 from ...runtime.ggml import widen
 from ..definition import CheckDefinition
 from ..mapping.lengths import source_lengths
-from ..subject import Subject
+from ..subject import Source
 
 NAME = "source_rows"
 EMBEDDINGS, HEAD, POSITIONS = "token_embd.weight", "output.weight", "position_embd.weight"
@@ -31,21 +36,21 @@ SOURCE_NAMES = {
 SCALED_TOLERANCE = 2**-6
 
 
-def source_rows(subject: Subject) -> list[Check]:
-    model, files = subject.model, subject.files
+def source_rows(source: Source) -> list[Check]:
+    model, files = source.model, source.files
     assert model
     weights = open_weights(files, model.weight_files, read_packing(files, read_json(files, "config.json")))
     pairs = list(_tables(model, weights))
     if not pairs:
         return [not_run(NAME, "The source's embedding has a name that ggufpress does not know.")]
     padding = source_lengths(files).padding
-    for name, mapped, source in pairs:
+    for name, mapped, table in pairs:
         # RoBERTa's first positions are never used, and are left out.
         skipped = padding + 1 if name == POSITIONS and padding is not None else 0
-        if (row := _first_wrong_row(mapped, source, skipped)) is not None:
-            summary = f"Row {row} of {mapped.name} is not the source's row in {source.derivation}."
+        if (row := _first_wrong_row(mapped, table, skipped)) is not None:
+            summary = f"Row {row} of {mapped.name} is not the source's row in {table.derivation}."
             return [Check(name=NAME, status="failed", summary=summary, effect="weights")]
-    rows = {mapped.name: min(mapped.rows, source.height) for _, mapped, source in pairs}
+    rows = {mapped.name: min(mapped.rows, table.height) for _, mapped, table in pairs}
     summary = f"All {sum(rows.values()):,} rows of {', '.join(rows)} are the source's own."
     return [Check(name=NAME, status="passed", summary=summary, figures={"rows": sum(rows.values())})]
 
@@ -97,6 +102,6 @@ CHECK = CheckDefinition(
     order=1,
     revision=1,
     in_each_runtime=False,
-    run=source_rows,
-    applies=lambda subject: subject.model,
+    run=lambda subject, _: source_rows(subject.source),
+    applies=lambda subject: subject.source.model,
 )

@@ -1,9 +1,13 @@
-"""libllama stops where the source does, and not in the middle of text."""
+"""libllama stops where the source does, and not in the middle of ordinary text.
+
+GGUF has no list of stop tokens. llama.cpp derives one from a few slots in the header and from the spellings
+that it knows, so the only way to know the list is to load the file and ask.
+"""
 
 from ...formats.report import Check, Example
 from ...text.chat.stops import STOP_SPELLINGS, describe
 from ...text.infill import EXTRAS
-from ..chat.pair import ChatPair, Finding, status_of, with_pair
+from ..chat.pair import ChatPair, Finding, compare_pair, status_of
 from ..definition import CheckDefinition
 from ..limits.chat import STOP_BY_SPELLING, STOP_SLOTS
 
@@ -68,5 +72,7 @@ CHECK = CheckDefinition(
     stage="chat",
     order=3,
     revision=1,
-    run=with_pair(NAME, check_stop_tokens, lambda subject: subject.roles.stops.reasons),
+    run=lambda subject, work: compare_pair(
+        NAME, work, check_stop_tokens, source_has_it=subject.source.roles.stops.reasons
+    ),
 )

@@ -1,4 +1,9 @@
-"""Through /v1/chat/completions, reasoning comes back apart from the answer, and its switch works."""
+"""Through /v1/chat/completions, reasoning comes back apart from the answer, and its switch works.
+
+llama-server learns from the template how to cut the reasoning out of a reply, and it can learn that wrongly.
+A stub model is made to write a thought and an answer as the source's template would, so the check needs no
+weights.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,9 +16,9 @@ from ...text.chat.conversations import THINKING_ON, user
 from ...text.chat.dialect import ANSWER, QUESTION, THOUGHT
 from ...text.chat.reasoning import Switch, thoughtful_turn
 from ...text.chat.render import Chat, Renderer
-from ..chat.pair import ChatPair, with_pair
+from ..chat.pair import ChatPair
 from ..chat.replies import reply_ids, thinking_text
-from ..chat.served import DATES, Served, with_server
+from ..chat.served import DATES, Served, compare_served
 from ..definition import CheckDefinition
 from ..limits.jobs import THOUGHTS_IN_ANSWER
 
@@ -77,9 +82,12 @@ CHECK = CheckDefinition(
     stage="chat",
     order=7,
     revision=1,
-    run=with_pair(NAME, with_server(NAME, check_thinking), lambda _: True),
+    run=lambda subject, work: compare_served(
+        NAME, work, subject.results.of_this_run("chat_server"), check_thinking
+    ),
     applies=lambda subject: (
-        subject.tokenizer.templates and (subject.roles.behaviour.reasoning or subject.roles.behaviour.switch)
+        subject.source.tokenizer.templates
+        and (subject.source.roles.behaviour.reasoning or subject.source.roles.behaviour.switch)
     ),
     needs=("llama-server",),
 )

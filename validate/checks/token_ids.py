@@ -1,4 +1,9 @@
-"""Every probe gets the source's ids from libllama."""
+"""Every probe gets the source's ids from libllama.
+
+llama.cpp has tokenizers of its own, and a file only chooses among them. Some thousands of hard texts go
+through both sides. A difference is excused only if an experiment on that very text shows that a known limit
+of llama.cpp caused it.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,7 +16,7 @@ from ...runtime.vocab import Case, KeepsCrashing
 from ...text.samples import natural_texts
 from ..definition import CheckDefinition
 from ..limits.byte_bpe import inexact_regex
-from ..subject import Subject
+from ..subject import SharedWork, Source
 from ..vocab.examples import fault_examples, ids_example, limits_met
 from ..vocab.judge import Judge
 from ..vocab.ordinary import lost_characters, ordinary_passages
@@ -23,17 +28,17 @@ NAME = "token_ids"
 CHARACTERS_SHOWN = 6
 
 
-def token_ids(subject: Subject) -> list[Check]:
+def token_ids(source: Source, work: SharedWork) -> list[Check]:
     try:
-        judge, outcome = subject.shared(run_probes)
-        check = _compare(judge, outcome, subject.probes)
+        judge, outcome = work.get(run_probes)
+        check = _compare(judge, outcome, source.probes)
     except ChildFailed as failure:
         crashes = []
         if isinstance(failure, KeepsCrashing):
             crashes.append(Example(text=failure.case.text[:400], cause=failure.cause))
-        summary = why_not_probed(failure, subject.tokenizer)
+        summary = why_not_probed(failure, source.tokenizer)
         check = Check(name=NAME, status="failed", summary=summary, examples=tuple(crashes), effect="chat")
-    repairable = check.status == "failed" and subject.shared(vocab_file).is_repairable()
+    repairable = check.status == "failed" and work.get(vocab_file).is_repairable()
     return [check.model_copy(update={"repairable": repairable})]
 
 
@@ -114,4 +119,10 @@ def _effect(judge: Judge, case: Case, options: ProbeOptions) -> Effect:
     return "text" if ordinary else "rare"
 
 
-CHECK = CheckDefinition(name=NAME, stage="vocabulary", order=1, revision=2, run=token_ids)
+CHECK = CheckDefinition(
+    name=NAME,
+    stage="vocabulary",
+    order=1,
+    revision=2,
+    run=lambda subject, work: token_ids(subject.source, work),
+)

@@ -1,4 +1,8 @@
-"""Through /v1/chat/completions, a call comes back in `tool_calls`, and its result reaches the next prompt."""
+"""Through /v1/chat/completions, a call comes back in `tool_calls`, and its result reaches the next prompt.
+
+llama-server learns the format of calls from the template, and returns plain text where it cannot. A stub
+model is made to write a call as the source's template would, so the check needs no weights.
+"""
 
 import json
 from collections.abc import Mapping
@@ -10,9 +14,9 @@ from ...text.chat.conversations import THINKING_ON, TIDES, result, user
 from ...text.chat.dialect import ANSWER, ARGUMENT, QUESTION
 from ...text.chat.render import Chat, Renderer
 from ...text.chat.roles import Behaviour
-from ..chat.pair import ChatPair, with_pair
+from ..chat.pair import ChatPair
 from ..chat.replies import ARGUMENTS, TOOL_NAME, call_text, reply_ids
-from ..chat.served import Served, with_server
+from ..chat.served import Served, compare_served
 from ..definition import CheckDefinition
 from ..limits.jobs import TOOLS_IN_SERVER, TOOLS_IN_TEMPLATE
 
@@ -74,7 +78,9 @@ CHECK = CheckDefinition(
     stage="chat",
     order=6,
     revision=1,
-    run=with_pair(NAME, with_server(NAME, check_tool_calls), lambda _: True),
-    applies=lambda subject: subject.roles.behaviour.dialect.shows_tools,
+    run=lambda subject, work: compare_served(
+        NAME, work, subject.results.of_this_run("chat_server"), check_tool_calls
+    ),
+    applies=lambda subject: subject.source.roles.behaviour.dialect.shows_tools,
     needs=("llama-server",),
 )

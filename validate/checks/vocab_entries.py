@@ -1,17 +1,19 @@
-"""The file's tokens, types, merges and scores are the source's, entry by entry."""
+"""The file's tokens, types, merges and scores are the source's, entry by entry.
+
+Probes reach only part of a vocabulary, and the experiment that excuses a limit may take out the only
+characters that would show a fault. Comparing the tables leaves no entry unseen.
+"""
 
 from ...formats import vocab as keys
 from ...formats.report import EFFECTS, Check, Example
 from ..definition import CheckDefinition
-from ..subject import Subject
 from ..vocab.entries import array, mismatches
-from ..vocab.probing import vocab_file
+from ..vocab.probing import VocabFile, vocab_file
 
 NAME = "vocab_entries"
 
 
-def compare_entries(subject: Subject) -> list[Check]:
-    file = subject.shared(vocab_file)
+def compare_entries(file: VocabFile) -> list[Check]:
     found = list(mismatches(file.header, file.source, file.entries))
     found.sort(key=lambda mismatch: EFFECTS.index(mismatch.effect))
     tokens, merges = len(file.entries.tokens), len(array(file.header, keys.MERGES))
@@ -33,4 +35,10 @@ def compare_entries(subject: Subject) -> list[Check]:
     return [check]
 
 
-CHECK = CheckDefinition(name=NAME, stage="vocabulary", order=3, revision=2, run=compare_entries)
+CHECK = CheckDefinition(
+    name=NAME,
+    stage="vocabulary",
+    order=3,
+    revision=2,
+    run=lambda _, work: compare_entries(work.get(vocab_file)),
+)

@@ -3,7 +3,6 @@
 import regex
 
 from ...formats.vocab import PREFIX
-from ...runtime.keys import knows_key
 from ..vocab.pair import VocabPair
 from .definition import Rewrite, RuntimeLimit, shown_by_rewrite, without_characters
 
@@ -17,7 +16,7 @@ cleaned_spaces = RuntimeLimit(
 
 def shows_cleaned_spaces(pair: VocabPair, decoded: str, wanted: str) -> bool:
     """Whether the source's text, under the rule that the file switches off in vain, is the runtime's."""
-    if pair.header.get(CLEAN_SPACES) is not False or knows_key(CLEAN_SPACES):
+    if pair.header.get(CLEAN_SPACES) is not False or pair.reads(CLEAN_SPACES):
         return False
     cleaned = regex.sub(r" (?=[?!.,])", "", wanted).replace(" ' ", "'")
     return decoded == regex.sub(r" (?='(?:s|m|re|ve))", "", cleaned)
@@ -29,6 +28,6 @@ def shows_cleaned_spaces(pair: VocabPair, decoded: str, wanted: str) -> bool:
     order=15,
 )
 def kept_accents(pair: VocabPair) -> Rewrite | None:
-    if pair.definition.kind != "wordpiece" or not pair.header.get(STRIP_ACCENTS) or knows_key(STRIP_ACCENTS):
+    if pair.definition.kind != "wordpiece" or not pair.header.get(STRIP_ACCENTS) or pair.reads(STRIP_ACCENTS):
         return None
     return without_characters(lambda letter: bool(regex.match(r"\p{Mn}", letter)))

@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ...convert.checkpoint.lazy import Array
-from ...convert.quantize.write import write_files
-from ...formats.header import Header, Metadata, TensorInfo, Value, lay_out, string, u32
+from ...formats.header import Metadata, u32
 from ...formats.mapped import (
     TOKEN_TYPES,
     IgnoredSetting,
@@ -18,8 +17,9 @@ from ...formats.mapped import (
     ModelKind,
     predicts_tokens,
 )
+from ...measure.metrics import log_softmax, perplexity
+from ...measure.scratch_model import EXACT, write_scratch_model
 from ...runtime.model import open_model
-from ..metrics import log_softmax, perplexity
 from .distance import Answer, Distance, measure, runtime_answer
 from .inputs import Input, without_token_types
 from .plan import TOKENS
@@ -100,7 +100,7 @@ class Proof:
         saved, routers = self._references(variation, [(), *contexts.values()], inputs)
         if variation.router is not None and routers != sum(t.name.endswith(ROUTER) for t in model.tensors):
             return None
-        write_f32(model, self.vocab, path, self.threads)
+        write_scratch_model(model, self.vocab, EXACT, path, self.threads)
         for context, ignored in contexts.items():
             # transformers takes LongRoPE's long factors at far positions, and llama.cpp in a long context.
             given = [each for each in inputs if context == max(contexts) or not each.positions]
@@ -139,24 +139,6 @@ def prose_perplexity(kind: ModelKind, prose: Input, answer: Answer) -> float | N
     targets = prose.ids[kind == "causal" : TOKENS // 2]
     return perplexity(
         [log_softmax(np.array(row))[target] for row, target in zip(answer.rows, targets, strict=False)]
-    )
-
-
-def bare_vocabulary(model: MappedModel) -> dict[str, Value]:
-    """With these keys in place of a vocabulary, a file runs on token ids."""
-    size = u32(model.embedding_rows)
-    return {"tokenizer.ggml.model": string("none"), f"{model.architecture}.vocab_size": size}
-
-
-def write_f32(model: MappedModel, vocab: Metadata, path: Path, threads: int) -> None:
-    metadata = {**(vocab or bare_vocabulary(model)), **model.metadata}
-    tensors = lay_out(TensorInfo(tensor.name, tensor.shape, "F32") for tensor in model.tensors)
-    write_files(
-        model,
-        {path: Header(metadata, tensors)},
-        threads=threads,
-        title="Writing a scratch file in F32",
-        hashed=False,
     )
 
 

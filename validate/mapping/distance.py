@@ -8,8 +8,8 @@ import numpy as np
 
 from ...convert.checkpoint.lazy import Array
 from ...formats.mapped import ModelKind, predicts_tokens
+from ...measure.metrics import cosines, kl_divergence, log_softmax
 from ...runtime.model import Model
-from ..metrics import cosines, kl_divergence, log_softmax
 from .inputs import Input, Topic
 from .plan import PAST_WINDOW
 

@@ -2,8 +2,8 @@
 
 from ...formats.mapped import TOKEN_TYPES, IgnoredSetting, MappedModel
 from ...formats.report import Limit
+from ...measure.metrics import predicts_prose
 from ..effects import MATERIAL_COSINE, MATERIAL_KL, MATERIAL_SCORE, has_random_weights
-from ..metrics import predicts_prose
 from .comparison import Comparison
 from .distance import Distance
 from .plan import ProofPlan

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ...formats.mapped import ModelKind, predicts_tokens
-from ..subject import Subject
-from ..texts import builtin_prose
+from ...measure.texts import builtin_prose
+from ..subject import Source
 from .lengths import Lengths
 from .plan import TOKENS
 
@@ -46,7 +46,7 @@ class Input:
 
 
 def make_inputs(
-    subject: Subject, kind: ModelKind, lengths: Lengths, tokens: int, vocabulary: int
+    source: Source, kind: ModelKind, lengths: Lengths, tokens: int, vocabulary: int
 ) -> list[Input]:
     """The first has `tokens` ids of prose. A model that answers once for each input gets short ones too."""
 
@@ -57,16 +57,16 @@ def make_inputs(
         return tuple(token if token < vocabulary else half + token % half for token in ids)
 
     prose, short = builtin_prose(), min(tokens, SHORT_TOKENS)
-    long = subject.encode(prose * (1 + tokens // len(prose.split())))
+    long = source.encode(prose * (1 + tokens // len(prose.split())))
     inputs = [Input(fitted(long))]
     if not predicts_tokens(kind):
-        inputs += [Input(fitted(subject.encode(passage))) for passage in prose.split("\n\n")[:PASSAGES]]
+        inputs += [Input(fitted(source.encode(passage))) for passage in prose.split("\n\n")[:PASSAGES]]
     if kind == "reranker":
-        query = subject.encode(QUERY)
+        query = source.encode(QUERY)
         inputs = [Input(fitted([*query, *each.ids[1:]]), second_text_from=len(query)) for each in inputs]
-    if chat := _richest_chat(subject):
+    if chat := _richest_chat(source):
         inputs.append(Input(fitted(chat, short), "chat"))
-    added = [token.id for token in subject.tokenizer.added_tokens if token.id < vocabulary]
+    added = [token.id for token in source.tokenizer.added_tokens if token.id < vocabulary]
     inputs += _after_first(inputs[0].ids[0], [token for token in added if token != lengths.padding], short)
     if kind == "causal" and lengths.takes_positions and lengths.context > tokens:
         positions = _far_positions(lengths)[:tokens]
@@ -92,10 +92,10 @@ def prose_tokens(inputs: Sequence[Input]) -> int:
     return sum(len(each.ids) for each in inputs if each.topic == "prose")
 
 
-def _richest_chat(subject: Subject) -> Sequence[int]:
+def _richest_chat(source: Source) -> Sequence[int]:
     """The shortest of those with the most kinds of markup."""
-    markup = {token.id for token in subject.tokenizer.added_tokens}
-    chats = subject.tokenizer.encode(subject.probes.chats)
+    markup = {token.id for token in source.tokenizer.added_tokens}
+    chats = source.tokenizer.encode(source.probes.chats)
     return max(chats, key=lambda ids: (len(markup.intersection(ids[:SHORT_TOKENS])), -len(ids)), default=())
 
 

@@ -49,7 +49,7 @@ def own_model_code(files: SourceFiles, trust: Trust) -> list[str]:
 
 def staged_code(source: SourceFiles, code: Sequence[str], weights: SourceFiles, folder: Path) -> Path:
     """The trusted files and no others, beside the config and the weights, which may be an excerpt's."""
-    stage(weights, folder, hollow=False)
+    stage(weights, folder, header_only=False)
     for name in code:
         write_file(folder / name, source.read(name))
     own = read_json(source, "config.json")["auto_map"]

@@ -89,7 +89,7 @@ def reference_child(code: Path | None = None) -> Child:
     env = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if code:
         return Child(
-            "The source's model code", stranger=True, env=env | {"HF_MODULES_CACHE": str(code / "modules")}
+            "The source's model code", untrusted=True, env=env | {"HF_MODULES_CACHE": str(code / "modules")}
         )
     return Child("transformers", env=env)
 

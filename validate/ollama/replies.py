@@ -1,6 +1,7 @@
 """Whether Ollama, with a Modelfile, finds the call or the reasoning in what a model writes."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ...core.tokenizer import Ids
@@ -12,26 +13,28 @@ from ...text.chat.dialect import ANSWER, QUESTION, THOUGHT
 from ...text.chat.render import Renderer
 from ..chat.replies import ARGUMENTS, TOOL_NAME, call_text, reply_ids, thinking_text
 from ..chat.stub import CONTEXT, Stub
-from ..subject import Subject
+from ..subject import SharedWork, Source
 from .settings import OllamaSetup
 
 
-def unparsed_replies(subject: Subject, metadata: Metadata, setup: OllamaSetup) -> list[str]:
+def unparsed_replies(
+    source: Source, scratch: Path, work: SharedWork, metadata: Metadata, setup: OllamaSetup
+) -> list[str]:
     """A sentence for each kind of reply that the Modelfile offers, and that does not come back so."""
-    tokenizer, behaviour, faults = subject.tokenizer, subject.roles.behaviour, []
+    tokenizer, behaviour, faults = source.tokenizer, source.roles.behaviour, []
     assert setup.settings
     with Renderer(tokenizer.templates, tokenizer.special_tokens) as renderer:
         calling = call_text(renderer, behaviour) if setup.offer.tools else None
         thinking = thinking_text(renderer, behaviour) if setup.offer.thinking else None
     if not calling and not thinking:
         return []
-    stub = Stub.write(subject.scratch / "ollama-stub.gguf", metadata)
-    subject.work.callback(stub.path.unlink)
+    stub = Stub.write(scratch / "ollama-stub.gguf", metadata)
+    work.callback(stub.path.unlink)
     modelfile, asking = setup.settings.modelfile(), {"messages": [user(QUESTION)]}
-    with running_ollama([stub.path], modelfile, subject.scratch, context=CONTEXT, threads=1) as ollama:
+    with running_ollama([stub.path], modelfile, scratch, context=CONTEXT, threads=1) as ollama:
         if calling:
             message = _forced(
-                ollama, stub, asking | {"tools": [TIDES]}, reply_ids(tokenizer, subject.roles, calling)
+                ollama, stub, asking | {"tools": [TIDES]}, reply_ids(tokenizer, source.roles, calling)
             )
             calls = [
                 (each["function"]["name"], each["function"]["arguments"])
@@ -40,7 +43,7 @@ def unparsed_replies(subject: Subject, metadata: Metadata, setup: OllamaSetup) -
             if calls != [(TOOL_NAME, ARGUMENTS)]:
                 faults.append("A call does not come back in tool_calls.")
         if thinking:
-            message = _forced(ollama, stub, asking, reply_ids(tokenizer, subject.roles, thinking))
+            message = _forced(ollama, stub, asking, reply_ids(tokenizer, source.roles, thinking))
             if message.get("thinking", "").strip() != THOUGHT or ANSWER not in message.get("content", ""):
                 faults.append("Reasoning does not come back apart from the answer.")
     return faults

@@ -13,7 +13,7 @@ from ...text.chat.roles import Behaviour
 from ...text.chat.sandbox import TODAY
 from ...text.chat.stops import STOP_SPELLINGS
 from ..chat.replies import TOOL_NAME, call_text
-from ..subject import Subject
+from ..subject import Source
 from .go_template import NoGoEquivalent, go_template
 from .layout import Layout
 from .learning import Learner
@@ -34,43 +34,43 @@ class OllamaSetup:
     offer: Offer = field(default_factory=Offer)
 
 
-def ollama_setup(subject: Subject) -> OllamaSetup:
-    tokenizer, sampling = subject.tokenizer, _sampling(subject)
+def ollama_setup(source: Source) -> OllamaSetup:
+    tokenizer, sampling = source.tokenizer, _sampling(source)
     added_bos = "".join(tokenizer.definition.tokens[token] for token in tokenizer.framing[0])
     if not tokenizer.templates:
         return OllamaSetup(OllamaSettings(sampling=sampling), added_bos, sampling)
-    if not (found := _fullest_template(subject, added_bos)):
+    if not (found := _fullest_template(source, added_bos)):
         return OllamaSetup(None, added_bos, sampling)
     template, system, offer = found
-    stops = [token.text for token in tokenizer.added_tokens if token.id in subject.roles.stops.reasons]
+    stops = [token.text for token in tokenizer.added_tokens if token.id in source.roles.stops.reasons]
     stop = tuple(text for text in stops if text.isprintable() and '"' not in text)
     settings = OllamaSettings(template=template, system=system, stop=stop, sampling=sampling)
     return OllamaSetup(settings, added_bos, sampling, offer)
 
 
-def _fullest_template(subject: Subject, added_bos: str) -> tuple[str, str | None, Offer] | None:
+def _fullest_template(source: Source, added_bos: str) -> tuple[str, str | None, Offer] | None:
     """The Go template that offers most and gives the source's prompts, and its default system prompt."""
-    tokenizer, behaviour = subject.tokenizer, subject.roles.behaviour
+    tokenizer, behaviour = source.tokenizer, source.roles.behaviour
     thought_tags = _thought_tags(behaviour)
     switch = behaviour.switch.name if behaviour.switch and thought_tags else None
     with (
-        Renderer(tokenizer.templates, tokenizer.special_tokens) as source,
+        Renderer(tokenizer.templates, tokenizer.special_tokens) as renderer,
         Renderer(with_marked_clock(dict(tokenizer.templates)), tokenizer.special_tokens) as marked,
     ):
-        learner, call_tag = Learner(marked, behaviour, added_bos, switch), _call_tag(source, behaviour)
+        learner, call_tag = Learner(marked, behaviour, added_bos, switch), _call_tag(renderer, behaviour)
         for tools, earlier_thoughts in product((True, False) if call_tag else (False,), (True, False)):
             offer = Offer(tools, bool(thought_tags), earlier_thoughts)
             layout = learner.layout(offer)
-            if layout and _gives_the_sources_prompts(layout, source, behaviour, offer, added_bos):
+            if layout and _gives_the_sources_prompts(layout, renderer, behaviour, offer, added_bos):
                 with suppress(NoGoEquivalent):
                     template = go_template(layout, call_tag if tools else None, thought_tags)
                     return template, _default_system(layout), offer
     return None
 
 
-def _sampling(subject: Subject) -> dict[str, int | float]:
+def _sampling(source: Source) -> dict[str, int | float]:
     sampling = {}
-    for key, value in (sampling_defaults(subject.files) | sampling_keys(subject.recipe.metadata)).items():
+    for key, value in (sampling_defaults(source.files) | sampling_keys(source.recipe.metadata)).items():
         if not key.startswith(NOT_IN_OLLAMA):
             name = key.removeprefix(SAMPLING_PREFIX)
             # Without the digits that F32 adds.

@@ -5,8 +5,8 @@ import re
 
 from ...formats.output import Output
 from ...formats.quants import FILE_TYPES
+from ...measure.figures import MEASURES
 
-MEASURES = ("kl", "cosine", "score_difference")
 # About twice the worst that a right file of a real model has shown. docs/reference/quantization.md has the
 # figures.
 BOUNDS = {

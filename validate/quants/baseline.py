@@ -5,22 +5,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...convert.mapping.families import map_model
-from ...convert.quantize.scratch import estimated_size, stored_quant, write_scratch_model
 from ...core.child import ChildFailed
 from ...core.documents import read_user_text
 from ...core.errors import SourceError
 from ...core.events import step, warn
 from ...core.files import scratch_folder
-from ...formats.header import Header
+from ...formats.header import Header, Metadata
 from ...formats.mapped import MappedModel, predicts_tokens
 from ...formats.output import Output
 from ...formats.vocab import vocabulary_keys
+from ...measure.evaluation import OWN_TEXT, PROSE, WINDOWS, BadResults, builtin_texts, make_evaluation
+from ...measure.figures import KeptAnswers, compare_answers, keep_answers
+from ...measure.metrics import predicts_prose
+from ...measure.scratch_model import estimated_size, stored_quant, write_scratch_model
+from ...measure.texts import builtin_prose
 from ...runtime.model import BATCH
-from ..metrics import predicts_prose
-from ..subject import Subject
-from ..texts import builtin_prose
-from .evaluation import OWN_TEXT, PROSE, WINDOWS, BadResults, builtin_texts, make_evaluation
-from .figures import KeptAnswers, compare_answers, keep_answers
+from ..subject import Resources, Source
 from .untrained import before_training
 
 # A batch of logits exists in libllama, in the pipe, here, and once more as the baseline's.
@@ -31,10 +31,10 @@ PROSE_TOKENS = 64
 
 @dataclass(frozen=True)
 class Baseline:
-    """`source` is the output that gave the answers, if one did. An encoder has no `predicts_prose`."""
+    """`output` is the one that gave the answers, if one did. An encoder has no `predicts_prose`."""
 
     quant: str
-    source: Output | None
+    output: Output | None
     answers: KeptAnswers
     predicts_prose: bool | None
     # How far a fine-tune's base lies from it, on the same inputs.
@@ -64,61 +64,82 @@ def scratch_bytes(model: MappedModel, quants: Sequence[str], memory: int, tokens
 
 
 def find_baseline(
-    subject: Subject, model: MappedModel, sound: Sequence[Output], folder: Path
+    source: Source,
+    metadata: Metadata,
+    resources: Resources,
+    model: MappedModel,
+    sound: Sequence[Output],
+    folder: Path,
 ) -> Baseline | str:
     """The baseline, or the reason why there is none. A `sound` output of its type saves a scratch file."""
-    table, threads, memory = subject.recipe.quality, subject.threads, subject.memory
+    table, threads, memory = source.recipe.quality, resources.threads, resources.memory
     texts = (
-        {OWN_TEXT: read_user_text(table.text)} if table.text else builtin_texts(model.kind, subject.tokenizer)
+        {OWN_TEXT: read_user_text(table.text)} if table.text else builtin_texts(model.kind, source.tokenizer)
     )
     evaluation = make_evaluation(
-        model.kind, Header(model.metadata), texts, subject.encode, subject.quality_tokens
+        model.kind, Header(model.metadata), texts, source.encode, resources.quality_tokens
     )
     if not (quant := _first_fitting(model, (stored_quant(model), "BF16", "Q8_0"), memory)):
         return f"No baseline fits in the {memory / 2**20:,.0f} MiB of memory allowed, not even Q8_0."
-    source = next((output for name in (quant, "F32") for output in sound if output.quant == name), None)
-    paths = source.paths if source else (folder / "baseline.gguf",)
+    built = _output_in(sound, quant) or _output_in(sound, "F32")
+    paths = built.paths if built else (folder / "baseline.gguf",)
     try:
-        if source is None:
-            write_scratch_model(model, vocabulary_keys(subject.metadata), quant, paths[0], threads)
+        if built is None:
+            write_scratch_model(model, vocabulary_keys(metadata), quant, paths[0], threads)
         with step(f"Running the {quant} baseline"):
             answers = keep_answers(evaluation, evaluation.answers(paths, threads), folder)
-            predicts = _predicts_prose(subject, model, answers, paths) if evaluation.predicts_tokens else None
+            predicts = (
+                _predicts_prose(source, resources, model, answers, paths)
+                if evaluation.predicts_tokens
+                else None
+            )
     except (ChildFailed, BadResults) as error:
         return f"The {quant} baseline does not run: {error.cause}"
-    distance = _distance_of_base(subject, model, quant, answers, folder / "baseline.gguf")
-    return Baseline(source.quant if source else quant, source, answers, predicts, distance)
+    distance = _distance_of_base(
+        source, metadata, resources.threads, model, quant, answers, folder / "baseline.gguf"
+    )
+    return Baseline(built.quant if built else quant, built, answers, predicts, distance)
+
+
+def _output_in(outputs: Sequence[Output], quant: str) -> Output | None:
+    return next((output for output in outputs if output.quant == quant), None)
 
 
 def _distance_of_base(
-    subject: Subject, model: MappedModel, quant: str, answers: KeptAnswers, path: Path
+    source: Source,
+    metadata: Metadata,
+    threads: int,
+    model: MappedModel,
+    quant: str,
+    answers: KeptAnswers,
+    path: Path,
 ) -> float | None:
-    if not subject.base or not answers.evaluation.predicts_tokens:
+    if not source.base or not answers.evaluation.predicts_tokens:
         return None
     try:
-        base = map_model(subject.base)
+        base = map_model(source.base)
         if not (untrained := before_training(model, base)):
             raise SourceError("Its tensors have other names or shapes.")
         for name in base.weight_files:
-            subject.base.fetch(name)
-        write_scratch_model(untrained, vocabulary_keys(subject.metadata), quant, path, subject.threads)
+            source.base.fetch(name)
+        write_scratch_model(untrained, vocabulary_keys(metadata), quant, path, threads)
         with step("Running the base of the fine-tune"):
-            return float(compare_answers(answers, answers.evaluation.answers([path], subject.threads))["kl"])
+            return float(compare_answers(answers, answers.evaluation.answers([path], threads))["kl"])
     except (ChildFailed, SourceError) as error:
         warn(f"The fine-tune was not compared with its base. {error.cause}")
         return None
 
 
 def _predicts_prose(
-    subject: Subject, model: MappedModel, answers: KeptAnswers, paths: Sequence[Path]
+    source: Source, resources: Resources, model: MappedModel, answers: KeptAnswers, paths: Sequence[Path]
 ) -> bool:
     if answers.evaluation.texts.count(PROSE) >= PROSE_TOKENS:
         return predicts_prose(answers.perplexity(PROSE), model.embedding_rows)
     prose = make_evaluation(
-        model.kind, Header(model.metadata), {PROSE: builtin_prose()}, subject.encode, PROSE_TOKENS
+        model.kind, Header(model.metadata), {PROSE: builtin_prose()}, source.encode, PROSE_TOKENS
     )
-    with scratch_folder(subject.scratch) as folder:
-        answers = keep_answers(prose, prose.answers(paths, subject.threads), folder)
+    with scratch_folder(resources.scratch) as folder:
+        answers = keep_answers(prose, prose.answers(paths, resources.threads), folder)
     return predicts_prose(answers.perplexity(), model.embedding_rows)
 
 

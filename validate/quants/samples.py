@@ -6,15 +6,15 @@ from ...formats.output import Output
 from ...runtime.model import open_model
 from ...text.chat.conversations import THINKING_OFF, user
 from ...text.chat.render import Chat, Renderer
-from ..subject import Subject
+from ..subject import SharedWork, Subject
 
 QUESTION, OPENING = "Why is the sky blue?", "The sky is blue because"
 ANSWER_TOKENS = 32
 
 
-def sample_prompt(subject: Subject) -> tuple[str, Ids]:
+def sample_prompt(subject: Subject, _: SharedWork) -> tuple[str, Ids]:
     """What is asked, and the ids that ask it."""
-    tokenizer = subject.tokenizer
+    tokenizer = subject.source.tokenizer
     if tokenizer.templates:
         with Renderer(tokenizer.templates, tokenizer.special_tokens) as renderer:
             for variables in (THINKING_OFF, {}):

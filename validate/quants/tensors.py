@@ -61,7 +61,7 @@ class _Copy:
     unrounded: list[int] = field(default_factory=list)
     worst: Counter[int] = field(default_factory=Counter)
     # Faults that stand unless the tensor shows that its errors are compensated.
-    doubts: list[str] = field(default_factory=list)
+    suspected_faults: list[str] = field(default_factory=list)
 
     def add(self, difference: Difference, first: int, last: int) -> None:
         self.tally.errors[self.label] += difference.error
@@ -73,21 +73,21 @@ class _Copy:
             if fault.certain:
                 self.fail(f"{where} {fault.text}")
             else:
-                self.doubts.append(f"{where} {fault.text}")
+                self.suspected_faults.append(f"{where} {fault.text}")
 
     def fail(self, fault: str) -> None:
         self.tally.faults.setdefault(self.label, fault)
 
     @property
-    def doubt(self) -> str:
-        if self.doubts:
-            return self.doubts[0]
+    def first_suspected_fault(self) -> str:
+        if self.suspected_faults:
+            return self.suspected_faults[0]
         rows = f"{len(self.unrounded):,} of {self.mapped.rows:,} rows, from row {self.unrounded[0]},"
         return f"{rows} are rounded from other weights"
 
     def is_excused(self, found: Cancellation | None) -> bool:
         """In a file whose errors cancel on the whole."""
-        return found is not None and (errors_cancel([found]) if self.doubts else not found.adds_up)
+        return found is not None and (errors_cancel([found]) if self.suspected_faults else not found.adds_up)
 
 
 class _Buffers(threading.local):
@@ -111,7 +111,7 @@ def compare_tensors(
     kernels: Kernels,
     shard: Path | None = None,
 ) -> list[Check]:
-    """One check for each output. The source is read once for all of them, unless a tensor is in doubt.
+    """One check for each output. The source is read once for all of them, unless a tensor looks wrong.
 
     With `shard`, only the tensors in that file have their data compared.
     """
@@ -134,7 +134,9 @@ def compare_tensors(
         for tally, held in zip(tallies, by_output, strict=True):
             sound = [copy for copy in held if copy.label not in tally.faults]
             _find_misplaced_rows(sound)
-            _require_compensation(tally, [copy for copy in sound if copy.unrounded or copy.doubts], observe)
+            _require_compensation(
+                tally, [copy for copy in sound if copy.unrounded or copy.suspected_faults], observe
+            )
     return [_verdict(tally) for tally in tallies]
 
 
@@ -154,7 +156,8 @@ def _require_compensation(tally: _Tally, copies: Sequence[_Copy], observe: Obser
     inputs = observe(tally.output, [copy.tensor.info.name for copy in copies])
     if isinstance(inputs, str):
         for copy in copies:
-            copy.fail(f"{copy.doubt}, unless the errors are compensated, which is not known as {inputs}")
+            unknown = f"unless the errors are compensated, which is not known as {inputs}"
+            copy.fail(f"{copy.first_suspected_fault}, {unknown}")
         return
     even = at_unit_length(inputs)
     measured = [measure_cancellation(copy.mapped, copy.tensor, even) for copy in copies]
@@ -166,7 +169,7 @@ def _require_compensation(tally: _Tally, copies: Sequence[_Copy], observe: Obser
         ):
             tally.compensated += 1
         else:
-            copy.fail(copy.doubt)
+            copy.fail(copy.first_suspected_fault)
 
 
 def _pair(mapped: Mapping[str, MappedTensor], tally: _Tally) -> list[_Copy]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import Any
 
 from ...convert.vocab.encoding import LSTRIP_IN_PRE, Encoding, lacks_bytes
 from ...convert.vocab.entries import visible_tokens, vocab_entries
 from ...convert.vocab.metadata import vocab_metadata
 from ...convert.vocab.size import PLACEHOLDER, fit_size, list_tokens, tokens_in_use
-from ...core.cache import read_cached, write_cached
+from ...core.cache import remembered
 from ...core.errors import SourceError
 from ...core.events import step
 from ...core.source import SourceFiles
@@ -42,14 +43,17 @@ def choose_vocab(
     _require_room(tokenizer.definition, size)
     with step("Choosing the vocabulary's encoding"):
         entries = vocab_entries(tokenizer, table, roles, size)
-        key = vocabulary_key(files, source, architecture, size) if files else None
-        if key and (known := read_cached("encodings", key)):
-            encoding, exact = Encoding(**known["encoding"]), known["exact"]
-        else:
+
+        def search() -> dict[str, Any]:
             best = best_candidate(source, entries, architecture)
-            encoding, exact = best.encoding, best.exact
-            if key and best.passed:
-                write_cached("encodings", key, {"encoding": asdict(encoding), "exact": exact})
+            return {"encoding": asdict(best.encoding), "exact": best.exact, "passed": best.passed}
+
+        if files:
+            inputs = ["encoding", vocabulary_key(files, source, architecture, size)]
+            found = remembered(inputs, search, keep_if=lambda found: found["passed"])
+        else:
+            found = search()
+        encoding, exact = Encoding(**found["encoding"]), found["exact"]
         metadata = vocab_metadata(tokenizer, entries, encoding, roles, name)
     notes = (*size_notes, *_disclosures(source, exact, Header(metadata), name), *_hidden_tokens(source, size))
     return VocabChoice(metadata, notes)

@@ -1,6 +1,6 @@
 """What the experiments know of a file and its source."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from gguf.constants import TokenType
@@ -10,6 +10,7 @@ from ...formats import vocab as keys
 from ...formats.header import Header
 from ...formats.vocab import TokenRoles
 from ...recipes.tokenizer_table import TokenizerTable
+from ...runtime.keys import keys_read
 from ...runtime.vocab import CONTROL, UNKNOWN, USER_DEFINED, LoadedVocab
 from .probes import ProbeOptions
 from .reference_ids import ReferenceIds
@@ -36,6 +37,7 @@ class VocabPair:
     loaded: LoadedVocab
     visible: frozenset[int]
     in_use: frozenset[int]
+    _keys_read: dict[str, bool] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def definition(self) -> Definition:
@@ -45,6 +47,14 @@ class VocabPair:
         """As the file has it, with U+FFFD for bytes that are no text."""
         text: str = self.header.get(keys.TOKENS)[token]
         return text.encode(errors="surrogateescape").decode(errors="replace")
+
+    def reads(self, key: str) -> bool:
+        """Whether libllama looks at this key of the file. A build that is older than the key does not."""
+        if key not in self._keys_read:
+            vocabulary = keys.vocabulary_keys(self.header.metadata)
+            found = keys_read(vocabulary, {key: vocabulary[key]}, vocab_only=True)
+            self._keys_read[key] = bool(found)
+        return self._keys_read[key]
 
     @cached_property
     def retyped(self) -> dict[bool, list[int]]:

@@ -15,7 +15,7 @@ from ...formats.header import Header, encode_header
 from ...formats.header_reader import read_header
 from ...formats.report import Status
 from ...runtime.vocab import KeepsCrashing, VocabRuntime
-from ..subject import Subject
+from ..subject import SharedWork, Subject
 from .entries import array, made_for_another
 from .judge import Judge, Verdicts
 from .outcome import Outcome, measure, without_avoidable
@@ -51,27 +51,27 @@ class VocabFile:
         return self.alternative is not None and self.alternative.passed
 
 
-def vocab_file(subject: Subject) -> VocabFile:
-    path = subject.path
+def vocab_file(subject: Subject, work: SharedWork) -> VocabFile:
+    path = subject.built.path
     if path is None:
-        path = subject.scratch / "vocabulary.gguf"
+        path = subject.resources.scratch / "vocabulary.gguf"
         # With the keys of a split, libllama would look for the other shards.
-        alone = {key: value for key, value in subject.metadata.items() if not key.startswith("split.")}
+        alone = {key: value for key, value in subject.built.metadata.items() if not key.startswith("split.")}
         write_file(path, encode_header(Header(alone)))
-        subject.work.callback(path.unlink)
-    return VocabFile(path, read_header(path), subject.vocab_source)
+        work.callback(path.unlink)
+    return VocabFile(path, read_header(path), subject.source.vocab_source)
 
 
-def run_probes(subject: Subject) -> tuple[Judge, Outcome]:
+def run_probes(subject: Subject, work: SharedWork) -> tuple[Judge, Outcome]:
     """A file that does not load, or keeps crashing, is `ChildFailed`."""
-    subject.work.enter_context(step("Proving the vocabulary in llama.cpp"))
-    runtime = subject.work.enter_context(VocabRuntime(subject.threads))
-    file = subject.shared(vocab_file)
+    work.enter_context(step("Proving the vocabulary in llama.cpp"))
+    runtime = work.enter_context(VocabRuntime(subject.resources.threads))
+    file = work.get(vocab_file)
     judge = Judge(runtime, file.path, file.header, file.source)
-    for candidate in best_candidates(subject.tokenizer).values():
+    for candidate in best_candidates(subject.source.tokenizer).values():
         if candidate.judge:
             judge.reuse_answers(candidate.judge)
-    outcome = measure(judge, subject.probes)
+    outcome = measure(judge, subject.source.probes)
     if (outcome.ids or outcome.decoding) and file.alternative:
         outcome = without_avoidable(outcome, file.alternative.outcome)
     return judge, outcome

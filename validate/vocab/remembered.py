@@ -2,13 +2,11 @@
 
 import hashlib
 import sys
-from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 
 from ...convert.checkpoint.select import config_files
 from ...convert.vocab.encoding import TRIGGERS
-from ...core.digests import digest_of, file_stamp, hash_file
+from ...core.digests import digest_of, file_stamp
 from ...core.documents import read_json
 from ...core.source import SourceFiles
 from ...formats import vocab as keys
@@ -17,18 +15,6 @@ from ...runtime.choice import current_runtime
 from ...text.tokenizer_files import tokenizer_files
 from .pair import VocabSource
 
-PACKAGE = Path(__file__).parents[2]
-# All of our code and texts that a choice of encoding or a verdict on it depends on.
-CODE = (
-    "core",
-    "formats",
-    "runtime",
-    "text",
-    "convert/vocab",
-    "validate/vocab",
-    "validate/limits",
-    "validate/checks",
-)
 LIBRARIES = ("tokenizers", "transformers", "sentencepiece", "tiktoken", "regex")
 MODEL_KEYS = ("model_type", "tokenizer_class")
 
@@ -48,7 +34,8 @@ def vocabulary_key(files: SourceFiles, source: VocabSource, architecture: str, s
         [tokenizer.reference, tokenizer.framing, dict(tokenizer.special_ids), dict(tokenizer.templates)],
         [source.table.model_dump(), dict(roles.special_ids), sorted(roles.visible), sorted(roles.in_use)],
         [options.seed, options.corpus, options.chats, options.deep, architecture, size],
-        [current_runtime().name, file_stamp(current_runtime().library.stat()), _judges()],
+        [current_runtime().name, file_stamp(current_runtime().library.stat())],
+        [sys.version, *map(version, LIBRARIES)],
     )
 
 
@@ -60,10 +47,3 @@ def verdict_key(files: SourceFiles, source: VocabSource, metadata: Metadata) -> 
     name = str(header.get(keys.NAME, "")).lower()
     of_source = vocabulary_key(files, source, str(header.get("general.architecture")), 0)
     return digest_of(of_source, written.hexdigest(), TRIGGERS.findall(name))
-
-
-@cache
-def _judges() -> str:
-    paths = [path for folder in CODE for path in sorted((PACKAGE / folder).rglob("*"))]
-    ours = [hash_file(path) for path in paths if path.suffix in (".py", ".txt", ".json")]
-    return digest_of(ours, [version(library) for library in LIBRARIES], sys.version)

@@ -5,7 +5,6 @@ A span points at consecutive values; it can be indexed, and `span + n` starts `n
 """
 
 import operator
-import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -15,8 +14,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 # LLVM maps 16 lanes to one AVX-512 register, two of AVX2 or four of NEON. Several registers at a time hide
-# the latency of the running sums. The bytes do not depend on the count.
-LANES = int(os.environ.get("GGUFPRESS_LANES", "16"))
+# the latency of the running sums.
+LANES = 16
 
 # Kernels are typed by numba, when they compile. These names are for the reader.
 Floats: TypeAlias = Any

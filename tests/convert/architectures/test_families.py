@@ -10,8 +10,8 @@ from ggufpress.convert.quantize.plan import Mix, plan_types
 from ggufpress.convert.quantize.write import write_files
 from ggufpress.formats.header import Header
 from ggufpress.formats.mapped import predicts_tokens
+from ggufpress.measure.scratch_model import bare_vocabulary
 from ggufpress.runtime.model import open_model
-from ggufpress.validate.mapping.comparison import bare_vocabulary
 from support.proofs import mapped, prove
 from support.tiny_models import FULL, LINEAR, SLIDING, add_pooling, edit_config, rope, tiny_checkpoint
 

@@ -11,10 +11,10 @@ import torch
 
 from ggufpress.convert.script.conversion import script_model
 from ggufpress.core.source import FolderFiles
+from ggufpress.measure.scratch_model import EXACT, write_scratch_model
 from ggufpress.runtime.library import runtime_child
 from ggufpress.runtime.prediction import drafted_logits
 from ggufpress.runtime.script import Script
-from ggufpress.validate.mapping.comparison import write_f32
 from ggufpress.validate.mapping.fused import fused_like
 from support.press import run, run_json, statuses
 from support.proofs import in_this_process, mapped, prove
@@ -71,7 +71,7 @@ def test_the_layer_gives_what_transformers_drafts_and_not_with_its_norms_swapped
 
 def test_qwens_layer_is_the_converters_and_drafts_in_llama_cpp(tmp_path):
     model = mapped(folder := with_prediction_layer(tmp_path / "source", "qwen3_5_text"))
-    theirs = script_model(Script(llama_cpp_tree()), FolderFiles(folder), tmp_path, outline=False)
+    theirs = script_model(Script(llama_cpp_tree()), FolderFiles(folder), tmp_path, header_only=False)
     ours = {
         tensor.name: tensor
         for tensor in fused_like(model, [tensor.name for tensor in theirs.tensors]).tensors
@@ -80,7 +80,7 @@ def test_qwens_layer_is_the_converters_and_drafts_in_llama_cpp(tmp_path):
     assert len(layer) > 10
     for tensor in layer:
         np.testing.assert_array_equal(tensor.read(0, tensor.rows), ours[tensor.name].read(0, tensor.rows))
-    write_f32(model, {}, tmp_path / "model.gguf", 1)
+    write_scratch_model(model, {}, EXACT, tmp_path / "model.gguf", 1)
     with runtime_child() as child:
         assert np.isfinite(
             child.call(drafted_logits, tmp_path / "model.gguf", [5, 6], np.ones((2, 64), np.float32), 1)

@@ -6,8 +6,8 @@ import torch
 
 from ggufpress.core.errors import SourceError
 from ggufpress.core.source import FolderFiles
+from ggufpress.measure.scratch_model import EXACT, write_scratch_model
 from ggufpress.runtime.model import open_model
-from ggufpress.validate.mapping.comparison import write_f32
 from ggufpress.validate.mapping.lengths import source_lengths
 from ggufpress.validate.mapping.plan import plan_proof
 from support.adapters import save_adapter
@@ -70,7 +70,7 @@ def test_the_file_computes_what_the_trainers_own_model_does(case, tmp_path):
     trained = save_adapter(tiny_checkpoint(tmp_path / "base", family, **changes), folder, **settings)
     model, ids = mapped(folder), [5, 1, 77, 2, settings.get("rows", 300) - 1, 200]
     assert (model.head == "output.weight") == has_head
-    write_f32(model, {}, tmp_path / "merged.gguf", 1)
+    write_scratch_model(model, {}, EXACT, tmp_path / "merged.gguf", 1)
     with open_model(tmp_path / "merged.gguf", threads=1, exact=True, context=256) as running:
         [logits] = running.logit_batches(ids)
     np.testing.assert_allclose(logits, trained(torch.tensor([ids])).logits[0].detach(), atol=0.02)

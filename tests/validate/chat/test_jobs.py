@@ -1,7 +1,6 @@
 """Tools and thinking in the real llama-server and Ollama, on real templates, with forced replies."""
 
 import re
-from dataclasses import replace
 
 import pytest
 from gguf.constants import TokenType
@@ -122,7 +121,7 @@ def test_a_hidden_token_that_the_model_writes_fails(tmp_path):
     file = File.of(source_of(write_source(tmp_path, template, special=["<|call|it|>"])), tmp_path)
     stub = Stub.write(tmp_path / "model.gguf", file.metadata)
     subject = subject_of(file.source.tokenizer, tmp_path, roles=file.source.roles)
-    subject = replace(subject, outputs=[Output("F32", (stub.path,))])
+    subject = subject.with_built(outputs=[Output("F32", (stub.path,))])
     for token, status in (("a", "passed"), ("<|call|it|>", "failed")):
         stub.script(1, file.source.ids(token) * 2000)
         [check] = printed_tokens(subject)

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,12 +9,10 @@ import pytest
 from ggufpress.formats.output import Output
 from ggufpress.hub.files import open_repository
 from ggufpress.pipeline.commands.build import convert
-from ggufpress.pipeline.options import Options
-from ggufpress.pipeline.source import resolve
 from ggufpress.runtime.ollama import running_ollama
 from ggufpress.text.chat.conversations import user
 from support.chats import upstream_template
-from support.gate import checks_of
+from support.gate import checks_of, opened_subject
 from support.parts import SMOLLM2, program
 from support.press import UNPROVED, run
 from support.small_source import TEMPLATE, edit_json
@@ -25,8 +22,10 @@ def judged(source, folder, edit=lambda modelfile: modelfile):
     program("ollama")
     convert(source, quants=["Q8_0"], out=folder)
     output, modelfile = Output("Q8_0", tuple(folder.glob("*.gguf"))), edit((folder / "Modelfile").read_text())
-    with resolve(source, Options(threads=1)).open_subject(folder) as subject:
-        return checks_of(replace(subject, modelfile=modelfile).with_outputs([output]), "generation")["ollama"]
+    with opened_subject(source, folder) as subject:
+        return checks_of(subject.with_built(modelfile=modelfile).with_outputs([output]), "generation")[
+            "ollama"
+        ]
 
 
 def test_smollm2_gets_its_system_prompt_and_its_parameters_are_judged(tmp_path):

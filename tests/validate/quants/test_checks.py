@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ggufpress.convert.quantize.scratch import estimated_size
 from ggufpress.formats.header import Header, encode_header, u32
 from ggufpress.formats.output import Output
+from ggufpress.measure.evaluation import make_evaluation
+from ggufpress.measure.scratch_model import estimated_size
 from ggufpress.validate.checks.quality import is_trained
 from ggufpress.validate.gate import run_checks
 from ggufpress.validate.quants.baseline import scratch_bytes
-from ggufpress.validate.quants.evaluation import make_evaluation
 from support.gate import subject_of, tokenizer_of
 from support.synthetic import VOCAB, encode, overwrite, random_llama, write_quants
 

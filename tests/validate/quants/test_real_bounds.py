@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from ggufpress.formats.output import Output
-from ggufpress.validate.texts import builtin_text
+from ggufpress.measure.texts import builtin_text
 from support.compensated import by_blocks, by_columns, compensate
 from support.gate import read_back
 from support.parts import MINILM, hub_folder, program

@@ -119,11 +119,6 @@ def test_the_avx2_build():
     compare_in_child("Q4_K", "Q6_K+", "IQ4_NL", "IQ3_XXS+", NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="")
 
 
-@pytest.mark.parametrize("lanes", [4, 8])
-def test_one_register_of_neon_or_avx2_gives_the_bytes_of_sixteen_lanes(lanes):
-    compare_in_child("Q5_K", "IQ2_XXS+", GGUFPRESS_LANES=str(lanes))
-
-
 def test_the_cache_lies_outside_the_package_and_goes_stale_with_any_kernel_file(tmp_path):
     package = tmp_path / "site" / "ggufpress"
     for name in ("core", "formats", "runtime", "convert"):

@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ...convert.checkpoint.lazy import Array
-from ...runtime.ggml import Floats
-from ..metrics import cosines, perplexity
+from ..convert.checkpoint.lazy import Array
+from ..runtime.ggml import Floats
 from .evaluation import BadResults, Evaluation
+from .metrics import cosines, perplexity
 
 # Log-probabilities wait on disk in 16 bits. Steps of this size add about 1e-8 to a KL.
 STEP = np.float32(-(2**-11))
 LAST_STEP = 2**16 - 1
+
+# What a file's distance is, for a model that predicts tokens, for an embedder and for a reranker.
+MEASURES = ("kl", "cosine", "score_difference")
 
 ByRow = Mapping[str, Array]
 

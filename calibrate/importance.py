@@ -4,18 +4,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ...core.errors import SourceError, UsageError
-from ...core.events import step, warn
-from ...core.files import scratch_folder
-from ...formats.header import Header, Metadata
-from ...formats.imatrix import ImportanceMatrix
-from ...formats.mapped import MappedModel
-from ...formats.moments import Moments
-from ...recipes.quant_tables import ImatrixTable
-from ...runtime import importance
-from ...runtime.library import runtime_child
-from .coverage import EXEMPT_TENSORS, some_names
-from .scratch import stored_quant, write_scratch_model
+from ..convert.quantize.coverage import EXEMPT_TENSORS, some_names
+from ..core.errors import SourceError, UsageError
+from ..core.events import step, warn
+from ..core.files import scratch_folder
+from ..formats.header import Header, Metadata
+from ..formats.imatrix import ImportanceMatrix
+from ..formats.mapped import MappedModel
+from ..formats.moments import Moments
+from ..measure.scratch_model import stored_quant, write_scratch_model
+from ..recipes.quant_tables import ImatrixTable
+from ..runtime import importance
+from ..runtime.library import runtime_child
 
 FEWEST_TOKENS = 32
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ...core.errors import SourceError, UsageError
-from ...core.tokenizer import Tokenizer
-from ...formats.header import Header
-from ...formats.mapped import ModelKind, predicts_tokens
-from ...runtime.ggml import Floats
-from ...runtime.model import Model, open_model
-from ...text.chat.render import Chat, Renderer
-from ..metrics import log_softmax
-from ..texts import builtin_chats, builtin_prose, builtin_text
+from ..core.errors import SourceError, UsageError
+from ..core.tokenizer import Tokenizer
+from ..formats.header import Header
+from ..formats.mapped import ModelKind, predicts_tokens
+from ..runtime.ggml import Floats
+from ..runtime.model import Model, open_model
+from ..text.chat.render import Chat, Renderer
+from .metrics import log_softmax
+from .texts import builtin_chats, builtin_prose, builtin_text
 
 Encoder = Callable[[str], list[int]]
 

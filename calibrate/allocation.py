@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...formats.header import aligned
-from ...formats.mapped import MappedTensor
-from ...formats.tensor_types import block_weights, byte_count
-from ...runtime import ggml
-from ...runtime.ggml import Floats
-from .encode import checked_rows
-from .plan import LOW_BIT_TYPES
+from ..convert.quantize.encode import checked_rows
+from ..convert.quantize.plan import LOW_BIT_TYPES
+from ..formats.header import aligned
+from ..formats.mapped import MappedTensor
+from ..formats.tensor_types import block_weights, byte_count
+from ..runtime import ggml
+from ..runtime.ggml import Floats
 
 CANDIDATES = (
     "Q8_0", "Q6_K", "Q5_1", "Q5_K", "Q5_0", "Q4_1", "Q4_K", "IQ4_NL", "IQ4_XS",

@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from ggufpress.convert.quantize.calibrate import compute_imatrix
+from ggufpress.calibrate.importance import compute_imatrix
 from ggufpress.core.errors import UsageError
 from ggufpress.formats.imatrix import read_imatrix, write_imatrix
 from ggufpress.recipes.quant_tables import ImatrixTable

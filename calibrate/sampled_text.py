@@ -5,17 +5,17 @@ from itertools import cycle
 from pathlib import Path
 from random import Random
 
-from ...core.events import step
-from ...core.files import scratch_folder
-from ...core.tokenizer import Tokenizer
-from ...formats.header import Metadata
-from ...formats.mapped import MappedModel
-from ...runtime import sampling
-from ...runtime.library import runtime_child
-from ...text.chat.conversations import user
-from ...text.chat.render import Chat, Renderer
-from ...text.samples import natural_texts
-from .scratch import write_scratch_model
+from ..core.events import step
+from ..core.files import scratch_folder
+from ..core.tokenizer import Tokenizer
+from ..formats.header import Metadata
+from ..formats.mapped import MappedModel
+from ..measure.scratch_model import write_scratch_model
+from ..runtime import sampling
+from ..runtime.library import runtime_child
+from ..text.chat.conversations import user
+from ..text.chat.render import Chat, Renderer
+from ..text.samples import natural_texts
 
 TEXT_TOKENS = 128
 # Of a long default system prompt only the end is kept, or it would be most of the calibration.
