@@ -27,7 +27,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: help install install-reference install-publishing test test-long real-models lint fuzz bench bench-quality conformance coverage configs mutants sequences watch republish $(RECIPES) $(RECIPES:%=publish-%)
+.PHONY: help install install-reference install-publishing test test-long real-models lint docs fuzz bench bench-quality conformance coverage configs mutants sequences watch republish $(RECIPES) $(RECIPES:%=publish-%)
 .DELETE_ON_ERROR:
 
 help:
@@ -38,6 +38,7 @@ help:
 	@echo 'make test, make lint             run the tests; run ruff, mypy and the layer check'
 	@echo 'make test-long                   run the few tests that take a minute or so each'
 	@echo 'make real-models                 build four real models, and do all that their cards offer'
+	@echo 'make docs                        write the tables of options and recipe keys in the manual'
 	@echo 'make bench                       measure against the tools of llama.cpp'
 	@echo 'make bench-quality               measure KL against that of llama-quantize'
 	@echo 'make conformance TOKENIZERS=DIR  gate each tokenizer in a folder'
@@ -112,6 +113,9 @@ sequences: $(VENV)/.pin $(VENV)/.test
 fuzz: $(VENV)/.reference $(VENV)/.fuzz
 	for parser in gguf safetensors pickle imatrix; do \
 	  PYTHONPATH=tests $(BIN)/python benchmarks/fuzz.py $$parser -max_total_time=600 $(ARGS) || exit; done
+
+docs: $(VENV)/.base
+	$(BIN)/python docs/tables.py
 
 # mypy and import-linter find the folders under their installed name through a link.
 lint: $(VENV)/.lint

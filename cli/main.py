@@ -22,11 +22,12 @@ def main() -> None:
 
     SOURCE is a recipe's name, a recipe file, a Hub id or a folder.
     """
-    # In the C locale, Python may be unable to spell a file's name. Its mode can be set only at the start.
     is_program = Path(sys.argv[0]).name == "ggufpress" or "ggufpress.cli" in sys.orig_argv
     if is_program:
         collect_garbage_rarely()
     if is_program and sys.getfilesystemencoding() == "ascii":
+        # With PYTHONUTF8=0 in the C locale, Python cannot spell a name such as Café.gguf. It chooses the
+        # encoding of file names as it starts, and has no call that changes it, so it must start again.
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
 
 

@@ -5,6 +5,8 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
 
 import click
 
@@ -20,7 +22,7 @@ said: set[str] = set()
 def progress_shown() -> Iterator[None]:
     said.clear()
     if not sys.stderr.isatty():
-        with listening(_Lines()):
+        with _Lines() as lines, listening(lines):
             yield
         return
     from rich.console import Console
@@ -47,28 +49,68 @@ def progress_shown() -> Iterator[None]:
         yield
 
 
+@dataclass
+class _Step:
+    title: str
+    total: int
+    started: float
+    done: int = 0
+
+    @property
+    def state(self) -> str:
+        if self.total:
+            return f"{visible(self.title)}: {self.done / self.total:.0%}"
+        return f"{visible(self.title)}: still running after {time.monotonic() - self.started:.0f} s"
+
+
 class _Lines:
-    """A line when a step starts, and now and then one on how far a long one has come."""
+    """A line when a step starts, and one on the latest step whenever nothing was printed for a while.
+
+    That line comes from a thread, since a step may wait for minutes on one call into a child process.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._steps: dict[str, tuple[int, int, float]] = {}
+        self._steps: list[_Step] = []
+        self._printed = time.monotonic()
+        self._closed = threading.Event()
+        self._reporter = threading.Thread(target=self._report_while_quiet, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._reporter.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._reporter.join()
 
     def __call__(self, event: Event) -> None:
         with self._lock:
-            if line := self._line(event):
-                click.echo(line, err=True)
+            if event.kind == "start":
+                self._steps.append(_Step(event.text, event.amount, time.monotonic()))
+                self._print(f"{visible(event.text)}...")
+            elif event.kind == "advance":
+                # A worker thread may still report after an error has ended its step.
+                for step in self._named(event.text)[-1:]:
+                    step.done += event.amount
+            elif event.kind == "end":
+                self._steps.remove(self._named(event.text)[-1])
+            else:
+                self._print(_sentence(event))
 
-    def _line(self, event: Event) -> str | None:
-        if event.kind == "start":
-            self._steps[event.text] = (0, event.amount, time.monotonic())
-            return f"{visible(event.text)}..."
-        if event.kind != "advance":
-            return None if event.kind == "end" else _sentence(event)
-        done, total, printed = self._steps[event.text]
-        due = total and time.monotonic() - printed > QUIET_SECONDS
-        self._steps[event.text] = (done + event.amount, total, time.monotonic() if due else printed)
-        return f"{visible(event.text)}: {(done + event.amount) / total:.0%}" if due else None
+    def _named(self, title: str) -> list[_Step]:
+        return [step for step in self._steps if step.title == title]
+
+    def _print(self, line: str) -> None:
+        if line:
+            click.echo(line, err=True)
+            self._printed = time.monotonic()
+
+    def _report_while_quiet(self) -> None:
+        while not self._closed.wait(QUIET_SECONDS / 10):
+            with self._lock:
+                if self._steps and time.monotonic() - self._printed > QUIET_SECONDS:
+                    self._print(self._steps[-1].state)
 
 
 def _sentence(event: Event) -> str:

@@ -57,8 +57,12 @@ class MixTable(Table):
     """
 
     base: Annotated[str, AfterValidator(_standard_mix)] = ""
+    """The standard quant that the mix starts from."""
     types: Mapping[Annotated[str, AfterValidator(_pattern)], Annotated[str, AfterValidator(str.upper)]] = {}
+    """A tensor type for each regular expression. The first one that is found in a tensor's name wins."""
     size: Annotated[int | str | None, AfterValidator(fitted_size)] = None
+    """A size, or a standard quant that is as large, for which the types are searched. It replaces `base` and
+    `types`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -90,12 +94,21 @@ class ImatrixTable(Table):
     """
 
     file: Annotated[RecipePath | None, Stale("imatrix", "calibration")] = None
+    """An importance matrix in either of llama.cpp's formats."""
     calibration: Annotated[RecipePath | None, Stale("imatrix", "calibration")] = None
+    """A text to compute the matrix from, or a `.jsonl` or `.json` file whose rows have `messages` or a
+    `text`."""
     sample: Annotated[bool, Stale("imatrix")] = False
+    """Have the model write a calibration text, alone or after `calibration`."""
     sampled_tokens: Annotated[int | None, Stale("imatrix")] = Field(None, ge=256)
+    """The length of that text. Without this key it is 16,384 tokens, and twice that to compensate rows of
+    over 2,048 weights."""
     chunk_tokens: Annotated[int, Stale("imatrix", "calibration")] = Field(512, ge=32)
+    """The number of tokens in one run of the model."""
     chunks: Annotated[int | None, Stale("imatrix", "calibration")] = Field(None, ge=1)
+    """The most runs to make. Without this key the whole text is read."""
     publish_text: Annotated[bool, Stale("imatrix", "published_text")] = False
+    """Put the calibration text into the release, and the name of its file into the headers."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -110,10 +123,15 @@ class QualityTable(Table):
     """`[quality]`: the text that quants are compared on, and bounds for all of them or for each by name."""
 
     text: Annotated[RecipePath | None, Stale("verdict", "thresholds")] = None
+    """Your own text to measure the quants on, in place of the built-in ones."""
     tokens: Annotated[int, Stale("verdict", "depth")] = Field(QUALITY_TOKENS, ge=16)
+    """The number of tokens to measure on. Without this key, `publish` takes 8,192."""
     max_kl: Annotated[Cap | Mapping[QuantName, Cap] | None, Stale("verdict", "thresholds")] = None
+    """The highest KL that passes, for all quants or for each by its name."""
     min_cosine: Annotated[Cosine | Mapping[QuantName, Cosine] | None, Stale("verdict")] = None
+    """The same for an embedding model: the lowest mean cosine that passes."""
     max_score_difference: Annotated[Cap | Mapping[QuantName, Cap] | None, Stale("verdict")] = None
+    """The same for a reranker: the largest mean change of a score that passes."""
 
     @property
     def bounds(self) -> dict[str, float | Mapping[str, float] | None]:

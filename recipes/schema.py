@@ -1,4 +1,4 @@
-"""What a recipe may say."""
+"""What a recipe may say. `make docs` puts each key's docstring into the manual."""
 
 import re
 from collections.abc import Mapping
@@ -65,67 +65,107 @@ WordList = Annotated[tuple[Words, ...], BeforeValidator(_as_list)]
 
 class DestinationTable(Table):
     to: Annotated[Words | None, Stale("card", "card")] = None
+    """Where `publish` and `republish` send the release: `hf://owner/repo`, or a folder that is taken from the
+    working one. `{name}` stands for the source's name."""
     private: Annotated[bool, NOTHING_STALE] = False
+    """Create the repository as a private one, and refuse one that is not private."""
     allow_public: Annotated[bool, NOTHING_STALE] = False
+    """Publish openly although this recipe's own source is gated or private."""
 
 
 class CardTable(Table):
     text: Annotated[str, Stale("card", "card")] = ""
+    """Markdown for the card, which may hold placeholders such as `{name}`."""
     license: Annotated[Words | tuple[Words, ...] | None, Stale("header", "metadata")] = None
+    """The licence or licences, in place of the source's."""
     license_files: Annotated[WordList, Stale("card")] = ()
+    """Files of the source to publish as licences, although their names do not say so."""
     license_name: Annotated[Words | None, Stale("header")] = None
+    """The name of a licence that the Hub does not list."""
     license_link: Annotated[Words | None, Stale("header")] = None
+    """The address of the licence's text."""
     layout: Annotated[RecipePath | None, Stale("card")] = None
+    """A Jinja template that arranges the card's sections."""
     tags: Annotated[WordList, Stale("header")] = ()
+    """Tags to add to the source's."""
     language: Annotated[WordList, Stale("header")] = ()
+    """The model's languages, in place of the source's."""
     quantized_by: Annotated[Words | None, Stale("header")] = None
+    """Who made the files."""
     base_model: Annotated[Words | None, Stale("header", "metadata")] = None
+    """The Hub id of the model that the card names as its base."""
     pipeline_tag: Annotated[Words | None, Stale("header")] = None
+    """The Hub's name for the model's task, in place of the source's."""
     base_model_relation: Annotated[Literal["quantized", "finetune", "merge"] | None, Stale("card")] = None
+    """How the files relate to `base_model`."""
 
 
 class WatchTable(Table):
     author: Words
+    """The account on the Hub whose models are watched."""
     pattern: Words
+    """The names that match, where `*` stands for any text."""
 
 
 class LlamaCppTable(Table):
     tree: Annotated[RecipePath | None, Stale("tensors", "script")] = None
+    """A llama.cpp source tree, whose converter replaces the runtime's."""
     python: Annotated[RecipePath | None, NOTHING_STALE] = None
+    """A Python interpreter that can run that converter."""
 
 
 class Recipe(Table):
     """`source` is empty only in a recipe that does nothing but watch for new models."""
 
     format: Annotated[Literal[1], NOTHING_STALE] = 1
+    """The version of the recipe's format."""
     source: Annotated[str, StringConstraints(strip_whitespace=True), Stale("tensors", "weights")] = ""
+    """The model to convert: a Hub id, a URL on the Hub, or a folder."""
     revision: Annotated[Words | None, Stale("tensors", "weights")] = None
+    """The source's branch, tag or commit."""
     base: Annotated[Annotated[Words, AfterValidator(folder_or_id)] | None, Stale("header")] = None
+    """The Hub id or the folder of the model that a fine-tune was trained from."""
     name: Annotated[Words | None, Stale("header", "metadata")] = None
+    """The model's name, with which its files begin. Characters that would mislead a shell or `llama-server
+    -hf` are changed there."""
     mixes: Annotated[dict[str, MixTable], Stale("tensors", "mix")] = {}
     quants: Annotated[tuple[str, ...], Field(min_length=1), Stale("tensors", "files")] = DEFAULT_QUANTS
+    """The quants and ladders to make."""
     projector: Annotated[Literal["F32", "F16", "BF16", "Q8_0"] | None, Stale("projector")] = None
+    """The type of a vision model's projector, which is F16 unless you choose another."""
     text_only: Annotated[bool, Stale("card")] = False
+    """Leave out the model's vision and audio."""
     leave_out: Annotated[
         tuple[Literal["audio", "prediction_layers"], ...], BeforeValidator(_as_list), Stale("header")
     ] = ()
+    """The parts of the model to build without."""
     rounding: Annotated[Rounding, Stale("tensors")] = "ggml"
+    """How weights are rounded to a quant's levels."""
     split_size: Annotated[Size | None, Stale("header", "layout")] = None
+    """The size of the largest shard, which is 200G unless you choose another."""
     bare_first_shard: Annotated[bool, Stale("header", "layout")] = False
+    """Keep the first shard free of tensors, so that a new header is a small download."""
     memory: Annotated[Size | None, Stale("verdict", "thresholds")] = None
+    """The most memory that the gate may use. Without this key it is 75% of the machine's."""
     runtime: Annotated[tuple[RuntimePlace, ...], BeforeValidator(_as_list), Stale("verdict", "runtime")] = ()
+    """The builds of llama.cpp to judge with. The first one also makes the files."""
     runner: Annotated[Words, NOTHING_STALE] = "ubuntu-latest"
+    """The GitHub runner on which the publishing workflow builds this model."""
     proved: Annotated[Literal["real weights", "tiny model", "not run"] | None, NOTHING_STALE] = None
+    """How far the recipe has been tried. `ggufpress list` shows it, and nothing else reads it."""
     destination: DestinationTable = DestinationTable()
     card: CardTable = CardTable()
     metadata: Annotated[dict[str, str | float], Stale("header", "metadata")] = {}
+    """Further keys for the header: sampling defaults, descriptions, and any key under `custom.`."""
     tokenizer: Annotated[TokenizerTable, Stale("header", "tokenizer")] = TokenizerTable()
     chat: Annotated[ChatTable, Stale("header", "tokenizer")] = ChatTable()
     infill: Annotated[InfillTable, Stale("header", "tokenizer")] = InfillTable()
     trusted_code: Annotated[dict[str, Sha256], NOTHING_STALE] = {}
+    """The SHA-256 of each Python file of the source that may be run, by its name."""
     imatrix: ImatrixTable = ImatrixTable()
     quality: QualityTable = QualityTable()
     waivers: Annotated[dict[str, Words], Stale("verdict", "waivers")] = {}
+    """The checks that may fail or not run, and the limits that you accept, each with your reason."""
     llama_cpp: LlamaCppTable = LlamaCppTable()
     watch: Annotated[tuple[WatchTable, ...], NOTHING_STALE] = ()
 

@@ -1,4 +1,11 @@
-"""The declarations in llama.cpp's C headers, as ctypes. Only what is asked for is turned into a type."""
+"""The declarations in llama.cpp's C headers, as ctypes. Only what is asked for is turned into a type.
+
+The layout of libllama's structs changes between builds, so they are read from the headers of the build in
+use. No library does that here. ctypesgen and libclang need a C compiler or its headers, which a user of a
+prebuilt llama.cpp need not have. cffi and pycparser take only C that has been preprocessed, so the regexes
+that deal with macros would stay, and a parser would run in each of a build's child processes. A declaration
+that is not understood is an error, and never a guess.
+"""
 
 import ast
 import ctypes

@@ -94,7 +94,7 @@ def main(names, sample, seed):
     transformers.logging.disable_progress_bar()
     transformers.LlamaForCausalLM  # noqa: B018 - imported once, before the forks
     types = shared_types(llama_cpp_tree())
-    results = read_results()
+    results = {name: result for name, result in read_results().items() if name in types}
     chosen = Random(seed).sample(sorted(types), sample) if sample else names or types
     changed = []
     for model_type in chosen:

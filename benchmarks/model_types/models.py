@@ -35,13 +35,16 @@ TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "cls_token
 
 
 def shared_types(tree: Path) -> dict[str, str]:
-    """By model type, the name of a class that the converter lists. One that predicts tokens is preferred."""
+    """By model type, the name of a class that the converter lists. One that predicts tokens is preferred.
+
+    transformers also lists classes under further names, which a checkpoint that it saves never has.
+    """
     code = (tree / "conversion/__init__.py").read_text()
     listed = set(re.findall(r'"(\w+)":', re.search(r"(?ms)^TEXT_MODEL_MAP.*?^}", code)[0]))
     found = {}
     for task in ("FOR_CAUSAL_LM_", "FOR_MULTIMODAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "", "FOR_MASKED_LM_"):
         for model_type, name in getattr(modeling_auto, f"MODEL_{task}MAPPING_NAMES").items():
-            if name in listed:
+            if name in listed and getattr(transformers, name).config_class.model_type == model_type:
                 found.setdefault(model_type, name)
     return dict(sorted(found.items()))
 

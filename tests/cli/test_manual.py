@@ -1,6 +1,7 @@
 """The manual's examples. Those that name GPT-2 run on a small model of that name on a loopback Hub."""
 
 import re
+import runpy
 import shlex
 import tomllib
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 from pydantic import BaseModel
 
 from ggufpress.cli.main import main
+from ggufpress.convert.mapping.families import supported_architectures
 from ggufpress.formats.manifest import Guide, Manifest
 from ggufpress.formats.ollama import OllamaSettings
 from ggufpress.formats.sampling import SETTINGS
@@ -159,3 +161,15 @@ def test_troubleshooting_quotes_messages_that_exist():
     )
     quoted = re.findall(r"^\| `(.*?)`", text_of("troubleshooting.md"), re.MULTILINE)
     assert quoted and [message for message in quoted if message not in code] == []
+
+
+def test_the_generated_tables_are_current():
+    tables = runpy.run_path(str(ROOT / "docs" / "tables.py"))
+    for path, text in tables["current_pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, "Run `make docs`."
+
+
+def test_each_type_that_is_listed_as_mapped_by_ggufpress_has_a_family():
+    [listed] = re.findall(r"- ([^:]*): mapped by\s+ggufpress", text_of("coverage.md"))
+    families = {name.replace("-", "_").removesuffix("_text") for name in named(listed)}
+    assert len(families) > 30 and families <= {*supported_architectures()}

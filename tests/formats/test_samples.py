@@ -23,7 +23,14 @@ def opened(tmp_path, data):
 
 def test_a_recipe():
     path = SAMPLES / "recipe-1.toml"
-    assert read_recipe(path).model_dump(mode="json", exclude_unset=True) == tomllib.loads(path.read_text())
+    stored = tomllib.loads(path.read_text())
+    stored["projector"] = stored["llama_cpp"].pop("mmproj")
+    assert read_recipe(path).model_dump(mode="json", exclude_unset=True) == stored
+
+
+def test_a_projectors_own_key_wins_over_the_former_one(tmp_path):
+    (tmp_path / "r.toml").write_text('source = "a/b"\nprojector = "Q8_0"\nllama_cpp.mmproj = "F32"')
+    assert read_recipe(tmp_path / "r.toml").projector == "Q8_0"
 
 
 def test_a_report():

@@ -15,9 +15,11 @@ def promises():
 def _commands():
     for name, command in main.commands.items():
         yield f"ggufpress {name}"
-        for place, each in enumerate(command.params):
-            if each.param_type_name == "argument":
-                yield f"ggufpress {name} argument {place} nargs={each.nargs} required={each.required}"
+        arguments = [each for each in command.params if each.param_type_name == "argument"]
+        for place, each in enumerate(arguments):
+            yield f"ggufpress {name} argument {place} nargs={each.nargs} required={each.required}"
+        for each in command.params:
+            if each in arguments:
                 continue
             form = "flag" if each.is_flag else "repeated" if each.multiple else "value"
             for spelling in each.opts:

@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 from tokenizers import Tokenizer
 
@@ -22,9 +22,9 @@ def mapped(folder):
 
 
 def in_this_process():
-    """A new child would spend five seconds on importing torch, for each of some eighty proofs."""
+    """Each child would import its model's classes anew. A full garbage collection is slow in this process."""
     child = SimpleNamespace(call=lambda function, *arguments: function(*arguments))
-    return patch.object(reference, "Child", lambda *_, **__: nullcontext(child))
+    return patch.multiple(reference, Child=lambda *_, **__: nullcontext(child), gc=Mock())
 
 
 def prove(folder, scratch, model=None, memory=PLENTY, own_child=False, name="source_outputs"):

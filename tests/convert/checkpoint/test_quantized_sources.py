@@ -32,7 +32,7 @@ from support.packed_models import (
     pack_with_compressed_tensors,
     tiny_kimi_k25,
 )
-from support.press import run
+from support.press import run, run_json
 from support.proofs import mapped, prove
 from support.synthetic import stored_tensors
 from support.tiny_models import edit_config, edit_weights, tiny_checkpoint, write_json
@@ -112,10 +112,8 @@ def test_a_gptq_checkpoint_that_names_the_other_format_is_not_shifted_in_silence
 def test_packed_experts_reach_a_file_that_passes_the_gate_unchanged(tmp_path):
     folder = tiny_checkpoint(tmp_path / "source", "qwen3_moe")
     pack_gptq(folder)
-    assert (
-        "Q4_0 has the same levels"
-        in run("build", folder, "--quant", "Q4_0", "--out", tmp_path / "out").output
-    )
+    report = run_json("build", folder, "--quant", "Q4_0", "--out", tmp_path / "out")
+    assert "Q4_0 has the same levels" in " ".join(report["notes"])
     experts = next(tensor for tensor in mapped(folder).tensors if tensor.name == "blk.1.ffn_up_exps.weight")
     _, data = stored_tensors(tmp_path / "out/source-Q4_0.gguf")[experts.name]
     np.testing.assert_array_equal(

@@ -10,11 +10,8 @@ from ggufpress.formats.header import string
 from ggufpress.formats.output import Output
 from ggufpress.formats.vocab import TEMPLATE, TYPES
 from ggufpress.validate.chat.stub import Stub
-from ggufpress.validate.checks.ollama import ollama
-from ggufpress.validate.checks.printed_tokens import printed_tokens
-from ggufpress.validate.subject import SharedWork
 from support.chats import PLAIN, SPECIAL, File, source_of, upstream_template, write_source
-from support.gate import checks_of, subject_of
+from support.gate import checks_of, run_check, subject_of
 from support.parts import hub_folder, program
 
 MARKERS = re.compile(r"<\|[^\s<>'\"]{1,40}\|>|\[/?[A-Z_]{2,40}\]|<(?:start|end)_of_turn>")
@@ -31,15 +28,9 @@ def in_ollama(file):
     """The check, with a model of the file's vocabulary."""
     program("ollama")
     stub = Stub.write(file.folder / "model.gguf", file.metadata)
-    with SharedWork() as work:
-        fields = {
-            "roles": file.source.roles,
-            "files": FolderFiles(file.folder),
-            "planned": True,
-            "work": work,
-        }
-        subject = subject_of(file.source.tokenizer, file.folder, **fields)
-        [check] = ollama(subject.with_outputs([Output("F32", (stub.path,))]))
+    fields = {"roles": file.source.roles, "files": FolderFiles(file.folder), "planned": True}
+    subject = subject_of(file.source.tokenizer, file.folder, **fields)
+    [check] = run_check("ollama", subject.with_outputs([Output("F32", (stub.path,))]))
     return check
 
 
@@ -124,6 +115,6 @@ def test_a_hidden_token_that_the_model_writes_fails(tmp_path):
     subject = subject.with_built(outputs=[Output("F32", (stub.path,))])
     for token, status in (("a", "passed"), ("<|call|it|>", "failed")):
         stub.script(1, file.source.ids(token) * 2000)
-        [check] = printed_tokens(subject)
+        [check] = run_check("printed_tokens", subject)
         assert check.status == status
     assert "<|call|it|>" in check.summary

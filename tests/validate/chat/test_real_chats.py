@@ -46,7 +46,9 @@ def never_ends(output, tmp_path_factory):
 
 
 def test_a_trained_model_stops(output, smollm2):
-    check = chat_stops.chat_with(output, subject_of(smollm2.tokenizer, None, roles=smollm2.roles), True)
+    check = chat_stops.chat_with(
+        output, subject_of(smollm2.tokenizer, None, roles=smollm2.roles).source, 1, True
+    )
     assert check.status == "passed"
     assert "<|im_end|> (2)" in check.summary
 
@@ -56,7 +58,9 @@ def test_not_stopping_fails_only_a_trained_model_outside_a_thought(never_ends, s
     monkeypatch.setattr(chat_stops, "QUESTIONS", chat_stops.QUESTIONS[:1])
 
     def check(trained, roles=smollm2.roles):
-        return chat_stops.chat_with(never_ends, subject_of(smollm2.tokenizer, None, roles=roles), trained)
+        return chat_stops.chat_with(
+            never_ends, subject_of(smollm2.tokenizer, None, roles=roles).source, 1, trained
+        )
 
     failed = check(True)
     assert (failed.status, failed.repairable) == ("failed", False)
