@@ -36,7 +36,6 @@ class SampledKernels:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._blocks = 0
         self._weights: Counter[tuple[str, bool]] = Counter()
         self._differing: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
@@ -83,8 +82,6 @@ class SampledKernels:
                     f"The {tensor_type} kernel loses more than ggml's on this machine.", FALLBACK
                 )
         if not ratios:
-            if self._blocks:
-                note(f"{self._blocks:,} sampled blocks have the same bytes as ggml's.")
             return ()
         compared = ", ".join(f"{ratio:.3f} for {tensor_type}" for tensor_type, ratio in ratios.items())
         disclosure = (
@@ -105,8 +102,6 @@ class SampledKernels:
         kept = kernel_root() / "probes" / digest_of(tensor_type, weighted, stamp)[:16]
         with suppress(OSError):
             if kept.read_bytes() == ours.tobytes():
-                with self._lock:
-                    self._blocks += rows.size // block_weights(tensor_type)
                 return
         for row, own in zip(rows, ours.reshape(len(rows), -1), strict=True):
             self._compare(tensor_type, row[None], importance, own)
@@ -119,8 +114,6 @@ class SampledKernels:
         if ggml.misplaces_groups(tensor_type, sample):
             return
         theirs = ggml.quantize(tensor_type, sample, importance)
-        with self._lock:
-            self._blocks += sample.size // block_weights(tensor_type)
         # A scale that overflows is the source's fault, and is refused as that.
         if np.array_equal(ours, theirs) or not ggml.is_finite(tensor_type, ours):
             return

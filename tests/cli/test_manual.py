@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import shlex
 import tomllib
 from pathlib import Path
 from typing import get_args
@@ -21,23 +20,10 @@ from ggufpress.hub.card_layout import PLACEHOLDERS, SECTIONS
 from ggufpress.recipes.reader import parse_recipe
 from ggufpress.recipes.schema import Recipe
 from ggufpress.validate.gate import CHECKS
-from support.adapters import save_adapter
-from support.parts import GPT2, ROOT, program
-from support.press import rewritten, run, run_json, statuses
+from support.manual import PAGES, blocks, commands
+from support.parts import GPT2, ROOT
+from support.press import rewritten, run
 from support.proofs import in_this_process
-
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")))}
-
-
-def blocks(page, language):
-    return re.findall(
-        rf"^```{language}\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
-    )
-
-
-def commands(page):
-    lines = [line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()]
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ggufpress ")]
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -74,29 +60,26 @@ def test_the_examples_run_in_the_order_of_the_manual(hub, source):
     faulty = rewritten(Path("dist/gpt2/gpt2-Q8_0.gguf"), {"tokenizer.ggml.pre": None})
     hub.put("you/gpt2-GGUF", {"manifest.json": None, "gpt2-Q8_0.gguf": faulty})
     audit, *repairs = commands("audit-and-repair.md")
-    for arguments, code in [(audit, 1), *((repair, 0) for repair in repairs), (audit, 0)]:
-        run(*arguments, expect=code)
+    assert "\nrepair  hf://you/gpt2-GGUF/gpt2-Q8_0.gguf" in run(*audit, expect=1).stdout
+    assert all("tokenizer.ggml.pre  (absent)" in run(*repair).stdout for repair in repairs)
+    assert "\nleave " in run(*audit).stdout
 
 
 def test_the_ladder_is_published_and_then_current(hub, source):
     hub.put(GPT2, source)
     Path("recipes").mkdir()
-    Path("recipes/mine.toml").write_text(*blocks("ladder-in-ci.md", "toml"))
+    recipe, added_line = blocks("ladder-in-ci.md", "toml")
+    check, publish, watch, republish = commands("ladder-in-ci.md")
+    *_, shown_by_watch, shown_by_republish = blocks("ladder-in-ci.md", "text")
+    Path("recipes/mine.toml").write_text(recipe)
+    assert "Disk to publish" in run(*check).stdout
     with in_this_process():
-        results = [run(*arguments) for arguments in commands("ladder-in-ci.md")]
+        run(*publish)
     assert sum(name.endswith(".gguf") for name in hub.repos["you/gpt2-GGUF"].files) == 5
-    assert "1 current" in results[-1].stdout
-
-
-def test_the_fine_tune_runs_in_ollama_under_its_modelfile(source):
-    program("ollama")
-    save_adapter(source, "adapter")
-    [arguments] = commands("fine-tune-to-ollama.md")
-    with in_this_process():
-        report = run_json(*arguments, "--require", "ollama")
-    assert statuses(report)["source_outputs"] == "passed"
-    modelfile = Path(re.search(r"-f (\S+)", text_of("fine-tune-to-ollama.md"))[1])
-    assert "FROM ./Critic-Q8_0.gguf" in modelfile.read_text()
+    Path("recipes/mine.toml").write_text(recipe + added_line)
+    assert run(*watch).stdout == shown_by_watch
+    assert run(*republish).stdout.endswith(shown_by_republish)
+    assert "1 current" in run(*watch).stdout
 
 
 def text_of(*pages):
@@ -135,7 +118,7 @@ OPTIONS = {
         ([*main.commands, *OPTIONS], ["commands.md"]),
         (
             [*keys_of(Recipe)],
-            ["recipes.md", "quantization.md", "better-quants.md", "tokenizers.md", "chat.md"],
+            ["recipes.md"],
         ),
         ([*keys_of(Manifest)], ["formats.md"]),
         ([*PLACEHOLDERS, *SECTIONS, *QuantRow.__annotations__], ["cards.md"]),

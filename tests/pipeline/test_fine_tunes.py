@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import peft
@@ -10,11 +11,14 @@ import torch
 import transformers
 
 from ggufpress.convert.lora import lora_factors
+from ggufpress.core.child import Child
 from ggufpress.formats.header_reader import read_header
 from ggufpress.runtime.model import open_model
+from ggufpress.runtime.server import start_server
 from ggufpress.runtime.vocab import VocabRuntime
 from support.adapters import save_adapter
-from support.parts import SMOLLM2, hub_folder
+from support.manual import blocks, commands
+from support.parts import SMOLLM2, hub_folder, program
 from support.press import contents, run, run_json, statuses, tensor_bytes
 from support.proofs import in_this_process
 from support.small_source import edit_json
@@ -135,25 +139,31 @@ def trained(tmp_path_factory):
     return folder, prompt
 
 
+@pytest.mark.long
+def test_the_tutorial_gives_the_trained_answer_in_ollama(trained, tmp_path, monkeypatch):
+    page, ollama = "fine-tune-to-ollama.md", program("ollama")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(trained[0] / "adapter", "adapter")
+    [build], [serve, create, ask] = commands(page), commands(page, "ollama")
+    report = run_json(*build, "--require", "ollama")
+    assert statuses(report)["source_outputs"] == "passed"
+    assert any("adds the tokens '<verdict>' (49152)" in note for note in report["notes"])
+
+    env = {"HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1", "OLLAMA_HOST": "127.0.0.1:0"}
+    with Child("ollama") as child:
+        port = child.call_within(60, start_server, [ollama, *serve], tmp_path, env, "/api/version")
+        client = {"env": env | {"OLLAMA_HOST": f"127.0.0.1:{port}"}, "stdin": subprocess.DEVNULL}
+        subprocess.run([ollama, *create], check=True, capture_output=True, **client)
+        answer = subprocess.run([ollama, *ask], check=True, capture_output=True, text=True, **client).stdout
+    assert answer.strip() == blocks(page, "text")[-1].strip() == ANSWER
+
+
 @pytest.mark.parametrize("save", ["adapter", "outputs", "merged"])
 @pytest.mark.long
 def test_each_save_of_a_real_run_gives_the_trained_answer(save, trained, tmp_path):
     folder, prompt = trained
-    options = (
-        "--name",
-        "Critic",
-        "--quant",
-        "Q8_0",
-        "--out",
-        tmp_path,
-        *(["--base", SMOLLM2] * (save == "merged")),
-    )
-    if save == "adapter":
-        report = run_json("build", folder / save, *options)
-        assert statuses(report)["source_outputs"] == "passed"
-        assert any("adds the tokens '<verdict>' (49152)" in note for note in report["notes"])
-    else:
-        run("convert", folder / save, *options)
+    base = ["--base", SMOLLM2] if save == "merged" else []
+    run("convert", folder / save, "--name", "Critic", "--quant", "Q8_0", "--out", tmp_path, *base)
     with open_model(tmp_path / "Critic-Q8_0.gguf", threads=1, exact=False, context=256) as model:
         answer = model.generate(prompt, 10)
     with VocabRuntime() as runtime:

@@ -21,7 +21,7 @@ def plant(monkeypatch, *, factor, fused):
 
 
 @pytest.mark.skipif(ggml.fuses_multiply_add(), reason="this ggml's bytes differ from other builds'")
-def test_equal_samples_are_counted_and_other_types_go_to_ggml():
+def test_equal_samples_need_no_word_and_other_types_go_to_ggml():
     kernels, events = SampledKernels(), []
     for tensor_type in ("Q4_K", "Q5_0", "TQ2_0", "F16"):
         assert np.array_equal(
@@ -29,7 +29,7 @@ def test_equal_samples_are_counted_and_other_types_go_to_ggml():
         )
     with listening(events.append):
         assert kernels.finish() == ()
-    assert [event.text for event in events] == ["34 sampled blocks have the same bytes as ggml's."]
+    assert events == []
 
 
 def test_other_bytes_stop_the_build(monkeypatch):
