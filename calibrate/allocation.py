@@ -58,7 +58,8 @@ def allocate(options: Mapping[str, list[Option]], budget: int) -> dict[str, str]
     chosen = {
         name: min(each, key=lambda option: (option.size, option.loss)) for name, each in options.items()
     }
-    if (left := budget - sum(option.size for option in chosen.values())) < 0:
+    left = budget - sum(option.size for option in chosen.values())
+    if left < 0:
         return None
     steps: list[tuple[float, str, int]] = []
 
@@ -76,7 +77,8 @@ def allocate(options: Mapping[str, list[Option]], budget: int) -> dict[str, str]
         offer(name)
     while steps:
         _, name, number = heapq.heappop(steps)
-        if (cost := options[name][number].size - chosen[name].size) <= left:
+        cost = options[name][number].size - chosen[name].size
+        if cost <= left:
             chosen[name], left = options[name][number], left - cost
         offer(name)
     return {name: option.type for name, option in chosen.items()}

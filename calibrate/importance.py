@@ -57,7 +57,8 @@ def compute_imatrix(
                 child.call(importance.observe, ids[start : start + size])
                 advance(1)
         entries = child.call(importance.collected)
-    if broken := [name for name, entry in entries.items() if not np.isfinite(entry.sums).all()]:
+    broken = [name for name, entry in entries.items() if not np.isfinite(entry.sums).all()]
+    if broken:
         raise SourceError(
             f"On {dataset}, the model's activations are not finite at {some_names(broken)}.",
             "Build once without --calibration, and the gate will show whether the model runs at all.",

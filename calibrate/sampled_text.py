@@ -60,8 +60,10 @@ def sample_text(
 
 def _prompts(tokenizer: Tokenizer, choices: int, tokens: int, count: int) -> list[Sequence[int]]:
     """Left to itself a model hardly leaves English prose, and all else would then lose by the rounding."""
-    random, added = Random(0), {token.id for token in tokenizer.added_tokens}
-    plain, start = [token for token in range(choices) if token not in added], tokenizer.framing[0]
+    random = Random(0)
+    added = {token.id for token in tokenizer.added_tokens}
+    plain = [token for token in range(choices) if token not in added]
+    start = tokenizer.framing[0]
     longest = min(MOST_PROMPT_TOKENS, count)
     opening = _opened_turn(tokenizer)[-longest:]
     sentences = list(filter(None, natural_texts()[OTHER_LANGUAGES].splitlines()))
@@ -75,7 +77,8 @@ def _prompts(tokenizer: Tokenizer, choices: int, tokens: int, count: int) -> lis
             prompts.append([*start, *next(beginnings[kind])][:longest] or [random.choice(plain)])
         else:
             prompts.append(opening if kind == "chat" and opening else [*start, random.choice(plain)])
-        if (tokens := tokens - len(prompts[-1]) - count) <= 0:
+        tokens = tokens - len(prompts[-1]) - count
+        if tokens <= 0:
             break
     return prompts
 

@@ -83,7 +83,8 @@ def _run(action: Callable[[], Result], as_json: bool) -> int:
 
 
 def _show_error(error: GgufpressError, as_json: bool) -> None:
-    if report := getattr(error, "report", None):
+    report = getattr(error, "report", None)
+    if report:
         from .report_view import show_report
 
         show_report(report, stderr=True)

@@ -14,7 +14,8 @@ def show_report(report: Report, *, stderr: bool = False, ending: str = "") -> No
     write = partial(say, stderr=stderr)
     rows = [(check.status.replace("_", " "), check.name, _detail(check)) for check in findings.rows(report)]
     show_table(["", "", ""], rows, stderr=stderr)
-    if qualities := findings.qualities(report):
+    qualities = findings.qualities(report)
+    if qualities:
         write()
         _show_qualities(qualities, stderr)
     for check in report.failures:
@@ -26,7 +27,8 @@ def show_report(report: Report, *, stderr: bool = False, ending: str = "") -> No
         for note in report.notes:
             if note not in said:
                 write(f"Note: {note}")
-    if limits := findings.limits(report.checks):
+    limits = findings.limits(report.checks)
+    if limits:
         write(f"Limits of llama.cpp that apply: {', '.join(limit.name for limit in limits)}.")
     for sentence in findings.everyday_limits(report) if report.passed else ():
         write(sentence)

@@ -109,10 +109,14 @@ def _factorized(tuned: MappedTensor, base: MappedTensor, rank: int) -> tuple[Flo
             weights = widen(base.read(*span))
             yield widen(tuned.read(*span)) - weights, weights
 
-    random, mixtures = np.random.default_rng(0), np.zeros((rank + SPARE_RANK, tuned.shape[1]))
+    random = np.random.default_rng(0)
+    mixtures = np.zeros((rank + SPARE_RANK, tuned.shape[1]))
     for change, _ in changes():
         mixtures += random.standard_normal((len(mixtures), len(change))) @ change
-    basis, parts, missed, energy = np.linalg.qr(mixtures.T)[0], [], 0.0, 0.0
+    basis = np.linalg.qr(mixtures.T)[0]
+    parts = []
+    missed = 0.0
+    energy = 0.0
     for change, weights in changes():
         parts.append(change @ basis)
         missed += float(np.square(change - parts[-1] @ basis.T).sum())

@@ -44,4 +44,6 @@ def places_in(files: SourceFiles, folder: str = "") -> dict[str, Place]:
 
 
 def origin_of(files: SourceFiles, name: str) -> Place:
-    return origin_of(*files.places[name]) if isinstance(files, OverlaidFiles) else (files, name)
+    if isinstance(files, OverlaidFiles):
+        return origin_of(*files.places[name])
+    return (files, name)

@@ -111,7 +111,8 @@ def limits(checks: Iterable[Check]) -> list[Limit]:
 
 def everyday_limits(report: Report) -> list[str]:
     """The limits that ordinary use meets, the accepted ones first. They stand before all else."""
-    rates, sentences = _everyday_rates(report), []
+    rates = _everyday_rates(report)
+    sentences = []
     for limit in sorted(limits(report.checks), key=lambda limit: not limit.accepted):
         if limit.ordinary or limit.name in rates:
             reason = f"The publisher accepts this: {limit.accepted}" if limit.accepted else ""
@@ -158,10 +159,12 @@ def qualities(report: Report) -> list[Quality]:
         check.figures for check in report.checks if check.name == "quality" and not check.runtime
     ]
     for figures in measured:
-        quant, size = figures.get("quant"), figures.get("size")
+        quant = figures.get("quant")
+        size = figures.get("size")
         by_text = {text: _measures(each) for text, each in figures.get("by_text", {}).items()}
         if isinstance(quant, str) and isinstance(size, int):
-            baseline, tokens = str(figures.get("baseline", "")), figures.get("tokens", 0)
+            baseline = str(figures.get("baseline", ""))
+            tokens = figures.get("tokens", 0)
             sample = (str(figures.get(key, "")) for key in ("question", "answer"))
             found.append(Quality(quant, size, baseline, _measures(figures), tokens, by_text, *sample))
     return sorted(found, key=lambda quality: -quality.size)

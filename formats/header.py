@@ -39,9 +39,11 @@ class Value:
     def encoded(self) -> bytes:
         """Kept, since one vocabulary goes into every quant's header, to be planned, sized and written."""
         if isinstance(self.data, tuple):
-            items, prefix = self.data, struct.pack("<IIQ", Kind.ARRAY, self.kind, len(self.data))
+            items = self.data
+            prefix = struct.pack("<IIQ", Kind.ARRAY, self.kind, len(self.data))
         else:
-            items, prefix = (self.data,), struct.pack("<I", self.kind)
+            items = (self.data,)
+            prefix = struct.pack("<I", self.kind)
         if self.kind == Kind.STRING:
             return prefix + _strings(items)
         return prefix + struct.pack(f"<{len(items)}{SCALAR_CODES[self.kind]}", *items)

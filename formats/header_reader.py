@@ -45,7 +45,8 @@ def parse_header(read: Callable[[int, int], bytes], name: str) -> Header:
             raise cursor.fault(f"it has the key {key} twice")
         metadata[key] = _read_value(cursor, key)
     tensors = tuple(_read_tensor(cursor) for _ in range(cursor.bounded(tensor_count, MAX_TENSORS, "tensors")))
-    if (given := metadata.get("general.alignment")) and not (
+    given = metadata.get("general.alignment")
+    if given and not (
         given.kind == Kind.UINT32 and isinstance(given.data, int) and given.data.bit_count() == 1
     ):
         raise cursor.fault("general.alignment is not a power of two")
@@ -87,7 +88,9 @@ class _Cursor:
 
     def strings(self, count: int) -> list[str]:
         # The hot loop: a vocabulary has up to a million of these.
-        buffer, position, length_at = self.buffer, self.position, struct.Struct("<Q").unpack_from
+        buffer = self.buffer
+        position = self.position
+        length_at = struct.Struct("<Q").unpack_from
         texts = []
         for _ in range(count):
             start = position + 8
@@ -102,8 +105,10 @@ class _Cursor:
 
 
 def _read_value(cursor: _Cursor, key: str) -> Value:
-    [kind], count = cursor.unpack("<I"), 1
-    if is_array := kind == Kind.ARRAY:
+    [kind] = cursor.unpack("<I")
+    count = 1
+    is_array = kind == Kind.ARRAY
+    if is_array:
         kind, count = cursor.unpack("<IQ")
         cursor.items = cursor.bounded(cursor.items + count, MAX_ARRAY_ITEMS, "array items")
     if kind == Kind.STRING:
@@ -116,7 +121,8 @@ def _read_value(cursor: _Cursor, key: str) -> Value:
 
 
 def _read_tensor(cursor: _Cursor) -> TensorInfo:
-    [name], [rank] = cursor.strings(1), cursor.unpack("<I")
+    [name] = cursor.strings(1)
+    [rank] = cursor.unpack("<I")
     *sizes, type_id, offset = cursor.unpack(f"<{cursor.bounded(rank, MAX_RANK, 'dimensions')}QIQ")
     if type_id not in TYPE_NAMES:
         raise cursor.fault(f"the tensor {name} has the unknown type {type_id}")

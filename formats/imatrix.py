@@ -94,7 +94,8 @@ def _read_gguf(path: Path) -> ImportanceMatrix:
 
     entries = {}
     for name in (name.removesuffix(SUMS) for name in tensors if name.endswith(SUMS)):
-        sums, counts = values(name + SUMS), values(name + COUNTS)
+        sums = values(name + SUMS)
+        counts = values(name + COUNTS)
         if not counts.size or sums.size % counts.size:
             raise ValueError(f"the sums and counts of {name} do not match")
         entries[name] = Activations(sums.reshape(counts.size, -1), counts.round())
@@ -120,7 +121,8 @@ def _read_legacy(path: Path) -> ImportanceMatrix:
 
         entries = {}
         for _ in range(integer()):
-            name, calls = take(integer()).decode(errors="replace"), integer()
+            name = take(integer()).decode(errors="replace")
+            calls = integer()
             sums = np.frombuffer(take(4 * integer()), np.float32)
             if not sums.size:
                 raise ValueError(f"the entry {name!r} is empty")

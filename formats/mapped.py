@@ -132,9 +132,11 @@ class MappedModel:
 
     def without_prediction_layers(self) -> "MappedModel":
         """They come last, and take no part in the model's own output."""
-        if not (extra := self.setting(PREDICTION_LAYERS)):
+        extra = self.setting(PREDICTION_LAYERS)
+        if not extra:
             return self
-        total, metadata = self.setting("block_count"), dict(self.metadata)
+        total = self.setting("block_count")
+        metadata = dict(self.metadata)
         for key, value in self.metadata.items():
             if isinstance(value.data, tuple) and len(value.data) == total and not key.endswith("sections"):
                 metadata[key] = replace(value, data=value.data[:-extra])

@@ -14,7 +14,8 @@ class Moments:
     folder: Path
 
     def add(self, name: str, matrix: int, rows: NDArray[np.float32]) -> None:
-        path, product = self._path(name, matrix), rows.T @ rows
+        path = self._path(name, matrix)
+        product = rows.T @ rows
         if not path.exists():
             product.tofile(path)
             return
@@ -24,7 +25,8 @@ class Moments:
             product.tofile(file)
 
     def share(self, name: str, owner: str, matrix: int) -> None:
-        if not (path := self._path(name, matrix)).exists():
+        path = self._path(name, matrix)
+        if not path.exists():
             path.hardlink_to(self._path(owner, matrix))
 
     def has(self, name: str, matrix: int) -> bool:

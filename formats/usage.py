@@ -93,7 +93,9 @@ class Counts(Record):
     @property
     def over_max(self) -> tuple[Row, ...]:
         """The rows whose `total_tokens` exceed `summary.max_tokens`."""
-        return () if self.summary.max_tokens is None else _over(self.rows, self.summary.max_tokens)
+        if self.summary.max_tokens is None:
+            return ()
+        return _over(self.rows, self.summary.max_tokens)
 
 
 def _over(rows: Sequence[Row], max_tokens: int) -> tuple[Row, ...]:

@@ -46,33 +46,38 @@ def claims(report: Report) -> Iterator[str]:
     def held(*names: str) -> Check | None:
         """The last of these checks, if all of them held."""
         results = [findings.result_of(report, name) for name in names]
-        return (
-            results[-1] if all(check and check.status in ("passed", "limited") for check in results) else None
-        )
+        if all(check and check.status in ("passed", "limited") for check in results):
+            return results[-1]
+        return None
 
     if held("chat", "chat_server"):
         ends = ", and the model ends its answers" if held("chat_stops") else ""
         yield f"**Chat.** llama-server writes the source's prompts{ends}."
-    if (tools := held("tool_calls")) and not tools.limits:
+    tools = held("tool_calls")
+    if tools and not tools.limits:
         yield (
             "**Tools.** Send `tools` to llama-server's `/v1/chat/completions`. Calls come back in "
             "`tool_calls`, and a message with the role `tool` gives the model a result."
         )
-    if (thinking := held("thinking")) and (sentences := list(_thinking(thinking))):
+    thinking = held("thinking")
+    if thinking and (sentences := list(_thinking(thinking))):
         yield f"**Thinking.** {' '.join(sentences)}"
     if held("projector_outputs", "projector_loads"):
         yield "**Images.** The projector gives the source's image features, and llama-server loads it."
-    if (ranking := held("rerank_server")) and not ranking.limits:
+    ranking = held("rerank_server")
+    if ranking and not ranking.limits:
         yield "**Reranking.** llama-server's `/v1/rerank` puts the source's best passage first."
     if held("retrieval"):
         yield "**Retrieval.** Embeddings from llama-server's `/v1/embeddings` find the source's best passage."
-    if (ollama := held("ollama")) and not findings.ollama_obstacle(report):
+    ollama = held("ollama")
+    if ollama and not findings.ollama_obstacle(report):
         has_tools = bool(ollama.figures.get("tools") and tools and not tools.limits)
         yield _ollama(ollama, thinking, has_tools=has_tools, has_images=bool(held("ollama_images")))
 
 
 def _thinking(check: Check) -> Iterator[str]:
-    if switch := check.figures.get("switch"):
+    switch = check.figures.get("switch")
+    if switch:
         is_on = check.figures["on_by_default"]
         setting = f'`"chat_template_kwargs": {{"{switch}": {"false" if is_on else "true"}}}`'
         yield f"It is {'on' if is_on else 'off'} by default in llama-server."

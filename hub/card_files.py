@@ -47,7 +47,8 @@ class QuantRow:
 def quant_rows(manifest: Manifest) -> list[QuantRow]:
     """Largest first."""
     qualities = findings.qualities(manifest.report) if manifest.report else []
-    beaten, measured = findings.beaten_quants(qualities), {q.quant: q for q in qualities}
+    beaten = findings.beaten_quants(qualities)
+    measured = {q.quant: q for q in qualities}
     distances = distance_column(manifest)[1]
     sizes = {quant: sum(entry.size for entry in manifest.of_quant(quant)) for quant in manifest.quants}
     rows = []
@@ -92,7 +93,9 @@ def _is_trained(manifest: Manifest) -> bool:
 
 def _in_words(quality: findings.Quality) -> str:
     if quality.quant == quality.baseline:
-        return "Not quantized" if quality.quant in UNQUANTIZED else "The others are measured against this"
+        if quality.quant in UNQUANTIZED:
+            return "Not quantized"
+        return "The others are measured against this"
     if "kl" in quality.measures:
         return next((words for most, words in BY_KL if quality.measures["kl"] <= most), "")
     return next((words for least, words in BY_COSINE if quality.measures.get("cosine", -2) >= least), "")

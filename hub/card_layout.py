@@ -27,7 +27,8 @@ class Layout:
         with self._explained():
             self._template = environment.from_string(text)
             used = find_undeclared_variables(environment.parse(text))
-            if unknown := sorted(used - {*PLACEHOLDERS, *SECTIONS, "quants"}):
+            unknown = sorted(used - {*PLACEHOLDERS, *SECTIONS, "quants"})
+            if unknown:
                 raise TemplateError(f"{unknown[0]} is undefined")
         example = QuantRow("Q8_0", "a.gguf", 1, "1 GB", "2 GB", "8.50", "0.001", "Nearly exact", "100% Q8_0")
         self.render(dict.fromkeys(PLACEHOLDERS, "a"), dict.fromkeys(SECTIONS, ""), [example])

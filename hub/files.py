@@ -54,7 +54,9 @@ class HubFiles:
         if name in self._streamed and offset > HEADER_START:
             return self._streamed[name].read(name, offset, length)
         length = min(length, self.sizes[name] - offset)
-        return ask(self.label, lambda: self._get_range(name, offset, length)) if length > 0 else b""
+        if length > 0:
+            return ask(self.label, lambda: self._get_range(name, offset, length))
+        return b""
 
     def fetch(self, name: str) -> Path:
         require_file(self, name)

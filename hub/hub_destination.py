@@ -160,7 +160,8 @@ class HubDestination:
             if error.__cause__ and may_pass(error.__cause__):
                 raise error.__cause__ from None
             raise AccessError(f"The Hub refused the commit: {error}", "Fix that, then run again.") from error
-        if wrong := self._differences(open_repository(self.repo, result.oid), delete):
+        wrong = self._differences(open_repository(self.repo, result.oid), delete)
+        if wrong:
             raise AccessError(
                 f"After the commit, {self.repo} does not hold what was sent: {', '.join(wrong)}.",
                 "Check the repository's .gitignore, then run the command again.",
@@ -168,7 +169,8 @@ class HubDestination:
         return result.pr_url or result.commit_url
 
     def _landed(self, message: str, delete: Collection[str], moved: bool) -> str | None:
-        if proposal := self._proposal(message):
+        proposal = self._proposal(message)
+        if proposal:
             return proposal
         head = open_repository(self.repo)
         if not self._differences(head, delete):

@@ -11,7 +11,8 @@ def with_block(readme: bytes, body: str) -> bytes:
     """Replace the block, or add it at the end."""
     body = body.replace("<!-- ggufpress:", "&lt;!-- ggufpress:")
     block = f"{BEGIN}\n{body.strip()}\n{END}".encode()
-    if found := BLOCK.search(readme):
+    found = BLOCK.search(readme)
+    if found:
         return readme[: found.start()] + block + readme[found.end() :]
     gap = b"" if not readme else b"\n" if readme.endswith(b"\n") else b"\n\n"
     return readme + gap + block + b"\n"
@@ -19,4 +20,6 @@ def with_block(readme: bytes, body: str) -> bytes:
 
 def block_of(readme: bytes) -> str:
     found = BLOCK.search(readme)
-    return found[0].decode(errors="replace").removeprefix(BEGIN).removesuffix(END).strip() if found else ""
+    if found:
+        return found[0].decode(errors="replace").removeprefix(BEGIN).removesuffix(END).strip()
+    return ""

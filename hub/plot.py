@@ -39,7 +39,8 @@ def plot_quality(report: Report) -> str | None:
     bars = [_error_bar(point) for point in points]
     sizes = (points[-1].size / SIZE_MARGIN, points[0].size * SIZE_MARGIN)
     kls = (min(low for low, _ in bars) / KL_MARGIN, max(high for _, high in bars) * KL_MARGIN)
-    x, y = partial(_place, sizes, LEFT, RIGHT), partial(_place, kls, BOTTOM, TOP)
+    x = partial(_place, sizes, LEFT, RIGHT)
+    y = partial(_place, kls, BOTTOM, TOP)
     marks = [
         Mark(point.quant, x(point.size), y(point.measures["kl"]), y(high), y(low), 0)
         for point, (low, high) in zip(points, bars, strict=True)
@@ -55,7 +56,8 @@ def plot_quality(report: Report) -> str | None:
 
 
 def _error_bar(point: Quality) -> tuple[float, float]:
-    kl, error = point.measures["kl"], point.measures.get("kl_standard_error", 0)
+    kl = point.measures["kl"]
+    error = point.measures.get("kl_standard_error", 0)
     return max(kl - error, kl / 4), kl + error
 
 
@@ -69,7 +71,8 @@ def _ticks(low: float, high: float) -> list[float]:
     powers = range(math.floor(math.log10(low)), math.floor(math.log10(high)) + 1)
     for leading in ((1,), (1, 2, 5), (1, 1.5, 2, 3, 5, 7)):
         numbers = [digits * 10.0**power for power in powers for digits in leading]
-        if len(ticks := [number for number in numbers if low <= number <= high]) >= 3:
+        ticks = [number for number in numbers if low <= number <= high]
+        if len(ticks) >= 3:
             return ticks
     least = (high - low) / 6
     step = next(
@@ -83,7 +86,8 @@ def _with_labels(marks: Sequence[Mark]) -> list[Mark]:
     taken = [(mark.x - 5, mark.x + 5, mark.y + 4) for mark in marks]
     labelled = []
     for mark in marks:
-        left, right = mark.x + LABEL_GAP, mark.x + LABEL_GAP + LETTER_WIDTH * len(mark.quant)
+        left = mark.x + LABEL_GAP
+        right = mark.x + LABEL_GAP + LETTER_WIDTH * len(mark.quant)
         beside = [line for start, stop, line in taken if start < right and left < stop]
         lines = sorted(range(TOP, BOTTOM), key=lambda line: abs(line - mark.y - 4))
         free = (line for line in lines if all(abs(line - other) >= LABEL_HEIGHT for other in beside))

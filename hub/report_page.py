@@ -49,7 +49,8 @@ def spelled(text: str) -> str:
 def align(example: Example) -> list[Column]:
     source = _tokens(example.source_ids, example.source_pieces)
     runtime = _tokens(example.runtime_ids, example.runtime_pieces)
-    matcher, columns = SequenceMatcher(None, example.source_ids, example.runtime_ids, autojunk=False), []
+    matcher = SequenceMatcher(None, example.source_ids, example.runtime_ids, autojunk=False)
+    columns = []
     for kind, start, stop, other_start, other_stop in matcher.get_opcodes():
         ours, theirs = source[start:stop], runtime[other_start:other_stop]
         if kind == "equal":

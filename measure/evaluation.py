@@ -68,7 +68,8 @@ class Evaluation:
 
     def answers(self, paths: Sequence[Path], threads: int) -> Iterator[Floats]:
         """Log-probabilities in batches of rows; or for each input, one row with its embedding or scores."""
-        context, ranks = max(len(window.ids) for window in self.windows), self.kind == "reranker"
+        context = max(len(window.ids) for window in self.windows)
+        ranks = self.kind == "reranker"
         with open_model(paths, threads=threads, exact=False, context=context, ranks=ranks) as model:
             for rows in chain.from_iterable(self._scored_rows(model, window) for window in self.windows):
                 if not np.isfinite(rows).all():
@@ -115,7 +116,8 @@ def make_evaluation(
 
 
 def _windows(kind: ModelKind, name: str, text: str, encode: Encoder, size: int) -> list[Window]:
-    ids, added = encode(text), encode("")
+    ids = encode(text)
+    added = encode("")
     head = [pair[0] for pair in takewhile(lambda pair: pair[0] == pair[1], zip(added, ids, strict=False))]
     tail = added[len(head) :]
     body = ids[len(head) : len(ids) - len(tail)]
@@ -144,7 +146,8 @@ def _as_llama_perplexity(head: Sequence[int], body: Sequence[int], size: int) ->
 
 
 def _chat_text(kind: ModelKind, tokenizer: Tokenizer) -> str:
-    messages, text = builtin_chats(), ""
+    messages = builtin_chats()
+    text = ""
     if kind == "causal" and tokenizer.templates:
         with Renderer(tokenizer.templates, tokenizer.special_tokens) as renderer:
             text = renderer.text(Chat(messages, add_generation_prompt=False))

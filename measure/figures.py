@@ -38,7 +38,8 @@ class KeptAnswers:
 
 def keep_answers(evaluation: Evaluation, answers: Iterable[Floats], folder: Path) -> KeptAnswers:
     paths: list[Path] = []
-    predictions, targets = [], iter(evaluation.targets if evaluation.predicts_tokens else ())
+    predictions = []
+    targets = iter(evaluation.targets if evaluation.predicts_tokens else ())
     for rows in answers:
         paths.append(folder / f"answers-{len(paths)}.npy")
         if evaluation.predicts_tokens:

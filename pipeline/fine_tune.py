@@ -52,7 +52,8 @@ class FineTune:
 def as_trained(files: SourceFiles, folder: Path | None, named_base: str | None) -> FineTune:
     """`folder` is set if the source is one. Any ordinary checkpoint comes back as it is."""
     notes = []
-    if newest := _newest_checkpoint(files):
+    newest = _newest_checkpoint(files)
+    if newest:
         notes.append(f"The source is a trainer's output folder, whose newest save is {newest.rstrip('/')}.")
         events.note(notes[-1])
         beside = {name: place for name, place in places_in(files).items() if "/" not in name}
@@ -117,11 +118,13 @@ def _hub_base(repo: str, revision: str | None) -> Base:
 
 
 def _base_of_adapter(settings: Mapping[str, Any], folder: Path | None) -> Base:
-    name, revision = str(settings.get("base_model_name_or_path") or ""), settings.get("revision")
+    name = str(settings.get("base_model_name_or_path") or "")
+    revision = settings.get("revision")
     _refuse_packed_copy(name, PACKED_NAME.search(name))
     # The path is the trainer's. An adapter from the Hub has no say over this machine's folders.
     near = [Path(name), folder / name, folder.parent / name] if folder and name else []
-    if path := next((path for path in near if (path / "config.json").is_file()), None):
+    path = next((path for path in near if (path / "config.json").is_file()), None)
+    if path:
         base = Base(FolderFiles(path))
     elif cached := CACHED_MODEL.search(name):
         base = _hub_base(f"{cached[1]}/{cached[2]}", cached[3])
@@ -134,7 +137,8 @@ def _base_of_adapter(settings: Mapping[str, Any], folder: Path | None) -> Base:
             ) from None
     else:
         raise SourceError(f"{ADAPTER_CONFIG} names the base {name!r:.200}, which is not here.", NAME_THE_BASE)
-    if cached := CACHED_MODEL.search(name):
+    cached = CACHED_MODEL.search(name)
+    if cached:
         base = replace(base, repo=f"{cached[1]}/{cached[2]}")
     packing = read_packing(base.files, read_json(base.files, "config.json"))
     _refuse_packed_copy(name, packing and TRAINING_COPIES.fullmatch(packing.name))

@@ -15,7 +15,8 @@ from .fine_tune import Base
 def described(
     files: SourceFiles, recipe: Recipe, lineage: tuple[str | None, str], *, adapter_only: bool
 ) -> SourceCard:
-    card, own = read_source_card(files), recipe.card
+    card = read_source_card(files)
+    own = recipe.card
     if isinstance(files, AdaptedFiles) and (of_adapter := read_source_card(files.adapter)).license:
         # Merged files hold the base's weights too, and so stay under its licence.
         of_base = SourceCard() if adapter_only else card

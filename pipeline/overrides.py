@@ -42,7 +42,8 @@ def overrides_in_words(recipe: Recipe, changes: Sequence[ChatChange]) -> tuple[s
         sentences.append(f"The publisher made {', '.join(chat.stop_tokens)} stop generation.")
     if chat.not_stop_tokens:
         sentences.append(f"The publisher made {', '.join(chat.not_stop_tokens)} no longer stop generation.")
-    if keys := sampling_keys(recipe.metadata):
+    keys = sampling_keys(recipe.metadata)
+    if keys:
         settings = (f"{key.removeprefix(SAMPLING_PREFIX)} {value.data:g}" for key, value in keys.items())
         sentences.append(f"These sampling defaults are the publisher's: {', '.join(settings)}.")
     return tuple(sentences)
@@ -70,7 +71,8 @@ def _source_templates(files: SourceFiles) -> dict[str, str]:
 
 def changed_chats(files: SourceFiles, tokenizer: Tokenizer, roles: Roles) -> tuple[ChatChange, ...]:
     before: Sequence[object] = [None] * len(CONVERSATIONS)
-    if templates := _source_templates(files):
+    templates = _source_templates(files)
+    if templates:
         with suppress(SourceError), Renderer(templates, tokenizer.special_tokens) as renderer:
             before = renderer.render(list(CONVERSATIONS.values()))
     changes = []

@@ -39,7 +39,8 @@ def recipe_paths(own: Path | None = None) -> dict[str, Path]:
 
 def find_source(source: str, own: Path | None = None) -> Found:
     """SOURCE is tried as a recipe file, a recipe's name, a folder, and a Hub id or URL."""
-    path, recipes = Path(source).expanduser(), recipe_paths(own)
+    path = Path(source).expanduser()
+    recipes = recipe_paths(own)
     if path.suffix.lower() == ".toml":
         return load_found(path)
     if source.lower() in recipes:
@@ -50,7 +51,8 @@ def find_source(source: str, own: Path | None = None) -> Found:
                 f"Write ./{source} for the folder, or {recipes[source.lower()]} for the recipe.",
             )
         return named
-    if found := _locate(None, Recipe.model_construct(source=source), Path()):
+    found = _locate(None, Recipe.model_construct(source=source), Path())
+    if found:
         return found
     hint = f"Name its folder, {path.parent}. " if path.is_file() else did_you_mean(source, recipes)
     raise UsageError(
@@ -63,7 +65,8 @@ def load_found(path: Path) -> Found:
     recipe = read_recipe(path)
     if not recipe.source:
         return Found(path.stem, recipe)
-    if found := _locate(path.stem, recipe, path.parent):
+    found = _locate(path.stem, recipe, path.parent)
+    if found:
         return found
     raise UsageError(
         f"{path}: source {recipe.source!r} is neither a folder nor a Hub id (owner/model).",

@@ -57,7 +57,8 @@ def _suggest(place: Sequence[str | int]) -> str:
         return f"Move it above the first [table], or TOML counts it as part of [{path[0]}]."
     table: type[Table] = Recipe
     for part in path:
-        if field := table.model_fields.get(part):
+        field = table.model_fields.get(part)
+        if field:
             inner = (field.annotation, *get_args(field.annotation))
             table = next((t for t in inner if isinstance(t, type) and issubclass(t, Table)), table)
     return did_you_mean(word, table.model_fields)

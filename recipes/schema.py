@@ -51,7 +51,8 @@ def _sampling_number(key: str, value: object) -> float:
     setting = key.removeprefix(SAMPLING_PREFIX)
     if setting not in SETTINGS:
         raise ValueError(f"llama.cpp has no setting {key}; it has {', '.join(SETTINGS)}")
-    is_whole, most = setting in WHOLE_SETTINGS, 1 if setting in SHARES else LARGEST_SETTING
+    is_whole = setting in WHOLE_SETTINGS
+    most = 1 if setting in SHARES else LARGEST_SETTING
     with suppress(ValueError):
         number = float(str(value))
         if -is_whole <= number <= most and (number.is_integer() or not is_whole):
@@ -175,9 +176,11 @@ class Recipe(Table):
 
     def size_of_mix(self, name: str) -> int | str | None:
         """For a fitted quant: its bytes, or the standard mix that is as large."""
-        if own := self.mixes.get(name):
+        own = self.mixes.get(name)
+        if own:
             return own.size
-        if fitted := FITTED.fullmatch(name):
+        fitted = FITTED.fullmatch(name)
+        if fitted:
             return fitted_size(fitted[1] if fitted[1] in FILE_TYPES else fitted[1].replace("_", "."))
         return None
 
@@ -192,7 +195,8 @@ class Recipe(Table):
     @field_validator("metadata", mode="before")
     @classmethod
     def _describe_or_sample(cls, table: object) -> object:
-        if not isinstance(metadata := _with_dotted_keys(table), dict):
+        metadata = _with_dotted_keys(table)
+        if not isinstance(metadata, dict):
             return table
         for key, value in metadata.items():
             if key.startswith(SAMPLING_PREFIX):

@@ -65,13 +65,15 @@ def folder_or_id(name: str, info: ValidationInfo) -> str:
 
 
 def _runtime_place(place: str, info: ValidationInfo) -> str:
-    return place if place == PIN or TAG.fullmatch(place) else str(beside_recipe(Path(place), info).absolute())
+    if place == PIN or TAG.fullmatch(place):
+        return place
+    return str(beside_recipe(Path(place), info).absolute())
 
 
 def _with_unit(size: object) -> object:
-    return (
-        size.strip() + "B" if isinstance(size, str) and size.strip().upper().endswith(tuple("KMGT")) else size
-    )
+    if isinstance(size, str) and size.strip().upper().endswith(tuple("KMGT")):
+        return size.strip() + "B"
+    return size
 
 
 # A relative path in a recipe starts at the recipe's own folder.

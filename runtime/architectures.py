@@ -23,7 +23,8 @@ def require_support(metadata: Metadata) -> None:
         path = scratch / "keys.gguf"
         write_file(path, encode_header(Header(metadata)))
         with suppress(ChildFailed):
-            if unknown := UNKNOWN.search(child.call(vocab_child.load, path) or ""):
+            unknown = UNKNOWN.search(child.call(vocab_child.load, path) or "")
+            if unknown:
                 raise OldRuntimeError(
                     f"{runtime_version()} is too old for this model: "
                     f"it does not know the {unknown[1]} {unknown[2]}.",

@@ -36,7 +36,8 @@ def _process(step: Step, context: Any, entries: Sequence[Entry]) -> int:
     batch = api.llama_batch_ext_init(context)
     try:
         for entry in entries:
-            if (index := api.llama_batch_ext_add_token(batch, entry.sequence, entry.token)) < 0:
+            index = api.llama_batch_ext_add_token(batch, entry.sequence, entry.token)
+            if index < 0:
                 return int(index)
             api.llama_batch_ext_set_pos(batch, index, ctypes.byref(api.llama_pos(entry.position)))
             api.llama_batch_ext_set_output_logits(batch, index, entry.is_output)

@@ -39,7 +39,8 @@ def gpu_layers() -> int:
 
 @contextmanager
 def using(runtime: Runtime, gpu_layers: int = 0) -> Iterator[None]:
-    chosen, layers = _current.set(runtime), _gpu_layers.set(gpu_layers)
+    chosen = _current.set(runtime)
+    layers = _gpu_layers.set(gpu_layers)
     try:
         yield
     finally:

@@ -33,7 +33,8 @@ def converter_tree(runtime: Runtime) -> Path:
     """A runtime that came without its converter gets the pin's."""
     if runtime.tree:
         return runtime.tree
-    if not (target := pinned_converter_folder()).is_dir():
+    target = pinned_converter_folder()
+    if not target.is_dir():
         try:
             _fetch(target)
         except (httpx2.HTTPError, ValueError, LookupError, tarfile.TarError) as error:

@@ -112,9 +112,13 @@ class Declarations:
 
     def _declared(self, text: str, *, typed: bool = True) -> tuple[str, Any]:
         """A name and its type. A `typed` pointer to numbers can be indexed; all others are addresses."""
-        if not (parts := DECLARATOR.fullmatch(text.strip())):
+        parts = DECLARATOR.fullmatch(text.strip())
+        if not parts:
             raise _undeclared(text.strip())
-        base, depth, name, length = parts[1], parts[2].count("*"), parts[3], parts[4]
+        base = parts[1]
+        depth = parts[2].count("*")
+        name = parts[3]
+        length = parts[4]
         kind: Any
         if not depth:
             kind = self.type(base)

@@ -29,7 +29,8 @@ def _places() -> Iterator[str]:
     yield PIN
     yield from sorted(folder.name for folder in added_folder("").glob("*") if TAG.fullmatch(folder.name))
     yield from places_in_environment()
-    if server := shutil.which(SERVER):
+    server = shutil.which(SERVER)
+    if server:
         programs = Path(server).resolve().parent
         yield str(programs.parent if programs.name == "bin" else programs)
     yield from filter(None, [os.environ.get("CONDA_PREFIX")])

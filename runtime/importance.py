@@ -26,7 +26,8 @@ def _node(address: int) -> Any:
 
 def _array(address: int, dtype: type[np.generic]) -> NDArray[Any]:
     """A tensor with four axes in numpy's order, valid during the callback."""
-    api, node = llama(), _node(address)
+    api = llama()
+    node = _node(address)
     memory = ctypes.c_char * api.ggml_nbytes(address)
     if api.ggml_backend_buffer_is_host(node.buffer):
         data = memory.from_address(node.data)
@@ -48,7 +49,8 @@ class _Collector:
         self, path: Path, names: Collection[str], chunk_tokens: int, threads: int, receive: Receiver
     ) -> None:
         api = llama()
-        self.names, self.receive = {name.encode() for name in names}, receive
+        self.names = {name.encode() for name in names}
+        self.receive = receive
         self.failure: Exception | None = None
         self.model = load_model([path]) or _give_up("load the model")
         self.vocab = api.llama_model_get_vocab(self.model)
@@ -87,7 +89,8 @@ class _Collector:
         return inputs.type == api.GGML_TYPE_F32 and all(inputs.ne)
 
     def _add(self, node: Any) -> None:
-        name, inputs = _weight_name(node).decode(), _array(node.src[1], np.float32)
+        name = _weight_name(node).decode()
+        inputs = _array(node.src[1], np.float32)
         width, _, matrices, _ = _node(node.src[0]).ne
         if node.op == llama().GGML_OP_MUL_MAT_ID:
             # For each token, the experts that it was routed to. They get an input each, or share one.
@@ -152,7 +155,8 @@ def start(
 
 def observe(ids: Sequence[int]) -> None:
     """Run one chunk from an empty cache. As in llama-imatrix, BOS replaces its first token."""
-    api, context = llama(), _collector.context
+    api = llama()
+    context = _collector.context
     tokens = list(ids)
     if api.llama_vocab_get_add_bos(_collector.vocab):
         tokens[0] = api.llama_vocab_bos(_collector.vocab)

@@ -46,7 +46,9 @@ class Runtime:
             return f"llama-cpp-python {version('llama-cpp-python')}"
         digest = digest_of(file_digest(self.library), file_digest(self.ggml_library))[:16]
         build = _build_tag(self.library.parent, self.server)
-        return f"llama.cpp {build} (libllama sha256:{digest})" if build else f"libllama sha256:{digest}"
+        if build:
+            return f"llama.cpp {build} (libllama sha256:{digest})"
+        return f"libllama sha256:{digest}"
 
     @property
     def backend_folders(self) -> list[Path]:
@@ -66,7 +68,8 @@ def find_runtime(place: str) -> Runtime:
     folder = (
         added_folder(place) if TAG.fullmatch(place) and not Path(place).is_dir() else Path(place).expanduser()
     )
-    if not (library := first_file(folder.resolve() / name / LIBRARY for name in LIBRARY_FOLDERS)):
+    library = first_file(folder.resolve() / name / LIBRARY for name in LIBRARY_FOLDERS)
+    if not library:
         if TAG.fullmatch(place):
             raise UsageError(f"llama.cpp {place} is not here.", f"Run `ggufpress runtime add {place}`.")
         raise UsageError(
@@ -75,7 +78,8 @@ def find_runtime(place: str) -> Runtime:
         )
     libraries = library.parent
     server = first_file([libraries / SERVER, libraries.parent / "bin" / SERVER])
-    if not (header := first_file(root / "include" / "llama.h" for root in _roots(libraries, server))):
+    header = first_file(root / "include" / "llama.h" for root in _roots(libraries, server))
+    if not header:
         tag = _build_tag(libraries, server) or "TAG"
         raise UsageError(
             f"{place} has no llama.h, and ggufpress reads a library's interface from its headers.",
@@ -113,7 +117,8 @@ def server_environment() -> dict[str, str]:
 
 
 def _pinned() -> Runtime:
-    if not (spec := find_spec("llama_cpp")) or not spec.origin:
+    spec = find_spec("llama_cpp")
+    if not spec or not spec.origin:
         raise UsageError(
             "llama-cpp-python is not installed, and no other llama.cpp was chosen.",
             "Pass --runtime DIR (with make: RUNTIME=DIR), or install ggufpress with its dependencies.",
@@ -126,14 +131,16 @@ def _pinned() -> Runtime:
 
 def _roots(libraries: Path, server: Path | None) -> Iterator[Path]:
     """The folders that may have this library's `include`, likeliest first."""
-    if (settings := libraries.parent / "CMakeCache.txt").is_file():
+    settings = libraries.parent / "CMakeCache.txt"
+    if settings.is_file():
         text = settings.read_text(errors="replace")
         yield from map(Path, re.findall(r"^llama\.cpp_SOURCE_DIR:\w+=(.+)", text, re.MULTILINE))
     yield libraries / SOURCE_FOLDER
     # A release that was unpacked into some prefix has nothing to do with that prefix's headers.
     if libraries.name in LIBRARY_FOLDERS:
         yield libraries.parent
-    if tag := _build_tag(libraries, server):
+    tag = _build_tag(libraries, server)
+    if tag:
         yield added_folder(tag) / SOURCE_FOLDER
 
 

@@ -39,7 +39,8 @@ def runtime_child(*, may_use_gpu: bool = False) -> Child:
 def gpu_name() -> str:
     """The devices that --gpu-layers uses."""
     with runtime_child(may_use_gpu=True) as child:
-        if names := child.call(_gpu_names):
+        names = child.call(_gpu_names)
+        if names:
             return " and ".join(names)
     raise UsageError(
         f"--gpu-layers is set, and {runtime_version()} finds no GPU.",
@@ -89,7 +90,8 @@ def _load_backends(api: Binding) -> None:
     for folder in current_runtime().backend_folders:
         if not api.ggml_backend_dev_by_type(api.GGML_BACKEND_DEVICE_TYPE_CPU) and folder.is_dir():
             api.ggml_backend_load_all_from_path(bytes(folder))
-    if not (cpu := api.ggml_backend_dev_by_type(api.GGML_BACKEND_DEVICE_TYPE_CPU)):
+    cpu = api.ggml_backend_dev_by_type(api.GGML_BACKEND_DEVICE_TYPE_CPU)
+    if not cpu:
         raise UsageError(
             f"{runtime_version()} has no CPU backend that loads here.", "Choose another --runtime."
         )

@@ -55,7 +55,8 @@ def _dry_run(shapes_file: Path, params: ctypes.Structure, wanted: str) -> dict[s
             f"llama.cpp cannot make {wanted} of this model: {' '.join(FAILURE.findall(log))}.",
             "Choose another quant or a newer --runtime; if all fail, check the model's config.json.",
         )
-    if not (converted := CONVERTED.findall(log)):  # Else every tensor would quietly stay F32.
+    converted = CONVERTED.findall(log)
+    if not converted:  # Else every tensor would quietly stay F32.
         raise SourceError(
             f"llama.cpp's dry run names no tensor to convert to {wanted}.",
             "The log of this runtime has changed. Put `--runtime pin` first, so that the pin produces.",

@@ -132,7 +132,8 @@ class _Session:
         if purpose not in self.contexts:
             self.contexts[purpose] = self._new_context(purpose)
         self.context = self.contexts[purpose]
-        if memory := llama().llama_get_memory(self.context):
+        memory = llama().llama_get_memory(self.context)
+        if memory:
             llama().llama_memory_clear(memory, True)
         return self.context
 
@@ -160,7 +161,8 @@ class _Session:
     def run(
         self, step: Step, context: Any, ids: list[int], position: int, all_outputs: bool, sequence: int = 0
     ) -> None:
-        if status := evaluate(step, context, ids, position, all_outputs, sequence):
+        status = evaluate(step, context, ids, position, all_outputs, sequence)
+        if status:
             _give_up(f"could not evaluate {position + len(ids)} tokens (status {status})")
 
     def decoder_start(self) -> int:
@@ -207,7 +209,8 @@ def _logits(ids: list[int], position: int, all_outputs: bool = True) -> Floats:
 
 def _logits_after_gap(token: int, position: int) -> Floats:
     """llama.cpp allows no gap within a sequence, but a new one may start anywhere, and be copied over."""
-    api, context = llama(), _session.context
+    api = llama()
+    context = _session.context
     _session.run("decode", context, [token], position, all_outputs=True, sequence=1)
     api.llama_memory_seq_cp(api.llama_get_memory(context), 1, 0, -1, -1)
     api.llama_memory_seq_rm(api.llama_get_memory(context), 1, -1, -1)
@@ -215,10 +218,12 @@ def _logits_after_gap(token: int, position: int) -> Floats:
 
 
 def _embeddings(ids: list[int], purpose: Purpose) -> Floats:
-    api, context = llama(), _session.fresh_context(purpose)
+    api = llama()
+    context = _session.fresh_context(purpose)
     step: Step = "decode" if api.llama_get_memory(context) and not _session.has_encoder else "encode"
     _session.run(step, context, ids, 0, all_outputs=True)
-    pooling, width = api.llama_pooling_type(context), api.llama_model_n_embd_out(_session.model)
+    pooling = api.llama_pooling_type(context)
+    width = api.llama_model_n_embd_out(_session.model)
     if pooling == api.LLAMA_POOLING_TYPE_NONE:
         return _floats(api.llama_get_embeddings(context), len(ids), width)
     if pooling == api.LLAMA_POOLING_TYPE_RANK:

@@ -63,12 +63,16 @@ class Ollama:
 
     def prompt_tokens(self, request: Mapping[str, Any]) -> int | Refusal:
         reply = self._ask("/api/chat", request)
-        return reply if isinstance(reply, Refusal) else int(reply.get("prompt_eval_count", 0))
+        if isinstance(reply, Refusal):
+            return reply
+        return int(reply.get("prompt_eval_count", 0))
 
     def ids(self, text: str) -> Sequence[int] | Refusal:
         """Ollama has no call for this, but it returns the ids of a prompt with its answer, without BOS."""
         reply = self._ask("/api/generate", {"prompt": text, "template": "{{ .Prompt }}"})
-        return reply if isinstance(reply, Refusal) else list(reply.get("context", ()))
+        if isinstance(reply, Refusal):
+            return reply
+        return list(reply.get("context", ()))
 
     def _ask(self, path: str, request: Mapping[str, Any]) -> Any:
         return self.server.request(
@@ -96,7 +100,8 @@ def running_ollama(
                 link.symlink_to(gguf.absolute())
             modelfile = f"FROM ./{number}.gguf\n{modelfile}"
         (home / MODELFILE).write_text(modelfile, encoding="utf-8")
-        if complaint := child.call(_create, program, home, env | {"OLLAMA_HOST": f"{HOST}:{port}"}):
+        complaint = child.call(_create, program, home, env | {"OLLAMA_HOST": f"{HOST}:{port}"})
+        if complaint:
             raise NotCreated(f"`ollama create` failed: {complaint}")
         server = Server(port, PROGRAM)
         shown = server.request("/api/show", {"model": MODEL})
@@ -117,4 +122,6 @@ def _create(program: str, home: Path, env: Mapping[str, str]) -> str | None:
     done = subprocess.run(
         [program, "create", MODEL], cwd=home, env=env, capture_output=True, errors="replace"
     )
-    return done.stderr.rpartition("Error:")[2].strip() or "it gave no reason" if done.returncode else None
+    if done.returncode:
+        return done.stderr.rpartition("Error:")[2].strip() or "it gave no reason"
+    return None

@@ -47,7 +47,8 @@ def add_runtime(tag: str) -> tuple[str, Runtime]:
         try:
             with httpx2.Client(follow_redirects=True, timeout=TIMEOUT_SECONDS) as client:
                 release = _find_release(client, tag)
-                if not added_folder(tag := release["tag_name"]).is_dir():
+                tag = release["tag_name"]
+                if not added_folder(tag).is_dir():
                     _install(client, release)
         except (httpx2.HTTPError, ValueError, KeyError, tarfile.TarError) as error:
             advice = "Check the tag and the network. If GitHub limits your requests, set GITHUB_TOKEN."
@@ -75,7 +76,8 @@ def _find_release(client: httpx2.Client, tag: str) -> Release:
 
 
 def _ask(client: httpx2.Client, path: str) -> Any:
-    api, token = os.environ.get(API_VARIABLE, API), os.environ.get("GITHUB_TOKEN")
+    api = os.environ.get(API_VARIABLE, API)
+    token = os.environ.get("GITHUB_TOKEN")
     headers = {"Authorization": f"Bearer {token}"} if token and api == API else {}
     return client.get(api + path, headers=headers).raise_for_status().json()
 
@@ -91,11 +93,13 @@ def _asset(release: Release, name: str) -> Mapping[str, Any] | None:
 
 def _install(client: httpx2.Client, release: Release) -> None:
     """The folder appears whole, or not at all."""
-    name, target = _archive_name(release), added_folder(release["tag_name"])
+    name = _archive_name(release)
+    target = added_folder(release["tag_name"])
     asset = _asset(release, name) or {}
     with scratch_folder(target.parent) as scratch:
         archive = download(client, asset["browser_download_url"], scratch / name)
-        if (digest := f"sha256:{hash_file(archive)}") != asset.get("digest"):
+        digest = f"sha256:{hash_file(archive)}"
+        if digest != asset.get("digest"):
             raise AccessError(
                 f"{name} has {digest}, and its release gives {asset.get('digest') or 'no digest'}.",
                 "Nothing was installed. Try again, or choose another tag.",
@@ -123,9 +127,9 @@ def unpack(archive: Path, folder: Path, is_wanted: Callable[[str], object]) -> N
 
     def placed(member: tarfile.TarInfo, destination: str) -> tarfile.TarInfo | None:
         name = member.name.partition("/")[2]
-        return (
-            tarfile.data_filter(member.replace(name=name), destination) if name and is_wanted(name) else None
-        )
+        if name and is_wanted(name):
+            return tarfile.data_filter(member.replace(name=name), destination)
+        return None
 
     _require_whole(archive)
     with tarfile.open(archive, "r:gz") as files:

@@ -28,7 +28,9 @@ def start(path: Path, longest: int, threads: int) -> None:
 
 def continuations(prompts: Sequence[Sequence[int]], count: int, choices: int, seed: int) -> list[list[int]]:
     """Each prompt with `count` more tokens, from the first `choices` of the vocabulary. None stops early."""
-    api, random, texts = llama(), np.random.default_rng(seed), [list(prompt) for prompt in prompts]
+    api = llama()
+    random = np.random.default_rng(seed)
+    texts = [list(prompt) for prompt in prompts]
     api.llama_memory_clear(api.llama_get_memory(_context), True)
     for sequence, ids in enumerate(texts):
         if ids[:-1] and evaluate("decode", _context, ids[:-1], 0, all_outputs=False, sequence=sequence):

@@ -81,8 +81,6 @@ class Script:
 def _complaint(command: list[str]) -> str | None:
     """The last line that a failed run printed."""
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
-    return (
-        (result.stdout.strip().rpartition("\n")[2] or f"status {result.returncode}")
-        if result.returncode
-        else None
-    )
+    if result.returncode:
+        return result.stdout.strip().rpartition("\n")[2] or f"status {result.returncode}"
+    return None

@@ -16,7 +16,8 @@ from typing import Any
 def _without_vocabulary(model: Any) -> None:
     # The script's own step would load repository code, and refuse a tokenizer that its table lacks.
     model._set_vocab_none()
-    if token_types := model.hparams.get("type_vocab_size"):
+    token_types = model.hparams.get("type_vocab_size")
+    if token_types:
         model.gguf_writer.add_token_type_count(token_types)
 
 
@@ -28,10 +29,12 @@ def _add_older_spellings(settings: dict[str, Any], written: dict[str, Any]) -> N
     """The script reads keys that transformers 5 has renamed, or drops as it loads a config."""
     from transformers import CONFIG_MAPPING
 
-    rope, layer_types = settings.get("rope_parameters") or {}, settings.get("layer_types") or []
+    rope = settings.get("rope_parameters") or {}
+    layer_types = settings.get("layer_types") or []
     older = {"rotary_pct": rope.get("partial_rotary_factor", 1.0), "rotary_emb_base": rope.get("rope_theta")}
     older |= {key: rope.get(key) for key in ("partial_rotary_factor", "rope_theta")}
-    if head_size := settings.get("head_dim"):
+    head_size = settings.get("head_dim")
+    if head_size:
         older["rotary_dim"] = (
             int(head_size * rope["partial_rotary_factor"]) if "partial_rotary_factor" in rope else None
         )

@@ -101,7 +101,9 @@ def _reason(failure: ChildFailed) -> str:
     errors = re.findall(r"^(?:[\d.]+ E )?(.*(?:error|failed|unknown).*)$", failure.output, re.MULTILINE)
     # The template engine gives its cause below an excerpt of the template.
     errors[:0] = re.findall(r"^Error: (.+)$", failure.output, re.MULTILINE)
-    return re.sub(r"(?<!\S)/\S*/", "", " ".join(errors[0].split())) if errors else failure.cause
+    if errors:
+        return re.sub(r"(?<!\S)/\S*/", "", " ".join(errors[0].split()))
+    return failure.cause
 
 
 def start_server(command: Sequence[str], folder: Path, env: Mapping[str, str], health: str) -> int:

@@ -43,14 +43,16 @@ class EncodedImage:
 
 def find_multimodal() -> Multimodal | None:
     """The runtime's own, or that of the llama-server in use."""
-    builds, server = [current_runtime()], find_server()
+    builds = [current_runtime()]
+    server = find_server()
     # A CMake build has its libraries beside the server, and an install prefix one folder above.
     for folder in Path(server).resolve().parents[:2] if server else ():
         with suppress(UsageError):
             builds.append(find_runtime(str(folder)))
     for build in builds:
         headers = [build.llama_headers / HEADER, build.llama_headers.parent / "tools" / "mtmd" / HEADER]
-        if (library := build.library.with_name(LIBRARY)).is_file() and (header := first_file(headers)):
+        library = build.library.with_name(LIBRARY)
+        if library.is_file() and (header := first_file(headers)):
             # The pin's server was compiled from the same source as the pin, but without optimization.
             return Multimodal(builds[0] if server == str(PINNED_SERVER) else build, library, header)
     return None
@@ -67,8 +69,10 @@ def encode_image(
     """In a `runtime_child` of that runtime. `text` has one `MARKER`, and `image` is rows of RGB pixels."""
     mtmd, context, width = _loaded(multimodal, text_model, projector, threads)
     bitmap = mtmd.mtmd_bitmap_init(image.shape[1], image.shape[0], image.tobytes())
-    prompt, chunks = mtmd.mtmd_input_text(), mtmd.mtmd_input_chunks_init()
-    prompt.text, prompt.parse_special = text.encode(), True
+    prompt = mtmd.mtmd_input_text()
+    chunks = mtmd.mtmd_input_chunks_init()
+    prompt.text = text.encode()
+    prompt.parse_special = True
     if hasattr(prompt, "text_len"):
         prompt.text_len = len(text.encode())
     if mtmd.mtmd_tokenize(context, chunks, ctypes.byref(prompt), (ctypes.c_void_p * 1)(bitmap), 1):
@@ -91,7 +95,8 @@ def encode_image(
 
 @cache
 def _loaded(multimodal: Multimodal, text_model: Path, projector: Path, threads: int) -> tuple[Any, int, int]:
-    api, runtime = llama(), multimodal.runtime
+    api = llama()
+    runtime = multimodal.runtime
     headers = [
         runtime.ggml_headers / "ggml.h",
         runtime.ggml_headers / "ggml-backend.h",

@@ -73,7 +73,8 @@ class VocabRuntime:
     def load(self, path: Path) -> LoadedVocab:
         self._path, self._crashed = path, []
         try:
-            if reason := self._child.call_within(SECONDS_A_CALL, vocab_child.load, path):
+            reason = self._child.call_within(SECONDS_A_CALL, vocab_child.load, path)
+            if reason:
                 raise ChildFailed(f"llama.cpp refuses the file: {reason}.")
             return LoadedVocab(*self._child.call(vocab_child.describe, NORMAL))
         except ChildFailed as failure:

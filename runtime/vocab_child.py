@@ -44,7 +44,8 @@ def load(path: Path) -> str | None:
 
 
 def describe(plain: int) -> tuple[int, dict[int, int], frozenset[int], dict[str, int]]:
-    api, vocab = llama(), _vocab()
+    api = llama()
+    vocab = _vocab()
     size = api.llama_vocab_n_tokens(vocab)
     attributes = {
         token: bits for token in range(size) if (bits := api.llama_vocab_get_attr(vocab, token)) != plain
@@ -63,8 +64,10 @@ def tokenize(cases: Sequence[tuple[bytes, bool, bool]], threads: int) -> list[li
 
 
 def detokenize(batch: Sequence[Sequence[int]], special: bool) -> list[bytes]:
-    call, vocab = llama().llama_detokenize, _vocab()
-    buffer, texts = ctypes.create_string_buffer(1 << 16), []
+    call = llama().llama_detokenize
+    vocab = _vocab()
+    buffer = ctypes.create_string_buffer(1 << 16)
+    texts = []
     for ids in batch:
         tokens = (ctypes.c_int32 * len(ids))(*ids)
         while (length := call(vocab, tokens, len(ids), buffer, len(buffer), False, special)) < 0:
@@ -74,8 +77,10 @@ def detokenize(batch: Sequence[Sequence[int]], special: bool) -> list[bytes]:
 
 
 def _tokenize_all(cases: Sequence[tuple[bytes, bool, bool]]) -> list[list[int]]:
-    call, vocab = llama().llama_tokenize, _vocab()
-    buffer, rows = (ctypes.c_int32 * 4096)(), []
+    call = llama().llama_tokenize
+    vocab = _vocab()
+    buffer = (ctypes.c_int32 * 4096)()
+    rows = []
     for text, add_special, parse_special in cases:
         while (count := call(vocab, text, len(text), buffer, len(buffer), add_special, parse_special)) < 0:
             buffer = (ctypes.c_int32 * -count)()

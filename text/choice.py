@@ -56,7 +56,8 @@ def choose_reference(
     }
     if table.reference is None:
         for read in readers.values():
-            if choice := read(files, settings, table):
+            choice = read(files, settings, table)
+            if choice:
                 return choice
         raise SourceError(
             f"{files.label} has no tokenizer: no tokenizer.json, tokenizer.model, tekken.json, vocab.txt, "
@@ -65,7 +66,8 @@ def choose_reference(
             "The base model's "
             "fits only if training added no tokens and kept the template.",
         )
-    if choice := readers[table.reference](files, settings, table):
+    choice = readers[table.reference](files, settings, table)
+    if choice:
         return replace(
             choice, notes=(f"The reference is {choice.name}, as the recipe asks.", *choice.notes[1:])
         )
@@ -115,7 +117,8 @@ def _fast_file(files: SourceFiles, settings: Settings, _: TokenizerTable) -> Cho
         return None
     notes = [f"The reference is {FAST_FILE}, the model's own file."]
     definition = engine.definition
-    if stale := [t.text for t in settings.declared if definition.ids.get(t.text) != t.id]:
+    stale = [t.text for t in settings.declared if definition.ids.get(t.text) != t.id]
+    if stale:
         notes.append(f"The config gives {stale[0]!r} another id than {FAST_FILE} does; {FAST_FILE} wins.")
     name = _model_name(files)
     if name and definition.kind in ("spm_bpe", "unigram"):
@@ -123,7 +126,8 @@ def _fast_file(files: SourceFiles, settings: Settings, _: TokenizerTable) -> Cho
             other = SentencePieceEngine(files.read(name), name, definition.added)
         except SourceError:
             return Choice(engine, FAST_FILE, (*notes, f"{name} cannot be read, and was not needed."))
-        if loss := compare(engine, other):
+        loss = compare(engine, other)
+        if loss:
             notes.append(f"The source disagrees with itself: {name} {loss}.")
         if scores_fit_merges(other.definition, definition):
             engine.definition = replace(definition, scores=other.definition.scores)
@@ -144,7 +148,8 @@ def _model_file(files: SourceFiles, settings: Settings, table: TokenizerTable) -
     if RANK_LINE.match(data):
         return _rank_file(files, settings, table, name)
     engine = SentencePieceEngine(data, name, settings.declared)
-    ids, declared = engine.definition.ids, {token.text for token in settings.declared}
+    ids = engine.definition.ids
+    declared = {token.text for token in settings.declared}
     if any(text not in ids for text in settings.markup):
         return _through_class(files, settings, "LlamaTokenizer", f"{CONFIG} names tokens that {name} lacks")
     markup = [AddedToken(ids[text], text, special=True) for text in settings.markup if text not in declared]

@@ -63,13 +63,15 @@ def infill_prompts(tokenizer: Tokenizer, infill: Infill, gaps: Sequence[tuple[st
 
 def find_infill(tokenizer: Tokenizer, table: InfillTable) -> Infill | None:
     def first(key: str, spellings: Sequence[str]) -> int | None:
-        if named := getattr(table, key):
+        named = getattr(table, key)
+        if named:
             return recipe_token(tokenizer.definition, named, f"infill.{key}")
         return next((token for token in map(tokenizer.token_id, spellings) if token is not None), None)
 
     known = next((m for m in MARKERS if None not in map(tokenizer.token_id, m)), ())
     found = {slot: first(key, known[n : n + 1]) for n, (slot, key) in enumerate(MARKER_SLOTS.items())}
-    if lacking := [MARKER_SLOTS[slot] for slot, token in found.items() if token is None]:
+    lacking = [MARKER_SLOTS[slot] for slot, token in found.items() if token is None]
+    if lacking:
         if table != InfillTable():
             raise UsageError(
                 f"infill: no token is known for {', '.join(lacking)}.", "Name prefix, suffix and middle."

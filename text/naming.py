@@ -25,10 +25,12 @@ def name_tokens(
     definition: Definition, settings: Settings, table: TokenizerTable
 ) -> tuple[dict[str, str], dict[str, int]]:
     """The names that templates see, and the ids by role."""
-    named, ids = dict(settings.named), {}
+    named = dict(settings.named)
+    ids = {}
     for role in CUSTOMARY:
         key = f"{role}_token"
-        if chosen := getattr(table, key, None):
+        chosen = getattr(table, key, None)
+        if chosen:
             named[key] = definition.tokens[recipe_token(definition, chosen, f"tokenizer.{key}")]
         text = named.get(key) or _implied(definition, settings, role)
         if text in definition.ids:

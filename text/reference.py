@@ -49,7 +49,9 @@ class Reference:
         short = iter(self.engine.encode([text for text in texts if len(text) <= LONG_TEXT], parse_special))
         rows = [self._in_pieces(t, parse_special) if len(t) > LONG_TEXT else next(short) for t in texts]
         before, after = self.framing
-        return [[*before, *ids, *after] for ids in rows] if add_special and (before or after) else rows
+        if add_special and (before or after):
+            return [[*before, *ids, *after] for ids in rows]
+        return rows
 
     def encode_continuation(self, texts: Sequence[str], *, parse_special: bool = True) -> list[Ids]:
         if self.definition.space_prefix == "never":
@@ -78,7 +80,9 @@ class Reference:
         return piece_bytes(self.definition, piece)
 
     def render_override(self, chats: Sequence[Mapping[str, Any]]) -> list[str | None]:
-        return self.own_class.render(chats) if self.own_class else [None] * len(chats)
+        if self.own_class:
+            return self.own_class.render(chats)
+        return [None] * len(chats)
 
     def _in_pieces(self, text: str, parse_special: bool) -> Ids:
         """The tokenizers library takes over 150 bytes of memory for each character of one text."""

@@ -28,6 +28,7 @@ def piece_bytes(definition: Definition, piece: str) -> bytes:
     if definition.kind == "wordpiece":
         rest = piece.removeprefix(definition.subword_prefix)
         return (rest if rest and rest != piece else f" {piece}").encode()
-    if byte := BYTE_TOKEN.fullmatch(piece):
+    byte = BYTE_TOKEN.fullmatch(piece)
+    if byte:
         return bytes.fromhex(byte[1])
     return piece.replace(SPACE_MARK, " ").encode()

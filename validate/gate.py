@@ -104,7 +104,8 @@ def _run(
     files = (projector.name,) if projector else ()
     if "llama-server" in check.needs and other and not other.server:
         return [not_run(check.name, "It has no llama-server of its own.", files)]
-    if missing := next((each for each in check.needs if not is_installed(each)), None):
+    missing = next((each for each in check.needs if not is_installed(each)), None)
+    if missing:
         return [not_run(check.name, IF_MISSING[missing], files).model_copy(update={"needs": missing})]
     return check.run(subject, work)
 
@@ -134,7 +135,8 @@ def _with_material_limits(check: Check, waivers: Mapping[str, str]) -> Check:
         for limit in check.limits
     )
     check = check.model_copy(update={"limits": limits})
-    if not (refused := [limit for limit in limits if limit.material and not limit.accepted]):
+    refused = [limit for limit in limits if limit.material and not limit.accepted]
+    if not refused:
         return check
     sentences = [check.summary]
     for limit in refused:

@@ -55,7 +55,8 @@ def wrong_tops(expected: Floats, found: Floats) -> list[int]:
 def _encode_pairs(folder: Path, pairs: Sequence[tuple[str, str]]) -> list[Input]:
     from transformers import AutoTokenizer
 
-    tokenizer, inputs = AutoTokenizer.from_pretrained(folder), []
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    inputs = []
     for pair in pairs:
         encoded = tokenizer(*pair)
         types = list(encoded.get("token_type_ids", ()))

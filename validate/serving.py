@@ -17,7 +17,8 @@ def largest_runnable(outputs: Sequence[Output], memory: int, results: Results, n
     if not sound:
         failed = dict.fromkeys(check.name for check in failures if check.files)
         return not_run(name, f"Every file failed an earlier check: {', '.join(failed)}.")
-    if not (fitting := [output for output in sound if output.size <= memory]):
+    fitting = [output for output in sound if output.size <= memory]
+    if not fitting:
         least = min(output.size for output in sound)
         return not_run(name, "No sound file fits in the memory allowed.", shortage=of_memory(least))
     return max(fitting, key=lambda output: output.size)
@@ -27,7 +28,8 @@ def file_to_serve(
     files: SourceFiles, outputs: Sequence[Output], memory: int, results: Results, name: str
 ) -> Output | Check:
     """The same for a check that runs the whole source beside it."""
-    if (needed := memory_needed(files)) > memory:
+    needed = memory_needed(files)
+    if needed > memory:
         return not_run(name, "The source is too large for the memory allowed.", shortage=of_memory(needed))
     return largest_runnable(outputs, memory, results, name)
 

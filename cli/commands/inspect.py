@@ -52,8 +52,6 @@ def _brief(key: str, value: Any) -> str:
     if isinstance(value, dict):
         return f"{value['length']:,} items: {json.dumps(value['first'], ensure_ascii=False)[1:-1]}, …"
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return (
-        text
-        if len(text) <= SHOWN_CHARACTERS or key.startswith("ggufpress.")
-        else f"{text[:SHOWN_CHARACTERS]}…"
-    )
+    if len(text) <= SHOWN_CHARACTERS or key.startswith("ggufpress."):
+        return text
+    return f"{text[:SHOWN_CHARACTERS]}…"

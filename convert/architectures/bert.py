@@ -22,7 +22,8 @@ def map_encoder(m: Mapper, first_position: int) -> None:
     config = m.config
     positions = config.size("max_position_embeddings", least=first_position + 1)
     width = begin_encoder(m, "bert", positions - first_position).width
-    inner, types = config.size("intermediate_size"), config.size("type_vocab_size")
+    inner = config.size("intermediate_size")
+    types = config.size("type_vocab_size")
     # llama.cpp approximates GELU, which moves an embedding less than rounding to 16 bits does.
     config.require("hidden_act", "gelu", *TANH_GELU)
     config.require("position_embedding_type", "absolute")

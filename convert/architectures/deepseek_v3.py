@@ -61,8 +61,10 @@ def map_weights(m: Mapper, architecture: str = "deepseek2") -> list[Block]:
 
 def feed_forward_mapping(m: Mapper) -> Callable[[Block], None]:
     """Write the keys, and give the function that maps one layer."""
-    config, experts = m.config, map_sigmoid_routing(m)
-    inner, shared = config.size("intermediate_size"), config.size("n_shared_experts")
+    config = m.config
+    experts = map_sigmoid_routing(m)
+    inner = config.size("intermediate_size")
+    shared = config.size("n_shared_experts")
     if config.get("mlp_layer_types"):
         config.accept("first_k_dense_replace")
         kinds = config.per_layer("mlp_layer_types", "dense", "sparse")
@@ -88,8 +90,10 @@ def feed_forward_mapping(m: Mapper) -> Callable[[Block], None]:
 def _map_latent_sizes(m: Mapper) -> Latents:
     config = m.config
     config.accept("qk_head_dim")
-    query_rank, rank = config.size("q_lora_rank", 0, least=0), config.size("kv_lora_rank")
-    still, rotating = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
+    query_rank = config.size("q_lora_rank", 0, least=0)
+    rank = config.size("kv_lora_rank")
+    still = config.size("qk_nope_head_dim")
+    rotating = config.size("qk_rope_head_dim")
     if m.architecture == "deepseek2" and query_rank and config.size("num_hidden_layers") in LITE_DEPTHS:
         config.refuse("q_lora_rank", "llama.cpp takes a model of this depth to have none")
     # To llama.cpp's cache this is one head of K and V: the latent, and the part that rotates.
@@ -100,7 +104,8 @@ def _map_latent_sizes(m: Mapper) -> Latents:
     m.key("attention.value_length_mla", u32(config.size("v_head_dim")))
     m.key("attention.q_lora_rank", u32(query_rank), implied=u32(0))
     m.key("attention.kv_lora_rank", u32(rank))
-    width, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    width = config.size("hidden_size")
+    heads = config.size("num_attention_heads")
     scales = _map_positions(m, rotating)
     return Latents(width, heads, query_rank, rank, still, rotating, config.size("v_head_dim"), scales)
 

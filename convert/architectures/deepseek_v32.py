@@ -9,11 +9,9 @@ def map_weights(m: Mapper, architecture: str = "deepseek32") -> None:
     config = m.config
     blocks = deepseek_v3.map_weights(m, architecture)
     config.per_layer("layer_types", "indexed_attention")
-    heads, size, width = (
-        config.size("index_n_heads"),
-        config.size("index_head_dim"),
-        config.size("hidden_size"),
-    )
+    heads = config.size("index_n_heads")
+    size = config.size("index_head_dim")
+    width = config.size("hidden_size")
     m.key("attention.indexer.head_count", u32(heads))
     m.key("attention.indexer.key_length", u32(size))
     m.key("attention.indexer.top_k", u32(config.size("index_topk")))

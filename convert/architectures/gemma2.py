@@ -37,7 +37,8 @@ def map_weights(m: Mapper) -> None:
     map_embedding(m, "embed_tokens.weight")
     m.skip(r"lm_head\.weight", "the saved copy of the tied output head")
     m.copy("output_norm", "norm", (heads.width,), plus=1)
-    scale, queries = query_scale(m, heads, LAYERS_OF_27B), heads.count * heads.size
+    scale = query_scale(m, heads, LAYERS_OF_27B)
+    queries = heads.count * heads.size
     for block in m.blocks():
         map_norms(block, heads.width, plus=1)
         query = block.take("self_attn.q_proj.weight", (queries, heads.width))

@@ -36,7 +36,8 @@ def map_weights(m: Mapper) -> None:
     m.key("final_logit_softcapping", cap, implied=f32(0.0))
     map_decoder_ends(m, plus=1)
 
-    scale, is_27b = gemma2.query_scale(m, heads, LAYERS_OF_27B), len(m.layer_kinds) == LAYERS_OF_27B
+    scale = gemma2.query_scale(m, heads, LAYERS_OF_27B)
+    is_27b = len(m.layer_kinds) == LAYERS_OF_27B
     for block in m.blocks():
         gemma2.map_norms(block, heads.width, plus=1)
         map_attention(block, heads)
@@ -54,7 +55,8 @@ def _add_idle_layer(m: Mapper, sliding: list[bool]) -> None:
 
     So the last layer is repeated as the other kind, with zeros in the norms through which it would write.
     """
-    last, idle = f"blk.{len(sliding) - 1}.", f"blk.{len(sliding)}."
+    last = f"blk.{len(sliding) - 1}."
+    idle = f"blk.{len(sliding)}."
     for tensor in [tensor for tensor in m.tensors if tensor.name.startswith(last)]:
         name = tensor.name.replace(last, idle)
         if name.startswith(f"{idle}post_"):

@@ -27,7 +27,8 @@ def map_weights(m: Mapper) -> None:
     per_layer = _map_layer_embeddings(m, local.width, len(sliding))
     experts = _map_expert_sizes(m)
 
-    inner, doubled = config.size("intermediate_size"), config.get("use_double_wide_mlp")
+    inner = config.size("intermediate_size")
+    doubled = config.get("use_double_wide_mlp")
     inners = [inner * (2 if doubled and n >= own_caches else 1) for n in range(len(sliding))]
     m.key("feed_forward_length", _one_or_each(inners))
     for block in m.blocks():

@@ -14,7 +14,8 @@ from ..mapping.mapper import Block, Mapper
 def map_weights(m: Mapper) -> None:
     config = m.config
     heads = begin_decoder(m, "gpt2", own_head_size=False)
-    width, inner = heads.width, config.size("n_inner", 4 * heads.width)
+    width = heads.width
+    inner = config.size("n_inner", 4 * heads.width)
     require_tanh_gelu(m, "activation_function")
     config.require("add_cross_attention", False)
     config.accept("reorder_and_upcast_attn")
@@ -24,7 +25,8 @@ def map_weights(m: Mapper) -> None:
     map_embedding(m, "wte.weight")
     m.put("position_embd.weight", m.take("wpe.weight", (config.size("n_positions"), width)), fixed_type="F32")
     m.copy("output_norm", "ln_f", (width,), bias=True)
-    if head := own_head(m, "wte.weight"):
+    head = own_head(m, "wte.weight")
+    if head:
         m.put("output.weight", head)
     m.skip(r"h\.\d+\.attn\.(masked_)?bias")  # The causal mask, which older transformers saved.
 

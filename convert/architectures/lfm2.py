@@ -13,7 +13,9 @@ from ..mapping.rope import map_rope, read_rope
 def map_weights(m: Mapper) -> None:
     config = m.config
     heads = begin_decoder(m, "lfm2", own_head_size=False)
-    width, inner, taps = heads.width, _inner_size(config), config.size("conv_L_cache")
+    width = heads.width
+    inner = _inner_size(config)
+    taps = config.size("conv_L_cache")
     config.require("conv_bias", False)
     config.accept("full_attn_idxs")
     m.layer_kinds = config.per_layer("layer_types", "conv", FULL)
@@ -45,7 +47,8 @@ def map_weights(m: Mapper) -> None:
 
 def _inner_size(config: Config) -> int:
     config.accept("block_ffn_dim_multiplier", "block_mlp_init_scale", "block_out_init_scale")
-    size, multiple = config.size("intermediate_size"), config.size("block_multiple_of")
+    size = config.size("intermediate_size")
+    multiple = config.size("block_multiple_of")
     if not config.get("block_auto_adjust_ff_dim"):
         return size
     if config.get("block_ffn_dim_multiplier") is None:

@@ -12,7 +12,8 @@ def map_weights(m: Mapper, architecture: str = "llama") -> None:
     heads = begin(m, architecture)
     # Models that were renamed to Llama keep this, and neither transformers nor llama.cpp applies it.
     m.config.accept("sliding_window")
-    bias, mlp_bias = m.config.get("attention_bias", False), m.config.get("mlp_bias", False)
+    bias = m.config.get("attention_bias", False)
+    mlp_bias = m.config.get("mlp_bias", False)
     for block in m.blocks():
         map_norms(block, heads)
         map_attention(block, heads, paired=True, bias=bias, output_bias=bias)

@@ -24,12 +24,11 @@ def map_weights(m: Mapper) -> None:
     config.require("attn_temperature_tuning", True, 4)
     for key, value in FIXED.items():
         config.require(key, value)
-    experts, step = (
-        map_expert_sizes(m, "num_local_experts", "intermediate_size"),
-        config.size("interleave_moe_layer_step"),
-    )
+    experts = map_expert_sizes(m, "num_local_experts", "intermediate_size")
+    step = config.size("interleave_moe_layer_step")
     config.require("use_qk_norm", experts.count != EXPERTS_OF_MAVERICK)
-    blocks, inner = m.blocks(), config.size("intermediate_size_mlp")
+    blocks = m.blocks()
+    inner = config.size("intermediate_size_mlp")
     rotating = [int((block.index + 1) % 4 != 0) for block in blocks]
     config.require("no_rope_layers", rotating)
     config.require("layer_types", ["chunked_attention" if rotates else FULL for rotates in rotating])

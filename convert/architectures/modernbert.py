@@ -15,7 +15,8 @@ from ..mapping.rope import map_rope, read_rope
 def map_weights(m: Mapper) -> None:
     config = m.config
     heads = begin_encoder(m, "modern-bert", config.size("max_position_embeddings"))
-    width, inner = heads.width, config.size("intermediate_size")
+    width = heads.width
+    inner = config.size("intermediate_size")
     for key in ("norm_bias", "attention_bias", "mlp_bias"):
         config.require(key, False)
     # These bear on the masked-language head or on speed, or transformers does not read them.

@@ -82,7 +82,8 @@ def _map_ungated(block: Block, width: int, inner: int, source: str, suffix: str 
 def _map_experts(block: Block, experts: Experts) -> None:
     config = block.model.config
     map_biased_router(block, experts, "mixer.gate")
-    if latent := config.size("moe_latent_size", 0, least=0):
+    latent = config.size("moe_latent_size", 0, least=0)
+    if latent:
         block.copy("ffn_latent_down", "mixer.fc1_latent_proj", (latent, experts.width))
         block.copy("ffn_latent_up", "mixer.fc2_latent_proj", (experts.width, latent))
     shape = (experts.inner, latent or experts.width)
@@ -105,11 +106,9 @@ def _map_experts(block: Block, experts: Experts) -> None:
 
 def _map_mamba(block: Block, width: int) -> None:
     config = block.model.config
-    heads, groups, kernel = (
-        config.size("mamba_num_heads"),
-        config.size("n_groups"),
-        config.size("conv_kernel"),
-    )
+    heads = config.size("mamba_num_heads")
+    groups = config.size("n_groups")
+    kernel = config.size("conv_kernel")
     inner = heads * config.size("mamba_head_dim")
     mixed = inner + 2 * groups * config.size("ssm_state_size")
     block.copy("ssm_in", "mixer.in_proj", (inner + mixed + heads, width))

@@ -16,7 +16,9 @@ def map_weights(m: Mapper) -> None:
     config = m.config
     require_head(m, ("Model", "ForMaskedLM"))
     heads = begin_encoder(m, "nomic-bert", config.size("max_position_embeddings"))
-    width, inner, types = heads.width, config.size("intermediate_size"), config.size("type_vocab_size")
+    width = heads.width
+    inner = config.size("intermediate_size")
+    types = config.size("type_vocab_size")
     config.require("hidden_act", "silu", "swish")
     for key, value in OWN_KEYS.items():
         config.require(key, value)

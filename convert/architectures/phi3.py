@@ -10,7 +10,8 @@ from .llama import map_norms
 
 def map_weights(m: Mapper) -> None:
     heads = begin_decoder(m, "phi3", own_head_size=False)
-    width, inner = heads.width, m.config.size("intermediate_size")
+    width = heads.width
+    inner = m.config.size("intermediate_size")
     m.config.require("hidden_act", "silu", "swish")
     m.key("feed_forward_length", u32(inner))
     map_rope(m, read_rope(m, heads.size, ("default", "longrope"), partial=True))

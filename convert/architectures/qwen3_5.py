@@ -19,7 +19,8 @@ USUAL_SECTIONS = [11, 11, 10]
 
 
 def map_weights(m: Mapper) -> None:
-    width, inner = m.config.size("hidden_size"), m.config.size("intermediate_size")
+    width = m.config.size("hidden_size")
+    inner = m.config.size("intermediate_size")
     for block in blocks_with_attention(m, "qwen35"):
         map_gated(block, width, inner)
     m.key("feed_forward_length", u32(inner))
@@ -59,7 +60,8 @@ def blocks_with_attention(
 
 def _map_delta_net_sizes(m: Mapper) -> None:
     config = m.config
-    size, value_heads = config.size("linear_key_head_dim"), config.size("linear_num_value_heads")
+    size = config.size("linear_key_head_dim")
+    value_heads = config.size("linear_num_value_heads")
     config.require("linear_value_head_dim", size)
     if value_heads % config.size("linear_num_key_heads"):
         config.refuse("linear_num_key_heads", f"it must divide linear_num_value_heads ({value_heads})")
@@ -81,8 +83,10 @@ def _map_gated_attention(block: Block, heads: Heads) -> None:
 
 def _map_delta_net(block: Block, width: int) -> None:
     config = block.model.config
-    size, kernel = config.size("linear_key_head_dim"), config.size("linear_conv_kernel_dim")
-    key_heads, value_heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
+    size = config.size("linear_key_head_dim")
+    kernel = config.size("linear_conv_kernel_dim")
+    key_heads = config.size("linear_num_key_heads")
+    value_heads = config.size("linear_num_value_heads")
     keys, values = 2 * key_heads * size, value_heads * size
     mixed = block.take("linear_attn.in_proj_qkv.weight", (keys + values, width))
 

@@ -15,8 +15,10 @@ def map_weights(m: Mapper) -> None:
 
 def _map_delta_net(block: Block, width: int) -> None:
     config = block.model.config
-    size, kernel = config.size("linear_key_head_dim"), config.size("linear_conv_kernel_dim")
-    key_heads, value_heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
+    size = config.size("linear_key_head_dim")
+    kernel = config.size("linear_conv_kernel_dim")
+    key_heads = config.size("linear_num_key_heads")
+    value_heads = config.size("linear_num_value_heads")
     keys, values = 2 * key_heads * size, value_heads * size
     mixed = block.take("linear_attn.in_proj_qkvz.weight", (keys + 2 * values, width))
     by_head = np.arange(mixed.height).reshape(key_heads, -1)

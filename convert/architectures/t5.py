@@ -81,7 +81,8 @@ def _map_attention(block: Block, heads: Heads, target: str, layer: str, module: 
 
 
 def _map_feed_forward(block: Block, width: int, layer: str) -> None:
-    inner, gated = block.model.config.size("d_ff"), block.model.config.get("is_gated_act")
+    inner = block.model.config.size("d_ff")
+    gated = block.model.config.get("is_gated_act")
     block.copy("ffn_norm", f"{layer}.layer_norm", (width,))
     if gated:
         block.copy("ffn_gate", f"{layer}.DenseReluDense.wi_0", (inner, width))

@@ -86,7 +86,8 @@ class Adapter:
     """`tensors` go by their plain names, without the wrappers that peft puts around a module."""
 
     def __init__(self, files: AdaptedFiles) -> None:
-        self.files, self.settings = files.adapter, read_adapter_settings(files.adapter)
+        self.files = files.adapter
+        self.settings = read_adapter_settings(files.adapter)
         self.tensors: dict[str, Stored] = {}
         self.files.fetch(name := files.adapter_weights)
         for tensor in container_of(name).read_headers(self.files, [name]):
@@ -97,7 +98,8 @@ class Adapter:
                 self.tensors[plain_name(WRAPPED.sub("", kept))] = tensor
 
     def get(self, name: str) -> Lazy | None:
-        if not (tensor := self.tensors.get(name)):
+        tensor = self.tensors.get(name)
+        if not tensor:
             return None
         if tensor.dtype not in ("F32", "F16", "BF16"):
             raise SourceError(f"The adapter's {tensor.name:.200} has the type {tensor.dtype}.", MERGE_ADAPTER)
@@ -107,10 +109,8 @@ class Adapter:
         """Of the module with this tensor A."""
         stored = self.tensors[first_factor]
         module = stored.name.removeprefix("base_model.model.").rpartition(".lora_")[0]
-        rank, alpha = (
-            self._setting("r", "rank_pattern", module),
-            self._setting("lora_alpha", "alpha_pattern", module),
-        )
+        rank = self._setting("r", "rank_pattern", module)
+        alpha = self._setting("lora_alpha", "alpha_pattern", module)
         if rank != stored.shape[0] or not rank:
             raise SourceError(
                 f"{ADAPTER_CONFIG} gives {module:.200} the rank {rank}, "

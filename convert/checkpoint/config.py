@@ -60,7 +60,8 @@ class Config:
         return positive_number(key, self.get(key, default))
 
     def per_layer(self, key: str, *allowed: Any) -> list[Any]:
-        values, layers = self.get(key), self.size("num_hidden_layers")
+        values = self.get(key)
+        layers = self.size("num_hidden_layers")
         if not isinstance(values, list) or len(values) < layers or any(v not in allowed for v in values):
             self.refuse(
                 key, f"it needs one of {json.dumps(allowed)} for each of num_hidden_layers ({layers})"

@@ -36,7 +36,8 @@ def resolve_config(config_type: str, written: dict[str, Any]) -> Resolved:
     """Importing transformers takes seconds, so the answer is kept in the cache folder."""
     settings = without_loading_keys(written)
     for key, limit in LIST_LENGTHS.items():
-        if isinstance(count := settings.get(key), int) and count > limit:
+        count = settings.get(key)
+        if isinstance(count, int) and count > limit:
             raise SourceError(
                 f"{key} in config.json is {count:,}; the limit is {limit:,}.", "Check the config."
             )
@@ -105,7 +106,9 @@ def _numbers(name: str, value: object) -> Iterator[tuple[str, object]]:
 
 def _shape_of(parameters: dict[str, Any]) -> str:
     kinds = sorted(kind for kind, table in parameters.items() if isinstance(table, dict))
-    return f"with one table for each of {' and '.join(kinds)}" if kinds else "as one table"
+    if kinds:
+        return f"with one table for each of {' and '.join(kinds)}"
+    return "as one table"
 
 
 def _resolve_without_torch(config_type: str, settings: dict[str, Any]) -> str:
@@ -115,7 +118,8 @@ def _resolve_without_torch(config_type: str, settings: dict[str, Any]) -> str:
 
 
 def _resolve(config_type: str, settings: dict[str, Any]) -> str:
-    config, empty = transformers_config(config_type, settings), transformers_config(config_type, {})
+    config = transformers_config(config_type, settings)
+    empty = transformers_config(config_type, {})
     values, defaults = (without_loading_keys(each.to_dict()) for each in (config, empty))
     if "num_hidden_layers" not in config.attribute_map and hasattr(config, "num_hidden_layers"):
         values["num_hidden_layers"] = config.num_hidden_layers  # Some classes derive it from a list.

@@ -17,9 +17,11 @@ SAMPLING = {
 
 
 def sampling_defaults(files: SourceFiles) -> dict[str, Value]:
-    config, keys = read_json(files, GENERATION_CONFIG), {}
+    config = read_json(files, GENERATION_CONFIG)
+    keys = {}
     for name, key in SAMPLING.items():
-        if (value := config.get(name)) is None:
+        value = config.get(name)
+        if value is None:
             continue
         if not isinstance(value, int | float) or not abs(value) <= LARGEST_SETTING:
             raise SourceError(

@@ -50,7 +50,9 @@ class Lazy:
         )
 
     def plus(self, offset: float) -> "Lazy":
-        return self.apply(f"plus {offset:g}", lambda values: values + np.float32(offset)) if offset else self
+        if offset:
+            return self.apply(f"plus {offset:g}", lambda values: values + np.float32(offset))
+        return self
 
     def times(self, factors: ArrayLike) -> "Lazy":
         """One factor for all, or one for each output: a matrix's row, or a vector's element."""
@@ -125,7 +127,8 @@ def stacked(count: int, matrix: Callable[[int], Lazy]) -> Lazy:
     (first, *others), grid_types = zip(
         *((m.derivation, m.grid_type) for m in map(matrix, range(count))), strict=True
     )
-    shape, derivation = matrix(0).shape, f"{' to '.join([first, *others[-1:]])}, stacked"
+    shape = matrix(0).shape
+    derivation = f"{' to '.join([first, *others[-1:]])}, stacked"
     read = _by_matrix(shape[-2], lambda n, start, stop: matrix(n).read(start, stop))
     if not grid_types[0] or len(set(grid_types)) > 1:
         return Lazy((count, *shape), derivation, read)

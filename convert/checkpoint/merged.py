@@ -24,11 +24,9 @@ IN_ADAPTER = " of the adapter"
 
 
 def open_weights(files: SourceFiles, names: Sequence[str], packing: Packing | None) -> Weights:
-    return (
-        MergedWeights(files, names, packing)
-        if isinstance(files, AdaptedFiles)
-        else Weights(files, names, packing)
-    )
+    if isinstance(files, AdaptedFiles):
+        return MergedWeights(files, names, packing)
+    return Weights(files, names, packing)
 
 
 class MergedWeights(Weights):
@@ -47,7 +45,8 @@ class MergedWeights(Weights):
     @property
     def embedding_rows(self) -> int | None:
         """If the fine-tune has resized it."""
-        if saved := self.adapter.tensors.get(f"{self._embedding}.weight"):
+        saved = self.adapter.tensors.get(f"{self._embedding}.weight")
+        if saved:
             return saved.shape[0]
         base = self.stored.get(f"{self._embedding}.weight")
         if base and f"{self._embedding}.{TOKEN_ROWS}" in self.adapter.tensors:
@@ -65,22 +64,27 @@ class MergedWeights(Weights):
         return super().has(name) or (self._unties and name == f"{HEAD}.weight")
 
     def take(self, name: str) -> Lazy:
-        module, borrowed = name.removesuffix(".weight"), self._unties and name == f"{HEAD}.weight"
+        module = name.removesuffix(".weight")
+        borrowed = self._unties and name == f"{HEAD}.weight"
         tensor = super().take(f"{self._embedding}.weight" if borrowed else name)
         under_adapter = borrowed and self._saves_shared_matrix
-        if saved := self._own(name) or (self._own(f"{self._embedding}.weight") if under_adapter else None):
+        saved = self._own(name) or (self._own(f"{self._embedding}.weight") if under_adapter else None)
+        if saved:
             tensor = replace(saved, derivation=saved.derivation + IN_ADAPTER)
         # peft gives a tied head the rows that it trains in the embedding.
         owner = self._embedding if borrowed and f"{HEAD}.{TOKEN_ROWS}" not in self.adapter.tensors else module
-        if rows := self._own(f"{owner}.{TOKEN_ROWS}"):
+        rows = self._own(f"{owner}.{TOKEN_ROWS}")
+        if rows:
             tensor = _with_rows(tensor, self.adapter.trained_tokens(owner), rows)
         for names in (FACTORS, EMBEDDING_FACTORS):
             first, second = (self._own(f"{module}.{part}") for part in names)
             if first and second:
                 transposed = names == EMBEDDING_FACTORS or self._is_transposed(tensor, first)
-                scaling, magnitudes = self.adapter.scaling(f"{module}.{names[0]}"), self._magnitudes(module)
+                scaling = self.adapter.scaling(f"{module}.{names[0]}")
+                magnitudes = self._magnitudes(module)
                 return _with_lora(tensor, first, second, scaling, magnitudes, transposed)
-            if lone := first or second:
+            lone = first or second
+            if lone:
                 raise SourceError(
                     f"The adapter has {lone.derivation:.200} without its other half.", COMPLETE_COPY
                 )
@@ -102,7 +106,8 @@ class MergedWeights(Weights):
     def _magnitudes(self, module: str) -> Lazy | None:
         if not self.adapter.settings.get("use_dora"):
             return None
-        if not (found := self._own(f"{module}.{MAGNITUDES}") or self._own(f"{module}.{MAGNITUDES}.weight")):
+        found = self._own(f"{module}.{MAGNITUDES}") or self._own(f"{module}.{MAGNITUDES}.weight")
+        if not found:
             raise SourceError(f"The adapter uses DoRA, and lacks the magnitudes of {module}.", COMPLETE_COPY)
         return found
 
@@ -154,7 +159,8 @@ def _with_rows(tensor: Lazy, ids: Sequence[int], rows: Lazy) -> Lazy:
 
     def read(start: int, stop: int) -> Array:
         values = np.empty((stop - start, tensor.shape[-1]), np.float32)
-        if (last := min(stop, tensor.height)) > start:
+        last = min(stop, tensor.height)
+        if last > start:
             values[: last - start] = tensor.read(start, last)
         for number, token in enumerate(ids):
             if start <= token < stop:
@@ -178,9 +184,11 @@ def _with_lora(
 
     def summed(start: int, stop: int) -> Array:
         if transposed:
-            left, right = first.whole()[:, start:stop].T, second.whole().T
+            left = first.whole()[:, start:stop].T
+            right = second.whole().T
         else:
-            left, right = second.read(start, stop), first.whole()
+            left = second.read(start, stop)
+            right = first.whole()
         values: Array = (left.astype(np.float32) * np.float32(scaling)) @ right.astype(np.float32)
         values += tensor.read(start, stop).astype(np.float32, copy=False)
         return values

@@ -80,7 +80,8 @@ def read_packing(files: SourceFiles, config: dict[str, Any]) -> Packing | None:
         return _packing_for(scheme, f"MLX in the mode {scheme.layout}", DEQUANTIZE_MLX)
     if not settings:
         for name, method in SIDE_FILES.items():
-            if beside := read_json(files, name):
+            beside = read_json(files, name)
+            if beside:
                 return _declared({"quant_method": method, **beside}, name)
         return None
     if not isinstance(settings, dict):
@@ -124,7 +125,8 @@ def _compressed_tensors(settings: dict[str, Any]) -> Packing:
 
 
 def _group_packing(group: dict[str, Any], default_format: object) -> Packing:
-    weights, layout = _table(group, "weights"), group.get("format") or default_format
+    weights = _table(group, "weights")
+    layout = group.get("format") or default_format
     number = (weights.get("type", "int"), weights.get("num_bits"))
     grouped = weights.get("strategy") == "group"
     blocks = _blocks([1, weights.get("group_size")] if grouped else weights.get("block_structure"))

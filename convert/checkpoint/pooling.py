@@ -19,7 +19,8 @@ def read_pooling(files: SourceFiles) -> str | None:
     if folder is None:
         return None
     name = f"{folder}/config.json"
-    if not (settings := read_json(files, name)):
+    settings = read_json(files, name)
+    if not settings:
         raise SourceError(
             f"modules.json needs {name}, which is missing.", "Get a complete copy of the model."
         )
@@ -45,7 +46,8 @@ def module_folders(files: SourceFiles, kind: str) -> list[str]:
     if not (isinstance(modules, list) and all(isinstance(module, dict) for module in modules)):
         raise SourceError("modules.json is no list of modules.", "Restore the file from its origin.")
     kinds = [str(module.get("type")).rpartition(".")[2] for module in modules]
-    if unknown := [each for each in kinds if each not in KNOWN_MODULES]:
+    unknown = [each for each in kinds if each not in KNOWN_MODULES]
+    if unknown:
         raise _unapplied(unknown[0])
     return [str(module.get("path")) for module, each in zip(modules, kinds, strict=True) if each == kind]
 
@@ -59,7 +61,8 @@ def dense_matrices(files: SourceFiles) -> list[Lazy]:
     """llama.cpp applies them after pooling, without a bias or an activation."""
     matrices = []
     for folder in module_folders(files, "Dense"):
-        settings, name = read_json(files, f"{folder}/config.json"), f"{folder}/model.safetensors"
+        settings = read_json(files, f"{folder}/config.json")
+        name = f"{folder}/model.safetensors"
         require_file(files, name)
         tensors = read_safetensors_header(files, name)
         if len(tensors) != 1 or not str(settings.get("activation_function")).endswith(".Identity"):

@@ -45,7 +45,8 @@ def read_safetensors_header(files: SourceFiles, name: str) -> list[Stored]:
 def _stored(file: str, name: str, entry: Any, data_start: int) -> Stored:
     if not (isinstance(entry, dict) and _counts(entry.get("shape")) and _counts(entry.get("data_offsets"))):
         raise _damaged(file, f"the tensor {name:.200} has no valid shape or offsets")
-    dtype, offsets = str(entry.get("dtype")), entry["data_offsets"]
+    dtype = str(entry.get("dtype"))
+    offsets = entry["data_offsets"]
     if dtype not in DTYPES:
         raise SourceError(
             f"The tensor {name:.200} in {file} has the type {dtype:.40}, which ggufpress cannot read.",

@@ -76,7 +76,8 @@ def has_weights(files: SourceFiles) -> bool:
 def _find(files: SourceFiles, single: str) -> tuple[str, ...]:
     if single in files.sizes:
         return (single,)
-    if (index := f"{single}.index.json") in files.sizes:
+    index = f"{single}.index.json"
+    if index in files.sizes:
         return _indexed(files, index)
     shards = _shards(files, single)
     if not shards:
@@ -112,7 +113,8 @@ def _indexed(files: SourceFiles, index: str) -> tuple[str, ...]:
 
 
 def _require(files: SourceFiles, names: tuple[str, ...], remark: str) -> None:
-    if absent := [name for name in names if name not in files.sizes]:
+    absent = [name for name in names if name not in files.sizes]
+    if absent:
         more = f" So are {len(absent) - 1} more of the {len(names)} shards." if len(absent) > 1 else ""
         raise SourceError(f"The shard {absent[0]} is missing, {remark}.{more}", COMPLETE_COPY)
 

@@ -44,7 +44,8 @@ class Weights(StoredTensors):
                     f"{tensor.file} holds an unmerged LoRA adapter: {tensor.name}.",
                     "Save the peft model itself with save_pretrained(), and convert that adapter.",
                 )
-            if (twin := self.stored.setdefault(plain_name(tensor.name), tensor)) is not tensor:
+            twin = self.stored.setdefault(plain_name(tensor.name), tensor)
+            if twin is not tensor:
                 raise SourceError(
                     f"{twin.name} in {twin.file} is there again, as {tensor.name} in {tensor.file}.",
                     "The files come from different saves. Save the model again into an empty folder.",
@@ -67,7 +68,8 @@ class Weights(StoredTensors):
 
     def take(self, name: str) -> Lazy:
         """The values of a tensor that `has` found, as float32, float16 or bfloat16."""
-        if packing := self._packing_of(name):
+        packing = self._packing_of(name)
+        if packing:
             if not self._packing or self._packing.name != packing.name:
                 raise SourceError(
                     f"{name} is packed like {packing.name}, which config.json does not declare.", UNPACKED

@@ -25,7 +25,8 @@ class Heads:
 def map_sizes(m: Mapper, context: int, own_head_size: bool = True) -> Heads:
     """The keys that every architecture has. Some take a head's size to be the width over their number."""
     config = m.config
-    width, count = config.size("hidden_size"), config.size("num_attention_heads")
+    width = config.size("hidden_size")
+    count = config.size("num_attention_heads")
     heads = Heads(
         width, count, config.size("num_key_value_heads", count), config.size("head_dim", width // count)
     )

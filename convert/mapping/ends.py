@@ -88,7 +88,9 @@ def map_embedding(m: Mapper, name: str) -> Lazy:
 def own_head(m: Mapper, embedding: str) -> Lazy | None:
     """The output head, unless it is the embedding. As in transformers, a saved head wins over a tie."""
     if m.has("lm_head.weight"):
-        return m.take("lm_head.weight", _table_shape(m)) if m.has(embedding) else None
+        if m.has(embedding):
+            return m.take("lm_head.weight", _table_shape(m))
+        return None
     if m.weights and m.kind != "embedding" and not _tied(m):
         raise SourceError(
             "The weights lack lm_head.weight, and config.json does not tie the output head to the embedding.",

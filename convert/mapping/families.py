@@ -60,7 +60,8 @@ def map_model(files: SourceFiles) -> MappedModel:
 
 def _packing_note(packing: Packing, tensors: Sequence[MappedTensor]) -> str:
     note = f"The source was already quantized, as {packing.name}. No file can be more exact than that."
-    if same := sorted({tensor.grid_type for tensor in tensors if tensor.grid_type}):
+    same = sorted({tensor.grid_type for tensor in tensors if tensor.grid_type})
+    if same:
         note += (
             f" The type {' or '.join(same)} has the same levels, so it is repacked and not quantized again."
         )
@@ -102,9 +103,9 @@ def text_config(written: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 
 def _family(model_type: object) -> ModuleType | None:
     name = str(model_type).replace("-", "_").removesuffix("_text")
-    return (
-        import_module(f"..architectures.{name}", __package__) if name in supported_architectures() else None
-    )
+    if name in supported_architectures():
+        return import_module(f"..architectures.{name}", __package__)
+    return None
 
 
 def _config_type(model_type: object) -> str:
@@ -112,11 +113,13 @@ def _config_type(model_type: object) -> str:
 
 
 def _family_and_head(written: dict[str, Any]) -> tuple[ModuleType, str]:
-    model_type, classes = written.get("model_type"), written.get("architectures")
+    model_type = written.get("model_type")
+    classes = written.get("architectures")
     name = str(classes[0]) if isinstance(classes, list) and classes else ""
     if not model_type and not name:
         raise SourceError("config.json names no model_type.", "Use a checkpoint that transformers saved.")
-    family, text_type = _family(model_type), text_config(written)[0]
+    family = _family(model_type)
+    text_type = text_config(written)[0]
     if family is None:
         raise _unknown(f"{model_type} ({name})" if name and model_type else name or str(model_type))
     if text_type in getattr(family, "OTHER_TEXT_TYPES", ()):

@@ -76,10 +76,8 @@ def map_experts(
         gate, up, down = map(stack, names, ((inner, width), (inner, width), (width, inner)))
     else:
         fused = fused_tensor("gate_up_proj", (2 * inner, width))
-        gate, up = (
-            fused.outputs(range(inner), "first half"),
-            fused.outputs(range(inner, 2 * inner), "second half"),
-        )
+        gate = fused.outputs(range(inner), "first half")
+        up = fused.outputs(range(inner, 2 * inner), "second half")
         down = fused_tensor("down_proj", (width, inner))
     block.put("ffn_gate_exps.weight", gate)
     block.put("ffn_up_exps.weight", up)
@@ -93,7 +91,8 @@ def map_sigmoid_routing(m: Mapper) -> Experts:
     config.require("topk_method", "noaux_tc")
     config.require("moe_layer_freq", 1)
     experts = map_expert_sizes(m, "n_routed_experts", "moe_intermediate_size")
-    groups, used = config.size("n_group", 1), config.size("topk_group", 1)
+    groups = config.size("n_group", 1)
+    used = config.size("topk_group", 1)
     if experts.count % groups or experts.count < 2 * groups or used > groups:
         config.refuse(
             "n_group", f"it must cut {experts.count} experts into at least {used} groups of two or more"

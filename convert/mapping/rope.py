@@ -142,7 +142,8 @@ def yarn_amplitude(rope: Rope, factor: float) -> float:
 
 def stretched_context(parameters: Mapping[str, Any], context: int) -> int:
     """People paste a YaRN block into a config, and leave max_position_embeddings as it was."""
-    factor, original = parameters.get("factor"), parameters.get(ORIGINAL) or context
+    factor = parameters.get("factor")
+    original = parameters.get(ORIGINAL) or context
     if parameters.get("rope_type") != "yarn" or not isinstance(factor, int | float):
         return context
     return max(context, int(min(factor * original, LARGEST_CONTEXT)))
@@ -191,12 +192,14 @@ def _yarn_ramp(rope: Rope, constants: dict[str, Any]) -> tuple[float, float]:
         )
     )
     if constants.get("truncate", True):
-        low, high = math.floor(low), math.ceil(high)
+        low = math.floor(low)
+        high = math.ceil(high)
     return max(low, 0), min(high, rope.size - 1)
 
 
 def _llama3_divisors(rope: Rope) -> Array:
-    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    low = rope.number("low_freq_factor")
+    high = rope.number("high_freq_factor")
     turns = rope.original_context / (2 * math.pi) / rope.base ** (np.arange(0, rope.size, 2) / rope.size)
     kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else (turns >= low).astype(float)
     return 1 / ((1 - kept) / rope.number("factor") + kept)

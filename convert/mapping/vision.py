@@ -79,7 +79,9 @@ class Tower:
 def image_settings(files: SourceFiles) -> dict[str, Any]:
     """transformers 5 keeps them inside the processor's file."""
     nested = read_json(files, "processor_config.json").get("image_processor")
-    return nested if isinstance(nested, dict) else read_json(files, "preprocessor_config.json")
+    if isinstance(nested, dict):
+        return nested
+    return read_json(files, "preprocessor_config.json")
 
 
 def tower_mapping(files: SourceFiles) -> ModuleType | None:
@@ -89,9 +91,11 @@ def tower_mapping(files: SourceFiles) -> ModuleType | None:
 
 
 def map_projector(files: SourceFiles) -> MappedModel:
-    mapping, written = tower_mapping(files), read_json(files, "config.json")
+    mapping = tower_mapping(files)
+    written = read_json(files, "config.json")
     assert mapping
-    names, config = weight_files(files), Config(written["model_type"], written)
+    names = weight_files(files)
+    config = Config(written["model_type"], written)
     weights = open_weights(files, names, read_packing(files, written))
     weights.skip(rf"(?!{TOWER}).*")
     m = Mapper(config, weights, "", files)
@@ -104,7 +108,9 @@ def projector_header(model: MappedModel, tensor_type: str, keys: Metadata) -> He
     def type_of(tensor: MappedTensor) -> str:
         if tensor.fixed_type or len(tensor.shape) != 2:
             return "F32"
-        return "F16" if tensor.shape[-1] % block_weights(tensor_type) else tensor_type
+        if tensor.shape[-1] % block_weights(tensor_type):
+            return "F16"
+        return tensor_type
 
     metadata = {**keys, **model.metadata, "general.file_type": u32(FILE_TYPES[tensor_type])}
     return Header(

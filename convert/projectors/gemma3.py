@@ -12,7 +12,8 @@ MODEL_TYPES = ("gemma3",)
 def map_tower(tower: Tower) -> None:
     m, config = tower.m, tower.config
     width, inner, depth = map(config.size, ("hidden_size", "intermediate_size", "num_hidden_layers"))
-    size, patch = config.size("image_size"), tower.patch
+    size = config.size("image_size")
+    patch = tower.patch
     tower.begin(
         "gemma3",
         width=width,

@@ -19,7 +19,8 @@ IMAGE_SIZE = 224
 def map_tower(tower: Tower) -> None:
     m, config = tower.m, tower.config
     width, inner, depth = map(config.size, ("hidden_size", "intermediate_size", "num_hidden_layers"))
-    heads, patch = config.size("num_attention_heads"), tower.patch
+    heads = config.size("num_attention_heads")
+    patch = tower.patch
     config.require("num_key_value_heads", heads)
     config.require("head_dim", width // heads)
     tower.begin(

@@ -18,7 +18,8 @@ ROW_END = "[IMG_BREAK]"
 def map_tower(tower: Tower) -> None:
     m, config, text_width = tower.m, tower.config, tower.text_width
     width, inner, depth = map(config.size, ("hidden_size", "intermediate_size", "num_hidden_layers"))
-    heads, merge = config.size("num_attention_heads"), m.config.size("spatial_merge_size")
+    heads = config.size("num_attention_heads")
+    merge = m.config.size("spatial_merge_size")
     m.config.require("vision_feature_layer", -1)
     tower.begin(
         "pixtral",
@@ -45,10 +46,8 @@ def map_tower(tower: Tower) -> None:
         block.copy("attn_v", "attention.v_proj", (width, width))
         block.copy("attn_out", "attention.o_proj", (width, width))
         map_gated(block, width, inner, "feed_forward")
-    projector, bias = (
-        Block(m, "multi_modal_projector.", "mm."),
-        bool(m.config.get("multimodal_projector_bias")),
-    )
+    projector = Block(m, "multi_modal_projector.", "mm.")
+    bias = bool(m.config.get("multimodal_projector_bias"))
     projector.copy("input_norm", "norm", (width,))
     projector.copy("patch_merger", "patch_merger.merging_layer", (width, merge * merge * width))
     projector.copy("1", "linear_1", (text_width, width), bias)

@@ -12,8 +12,11 @@ MODEL_TYPES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
 def map_tower(tower: Tower) -> None:
     m, config = tower.m, tower.config
-    width, inner, depth = config.size("hidden_size"), config.size("intermediate_size"), config.size("depth")
-    positions, deep = config.size("num_position_embeddings"), config.get("deepstack_visual_indexes", [])
+    width = config.size("hidden_size")
+    inner = config.size("intermediate_size")
+    depth = config.size("depth")
+    positions = config.size("num_position_embeddings")
+    deep = config.get("deepstack_visual_indexes", [])
     tower.begin(
         "qwen3vl_merger",
         width=width,

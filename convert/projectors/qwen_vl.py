@@ -12,7 +12,8 @@ IMAGE_SIZE = 560
 
 def map_tower(tower: Tower) -> None:
     m, config, gated = tower.m, tower.config, tower.m.config.type == "qwen2_5_vl"
-    width, depth = config.size("hidden_size" if gated else "embed_dim"), config.size("depth")
+    width = config.size("hidden_size" if gated else "embed_dim")
+    depth = config.size("depth")
     inner = config.size("intermediate_size") if gated else int(width * config.number("mlp_ratio"))
     kind = "qwen2.5vl_merger" if gated else "qwen2vl_merger"
     tower.begin(

@@ -36,7 +36,8 @@ class BlockLayout:
 
 def _packed(count: int, *fields: tuple[int, int, int]) -> BitPlaces:
     """A field is its first byte, its bits, and how many numbers in a row get the same bits of their bytes."""
-    index, places = np.arange(count), []
+    index = np.arange(count)
+    places = []
     for start, bits, run in fields:
         rounds, place_in_byte = np.divmod(index // run, 8 // bits)
         first = 8 * (start + rounds * run + index % run) + bits * place_in_byte
@@ -97,7 +98,8 @@ def read_numbers(blocks: NDArray[np.uint8], places: BitPlaces, signed: bool = Fa
 def with_numbers(
     blocks: NDArray[np.uint8], places: BitPlaces, numbers: NDArray[np.uint8], signed: bool = False
 ) -> NDArray[np.uint8]:
-    bits, stored = np.unpackbits(blocks.T, axis=0, bitorder="little"), numbers.T ^ np.uint8(128 * signed)
+    bits = np.unpackbits(blocks.T, axis=0, bitorder="little")
+    stored = numbers.T ^ np.uint8(128 * signed)
     for bit in range(places.shape[1]):
         bits[places[:, bit]] = stored >> bit & 1
     return np.ascontiguousarray(np.packbits(bits, axis=0, bitorder="little").T)

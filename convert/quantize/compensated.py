@@ -59,7 +59,8 @@ def _heaviest_first(diagonal: Floats) -> NDArray[np.intp]:
 
 
 def round_rows(tensor_type: str, rows: Floats, factor: Factor, quantizer: Quantizer) -> Bytes:
-    block, count = block_weights(tensor_type), len(rows)
+    block = block_weights(tensor_type)
+    count = len(rows)
     # In the factor's order, and a column to a row. Each block's weights become its errors.
     errors = np.ascontiguousarray(rows.T[factor.order])
     data = np.empty((count, rows.shape[1] // block, byte_count(tensor_type, block)), np.uint8)
@@ -96,9 +97,12 @@ def _rounded_in_turn(
 
     def padded(array: Floats) -> Floats:
         spare = -count % ROWS_AT_ONCE
-        return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, spare)]) if spare else array
+        if spare:
+            return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, spare)])
+        return array
 
-    diagonal, values = upper.diagonal(), np.array(layout.values, np.float32)
+    diagonal = upper.diagonal()
+    values = np.array(layout.values, np.float32)
     levels, chosen = round_block(
         padded(wanted),
         upper / diagonal,

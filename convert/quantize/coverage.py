@@ -22,9 +22,11 @@ def usable_importance(model: MappedModel, matrix: ImportanceMatrix) -> dict[str,
     """For each tensor that the matrix covers, a row of importance values for each of its experts."""
     usable, matched = {}, False
     for tensor in model.tensors:
-        if (entry := matrix.entries.get(tensor.name)) is None:
+        entry = matrix.entries.get(tensor.name)
+        if entry is None:
             continue
-        values, shape = entry.importance(), (math.prod(tensor.shape[:-2]), tensor.shape[-1])
+        values = entry.importance()
+        shape = (math.prod(tensor.shape[:-2]), tensor.shape[-1])
         if values.size != math.prod(shape):
             if tensor.name == "token_embd.weight":  # Old files have such an entry, and llama.cpp ignores it.
                 continue
@@ -49,13 +51,16 @@ def usable_importance(model: MappedModel, matrix: ImportanceMatrix) -> dict[str,
 
 def coverage_notes(matrix: ImportanceMatrix, usable: Container[str], quantized: Iterable[str]) -> list[str]:
     """What the report must disclose about the `quantized` tensors."""
-    names, notes = [name for name in quantized if name not in EXEMPT_TENSORS], []
-    if uncovered := [name for name in names if name not in usable]:
+    names = [name for name in quantized if name not in EXEMPT_TENSORS]
+    notes = []
+    uncovered = [name for name in names if name not in usable]
+    if uncovered:
         notes.append(
             f"The importance matrix has no values, or runs of zeros, for {some_names(uncovered)}. "
             "Such tensors are quantized without it, and at 4 bits where their type needs one."
         )
-    if partly := [name for name in names if name in usable and not matrix.entries[name].counts.all()]:
+    partly = [name for name in names if name in usable and not matrix.entries[name].counts.all()]
+    if partly:
         notes.append(
             f"The calibration text never reached some experts in {some_names(partly)}. "
             "In those experts all columns count alike."

@@ -34,7 +34,8 @@ def encode_chunk(
         packed = encoded[packed_type] = ggml.as_bytes(tensor.read_packed(*span))
         if not ggml.is_finite(packed_type, packed):
             raise _not_finite(tensor, span)
-    if remaining := [tensor_type for tensor_type in types if tensor_type not in encoded]:
+    remaining = [tensor_type for tensor_type in types if tensor_type not in encoded]
+    if remaining:
         rows = checked_rows(tensor, span, remaining)
         weights = None if importance is None else importance[span[0] // tensor.rows_per_matrix]
         for tensor_type in remaining:

@@ -97,7 +97,8 @@ def _overrides(mix: Mix, names: Sequence[str], fitted: Callable[[str], Mapping[s
                 f"Fix or remove it. This model has {', '.join(kinds)}.",
             )
         taken = {name: fitted(tensor_type)[name] for name in matches if name not in chosen}
-        if narrow := [f"{name} ({given})" for name, given in taken.items() if given != tensor_type]:
+        narrow = [f"{name} ({given})" for name, given in taken.items() if given != tensor_type]
+        if narrow:
             warn(
                 f"{mix.name} asks for {tensor_type}, which needs a width that {block_weights(tensor_type)} "
                 "divides. "

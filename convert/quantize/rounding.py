@@ -64,7 +64,8 @@ def round_tensors(
     """Put each one that is not there yet beside the moments."""
     paths: dict[str, dict[str, Path]] = defaultdict(dict)
     for info in infos:
-        if not (path := rounded_path(moments.folder, info)).exists():
+        path = rounded_path(moments.folder, info)
+        if not path.exists():
             paths[info.name][info.type] = path
     quantizer = choose_quantizer(model, kernels, SampledKernels())
     tasks = [
@@ -85,7 +86,8 @@ def _round_tensor(
     quantizer: Quantizer,
 ) -> None:
     # The head has moments, and no entry in the matrix.
-    width, seen = tensor.shape[-1], imatrix.entries.get(tensor.name)
+    width = tensor.shape[-1]
+    seen = imatrix.entries.get(tensor.name)
     importance = seen.importance().reshape(-1, width) if seen else None
     pieces: dict[str, list[Bytes]] = {tensor_type: [] for tensor_type in paths}
     for matrix, spans in groupby(tensor.chunks(), key=lambda span: span[0] // tensor.rows_per_matrix):

@@ -121,7 +121,8 @@ class SampledKernels:
             raise AccessError(
                 f"The {tensor_type} kernel and ggml give other bytes on this machine.", FALLBACK
             )
-        values, weights = ggml.widen(sample)[0].astype(np.float64), 1 if importance is None else importance
+        values = ggml.widen(sample)[0].astype(np.float64)
+        weights = 1 if importance is None else importance
         errors = [(weights * (ggml.dequantize(tensor_type, d) - values) ** 2).sum() for d in (ours, theirs)]
         with self._lock:
             self._differing[tensor_type].append((errors[0], errors[1]))

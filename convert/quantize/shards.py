@@ -86,7 +86,8 @@ def _fill_shards(
     shards: list[list[TensorInfo]] = [[]]
     header, data = empty + metadata_size, 0
     for tensor in tensors:
-        entry, size = len(encode_tensor_info(tensor)), aligned(tensor.size)
+        entry = len(encode_tensor_info(tensor))
+        size = aligned(tensor.size)
         if aligned(header + entry) + data + size > limit or (bare_first_shard and len(shards) == 1):
             shards.append([])
             header, data = empty, 0

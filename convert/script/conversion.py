@@ -41,7 +41,8 @@ def script_inputs(script: Script, files: SourceFiles) -> str:
 def script_model(script: Script, files: SourceFiles, scratch: Path, *, header_only: bool) -> MappedModel:
     """With `header_only`, nothing is downloaded, and the tensors cannot be read."""
     refuse_dense_modules(files)
-    stored, path = lossless_type(files), scratch / SCRIPT_OUTPUT
+    stored = lossless_type(files)
+    path = scratch / SCRIPT_OUTPUT
     header = _run(script, files, path, "--outtype", stored.lower(), header_only=header_only)
     architecture = header.get("general.architecture")
     if header_only:

@@ -102,7 +102,9 @@ def name_for(name: str, strip: str) -> str:
     if strip in (RSTRIP_IN_NAME, LSTRIP_IN_NAME) and set(found) == {strip}:
         return name
     plain = TRIGGERS.sub(lambda match: " ".join(filter(None, match.groups())), name)
-    return f"{plain} ({strip} tokenizer)" if strip in (RSTRIP_IN_NAME, LSTRIP_IN_NAME) else plain
+    if strip in (RSTRIP_IN_NAME, LSTRIP_IN_NAME):
+        return f"{plain} ({strip} tokenizer)"
+    return plain
 
 
 def _strip_switch(definition: Definition, table: TokenizerTable) -> str:

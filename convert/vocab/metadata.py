@@ -143,7 +143,9 @@ def _model_keys(definition: Definition, entries: Entries, encoding: Encoding) ->
 def _pre_name(encoding: Encoding, model: str) -> str:
     # Only BPE splits by `pre`, so the others can carry the word whatever it means there.
     carries_word = model != "gpt2" or encoding.pre == BY_NAME[LSTRIP_IN_PRE].names[0]
-    return LSTRIP_IN_PRE if encoding.strip == LSTRIP_IN_PRE and carries_word else encoding.pre or "default"
+    if encoding.strip == LSTRIP_IN_PRE and carries_word:
+        return LSTRIP_IN_PRE
+    return encoding.pre or "default"
 
 
 def pair_keys(vocabulary: Metadata) -> Metadata:

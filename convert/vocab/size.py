@@ -28,7 +28,8 @@ def tokens_in_use(tokenizer: Tokenizer, roles: TokenRoles) -> frozenset[int]:
 
 def undroppable(tokenizer: Tokenizer, table: TokenizerTable, roles: TokenRoles, size: int) -> list[int]:
     """The tokens from `size` on that are neither unused nor given up by the recipe."""
-    tokens, in_use = tokenizer.definition.tokens, tokens_in_use(tokenizer, roles)
+    tokens = tokenizer.definition.tokens
+    in_use = tokens_in_use(tokenizer, roles)
     # Ordinary text never gives a special token, so one without a template or a role has no use.
     markup = {token.text for token in tokenizer.added_tokens if token.special}
     with_role = {tokens[token] for token in tokenizer.special_ids.values()}
@@ -60,9 +61,11 @@ def fit_size(
     tokenizer: Tokenizer, table: TokenizerTable, roles: TokenRoles, rows: int | None, vocab_only: bool
 ) -> tuple[int, tuple[str, ...]]:
     """The number of tokens to write, and what was padded or dropped for it."""
-    count, size = len(tokenizer.definition.tokens), _wanted_size(tokenizer, table, rows)
+    count = len(tokenizer.definition.tokens)
+    size = _wanted_size(tokenizer, table, rows)
     if size >= count:
-        if lost := lost_tokens(tokenizer, size):
+        lost = lost_tokens(tokenizer, size)
+        if lost:
             warn(lost)
         padding = (
             lost or f"The embedding has {size:,} rows for {count:,} tokens; the rest are listed as UNUSED."
@@ -94,7 +97,8 @@ def _wanted_size(tokenizer: Tokenizer, table: TokenizerTable, rows: int | None) 
     size = rows or table.pad_to or len(definition.tokens) - len(dropped)
     if size > MAX_TOKENS:
         raise SourceError(f"vocab_size is {size:,}; the limit is {MAX_TOKENS:,}.", "Check config.json.")
-    if kept := sorted(token for token in dropped if token < size):
+    kept = sorted(token for token in dropped if token < size)
+    if kept:
         raise UsageError(
             f"tokenizer.drop names {list_tokens(tokenizer, kept)}, but only tokens after the embedding's "
             "last row can be dropped.",

@@ -33,7 +33,8 @@ def check(source: PathLike, **options: Any) -> Forecast:
         disk = plan_disk(request, model, expected, scratch, gated=True)
         # Publishing measures quality on more tokens, and the baseline's answers wait on disk.
         for_publishing = plan_disk(replace(request, publishing=True), model, expected, scratch, gated=True)
-        batches, stream = disk.batches(max_disk), disk.stream(max_disk)
+        batches = disk.batches(max_disk)
+        stream = disk.stream(max_disk)
         checks = run_checks(subject_of(request, model, scratch), BEFORE_WEIGHTS)
         checks = with_unreached(checks, "`check` reads no weights.")
         report = make_report(request.checkpoint.origin.id, (), checks, model.notes)

@@ -50,7 +50,8 @@ def _read(file: PathLike | IO[str] | IO[bytes]) -> tuple[str, str]:
     """The text, and its name for messages."""
     if not hasattr(file, "read"):
         return read_user_text(Path(file)), str(file)
-    name, data = "The input", file.read(MAX_DOCUMENT_BYTES + 1)
+    name = "The input"
+    data = file.read(MAX_DOCUMENT_BYTES + 1)
     if len(data) > MAX_DOCUMENT_BYTES:
         raise UsageError(f"{name} has more than {MAX_DOCUMENT_BYTES:,} bytes.", "Split it.")
     return data if isinstance(data, str) else decode_text(data, name, UsageError), name

@@ -73,7 +73,9 @@ def _repair(target: str, options: Options) -> Repair:
 
 
 def _open(stack: ExitStack, target: str, options: Options) -> tuple[list[ExistingFile], Destination | None]:
-    repo, out, publish = hub_repo(target), options.out, options.publish
+    repo = hub_repo(target)
+    out = options.out
+    publish = options.publish
     if not (out or publish or options.dry_run):
         raise UsageError(
             "There is nowhere to put the repaired files.", "Pass --out DIR, --publish or --dry-run."
@@ -132,10 +134,12 @@ def _repair_one(
         if always:
             raise
         return RepairedFile(path=name, status="unrepairable", reason=damage.cause)
-    auditor, header = auditors.of(auditors.source_of(file)), file.headers[0]
+    auditor = auditors.of(auditors.source_of(file))
+    header = file.headers[0]
     findings = failures(auditor.judge(file.headers, file.names))
     repaired = auditor.repaired_keys(header, findings) if findings else header.metadata
-    if obstacle := auditor.obstacle(file, findings, repaired):
+    obstacle = auditor.obstacle(file, findings, repaired)
+    if obstacle:
         return RepairedFile(path=name, status="unrepairable", reason=f"{obstacle} Convert the model again.")
     changes = key_changes(header.metadata, repaired)
     report = (

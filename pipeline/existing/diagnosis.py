@@ -127,7 +127,8 @@ class Auditor:
     def obstacle(self, file: ExistingFile, findings: Sequence[Check], repaired: Metadata) -> str | None:
         """Why the repaired header would not make the file right. It is judged, not assumed."""
         first, *others = file.headers
-        if left := failures(self.judge([replace(first, metadata=repaired), *others], file.names)):
+        left = failures(self.judge([replace(first, metadata=repaired), *others], file.names))
+        if left:
             return f"No header can fix this: {left[0].summary}"
         if has_imatrix(first) and any(check.effect in ("weights", "text") for check in findings):
             return "Its importance matrix was computed under this fault, so the tensors are tainted too."

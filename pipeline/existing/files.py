@@ -53,12 +53,14 @@ class ExistingFile:
     def is_model(self) -> bool:
         """By the header, since many a quant has `imatrix` in its name."""
         header = self.headers[0]
-        kind, architecture = header.get("general.type", "model"), header.get("general.architecture")
+        kind = header.get("general.type", "model")
+        architecture = header.get("general.architecture")
         return bool(kind == "model" and architecture != "clip")
 
     def require_whole(self) -> None:
         advice = "Convert the model again."
-        if lost := [name for name in all_shards(self.names[0]) if name not in self.names]:
+        lost = [name for name in all_shards(self.names[0]) if name not in self.names]
+        if lost:
             raise SourceError(f"The shard {lost[0]} is missing.", advice)
         for name, header in zip(self.names, self.headers, strict=True):
             end = header.data_start + max(
@@ -69,7 +71,8 @@ class ExistingFile:
 
     def named_source(self) -> str:
         """The Hub id that the card or the header gives. Never a path: both are untrusted text."""
-        card, header = read_source_card(self.files), self.headers[0]
+        card = read_source_card(self.files)
+        header = self.headers[0]
         of_card = parse_model_id(card.base_model[0])[0] if len(card.base_model) == 1 else None
         base = parse_model_id(str(header.get(BASE_KEY, "")))[0]
         is_quantized = card.relation == "quantized"
@@ -78,11 +81,13 @@ class ExistingFile:
         if of_card and is_quantized and of_card != base:
             return of_card
         for key in SOURCE_KEYS:
-            if source := parse_model_id(str(header.get(key, "")))[0]:
+            source = parse_model_id(str(header.get(key, "")))[0]
+            if source:
                 return source
         if base and is_quantized and (header.get(COMMIT_KEY) or self._is_named_after(base)):
             return base
-        if uncertain := base or of_card:
+        uncertain = base or of_card
+        if uncertain:
             raise UsageError(
                 f"{self.names[0]} names {uncertain} as its base model, which may be its source or only "
                 "what its source was trained from.",
@@ -104,7 +109,8 @@ def repositories(target: str) -> list[str] | None:
     """The repositories that a target names; None if it is a path."""
     if not HUB_PREFIX.match(target):
         return None
-    if repo := parse_model_id(target)[0]:
+    repo = parse_model_id(target)[0]
+    if repo:
         return [repo]
     owner = re.split("[?#]", HUB_PREFIX.sub("", target))[0].strip().strip("/")
     if not parse_model_id(f"{owner}/any")[0]:
@@ -132,7 +138,8 @@ def gguf_files_at(path: Path) -> Iterable[ExistingFile]:
 def local_output(path: Path) -> Output:
     read_header(path)
     paths = tuple(path.with_name(name) for name in all_shards(path.name))
-    if lost := [shard.name for shard in paths if not shard.is_file()]:
+    lost = [shard.name for shard in paths if not shard.is_file()]
+    if lost:
         raise SourceError(
             f"{path.name} is a shard, and {lost[0]} is not beside it.", "Get all of the shards."
         )

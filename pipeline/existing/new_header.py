@@ -20,7 +20,8 @@ def write_with_header(file: ExistingFile, metadata: Metadata, path: Path) -> Che
     """Write the first file of `file` to `path`. It is read in pieces, so no other copy takes disk."""
     files, name, old = file.files, file.names[0], file.headers[0]
     size = files.sizes[name]
-    whole, tensors = hashlib.sha256(files.read(name, 0, old.data_start)), hashlib.sha256()
+    whole = hashlib.sha256(files.read(name, 0, old.data_start))
+    tensors = hashlib.sha256()
     with (
         writing(path),
         path.open("wb") as copy,

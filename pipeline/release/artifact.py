@@ -113,8 +113,12 @@ def _quant(recipe: Recipe, name: str) -> Artifact:
 
 
 def _mix(recipe: Recipe, name: str) -> Mix:
-    if own := recipe.mixes.get(name):
+    own = recipe.mixes.get(name)
+    if own:
         return Mix(name, own.base, own.types, own.size)
-    if size := recipe.size_of_mix(name):
+    size = recipe.size_of_mix(name)
+    if size:
         return Mix(name, "", size=size)
-    return Mix(name, LARGE_MIXES[name], LARGE_MIX_TYPES) if name in LARGE_MIXES else Mix(name, name)
+    if name in LARGE_MIXES:
+        return Mix(name, LARGE_MIXES[name], LARGE_MIX_TYPES)
+    return Mix(name, name)

@@ -44,9 +44,9 @@ def kind_of(entry: FileEntry, request: Request) -> str | None:
     if entry.role != "document":
         if entry.name.endswith(".gguf"):
             return GGUF_KINDS[entry.role]
-        return (
-            "calibration text" if entry.role == "imatrix" and may_hold_text(request, entry.sha256) else None
-        )
+        if entry.role == "imatrix" and may_hold_text(request, entry.sha256):
+            return "calibration text"
+        return None
     if entry.name.endswith(TYPES_SUFFIX):
         return "tensor types"
     return DOCUMENT_KINDS.get(entry.name) or ("licence" if entry.name in licence_files(request) else None)

@@ -37,7 +37,8 @@ def hub_repo(address: str) -> str | None:
 
 def look_at_destination(address: str, request: Request) -> Destination:
     """As it is now, with nothing locked or created."""
-    if repo := hub_repo(address):
+    repo = hub_repo(address)
+    if repo:
         return HubDestination(
             repo, private=request.recipe.destination.private, pull_request=request.options.pr
         )

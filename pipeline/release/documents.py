@@ -46,7 +46,8 @@ def check_front_matter(request: Request, place: Destination, old: Release | None
         )
     if not place.repo or is_theirs(place, old, README):
         return
-    if faults := front_matter_faults(place.repo, front_matter(with_live_link(request))):
+    faults = front_matter_faults(place.repo, front_matter(with_live_link(request)))
+    if faults:
         raise UsageError(
             f"The Hub would refuse the card: {' '.join(faults):.600}",
             "Set that key in the recipe's [card] table. For a licence that the Hub does not list, set "
@@ -127,7 +128,8 @@ def _reports(manifest: Manifest) -> dict[str, bytes]:
         REPORT_JSON: encode_record(manifest.report),
         REPORT_HTML: render_report(manifest.report).encode(),
     }
-    if plot := plot_quality(manifest.report):
+    plot = plot_quality(manifest.report)
+    if plot:
         documents[PLOT] = plot.encode()
     return documents
 

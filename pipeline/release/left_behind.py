@@ -19,7 +19,8 @@ from .stored import Release
 
 def files_to_delete(destination: Destination, old: Release | None, request: Request) -> tuple[str, ...]:
     """Those that `--remove` names, with their shards. One that is gone already is no error."""
-    unlisted, names = _unlisted(destination, old), []
+    unlisted = _unlisted(destination, old)
+    names = []
     present = destination.files.sizes if destination.files else {}
     for name in request.options.remove:
         if name in present and name not in unlisted:
@@ -37,7 +38,8 @@ def warn_of_left_behind(
     destination: Destination, going: Collection[str], manifest: Manifest, request: Request
 ) -> None:
     """`manifest` is the release as it now stands, and `going` are the files that it deleted."""
-    if not (files := destination.files):
+    files = destination.files
+    if not files:
         return
     wanted = {artifact.label for artifact in wanted_artifacts(request)}
     if not request.options.quants and (

@@ -52,7 +52,9 @@ def unpublished_lookalikes(request: Request) -> list[str]:
 
 def _origins(request: Request) -> list[SourceFiles]:
     files = request.checkpoint.files
-    return [files.adapter, files.base] if isinstance(files, AdaptedFiles) else [files]
+    if isinstance(files, AdaptedFiles):
+        return [files.adapter, files.base]
+    return [files]
 
 
 def _is_licence(request: Request, files: SourceFiles, name: str) -> bool:

@@ -46,7 +46,8 @@ def descriptive_keys(request: Request) -> Metadata:
 def name_keys(name: str, model: MappedModel) -> Metadata:
     """The parts of a name that GGUF's naming convention knows. A size in the name wins over the count."""
     sizes = [(tensor.name, math.prod(tensor.shape)) for tensor in model.tensors]
-    total, experts = sum(size for _, size in sizes), model.setting("expert_count", 0)
+    total = sum(size for _, size in sizes)
+    experts = model.setting("expert_count", 0)
     in_experts = sum(size for tensor, size in sizes if "_exps." in tensor)
     counted = size_label(total, total - in_experts, in_experts // max(experts, 1), experts)
     _, _, basename, finetune, version, named_size = NameParser.get_model_id_components(name, total)
@@ -60,4 +61,6 @@ def name_keys(name: str, model: MappedModel) -> Metadata:
 
 
 def commit_key(request: Request) -> Metadata:
-    return {COMMIT_KEY: string(request.checkpoint.origin.commit)} if request.checkpoint.origin.commit else {}
+    if request.checkpoint.origin.commit:
+        return {COMMIT_KEY: string(request.checkpoint.origin.commit)}
+    return {}

@@ -29,7 +29,8 @@ def shapes_matrix(key: str) -> bool:
 
 
 def settings_of(request: Request, artifact: Artifact) -> Settings:
-    values, own = command_values(request), recipe_values(request)
+    values = command_values(request)
+    own = recipe_values(request)
     if artifact.kept_matrix and artifact.kept_matrix.settings:
         values = {key: value for key, value in values.items() if not shapes_matrix(key)}
         values |= {k: value for k, value in artifact.kept_matrix.settings.values.items() if shapes_matrix(k)}
@@ -53,7 +54,9 @@ def recipe_values(request: Request) -> dict[str, str]:
 
 
 def recipe_identity(request: Request) -> str | None:
-    return digest_of(request.found.name)[:HASH_DIGITS] if request.found.name else None
+    if request.found.name:
+        return digest_of(request.found.name)[:HASH_DIGITS]
+    return None
 
 
 def stated_keys(request: Request) -> set[str]:

@@ -89,7 +89,8 @@ def assess_publication(release: Release | None, request: Request, place: str, re
     wanted = settle(release, request, wanted, place)
     for artifact in wanted[len(asked) :]:
         present = [e for e in release.manifest.of_quant(artifact.label) if e.name in release.files.sizes]
-        if (damage := release.damage(present)) and not request.options.remake:
+        damage = release.damage(present)
+        if damage and not request.options.remake:
             raise UsageError(
                 f"In {place}, {damage}, and this command does not name it.",
                 f"To replace it, name {artifact.label} with --quant. To keep it, move it elsewhere.",
@@ -104,7 +105,8 @@ def assess_build(
 
     The folder's other quants are kept current too, but pass the gate again only when they are asked for.
     """
-    asked, place = tuple(to_publish) or wanted_artifacts(request), str(request.out)
+    asked = tuple(to_publish) or wanted_artifacts(request)
+    place = str(request.out)
     if not release:
         return Staleness(dict.fromkeys(asked, NOT_MADE))
     require_same_source(release, request, place, "--out")
@@ -182,8 +184,10 @@ def stale_file(release: Release, request: Request, artifact: Artifact) -> str | 
     entries = release.manifest.of_quant(artifact.label)
     if not entries:
         return NOT_MADE
-    old, new = entries[0].inputs, file_inputs(request, artifact)
-    if change := _change(old, new):
+    old = entries[0].inputs
+    new = file_inputs(request, artifact)
+    change = _change(old, new)
+    if change:
         moved = [
             what for name, what in REPLACED.items() if name in old.keys() & new and old[name] != new[name]
         ]
@@ -205,10 +209,12 @@ def stale_verdict(release: Release, request: Request, artifact: Artifact) -> str
         verdict = entry.verdict
         if not verdict or not verdict.passed or verdict.sha256 != entry.sha256 or not release.manifest.report:
             return "it has not passed the gate yet"
-        wanted, depth = dict(verdict_inputs(request, artifact)), verdict.inputs.get("depth", "")
+        wanted = dict(verdict_inputs(request, artifact))
+        depth = verdict.inputs.get("depth", "")
         if not request.gate.sets_depth and depth.isdecimal() and int(depth) > request.gate.quality_tokens:
             wanted["depth"] = depth
-        if change := _change(verdict.inputs, wanted):
+        change = _change(verdict.inputs, wanted)
+        if change:
             return change
         for dependency in filter(is_installed, verdict.lacked):
             return f"{dependency} is installed now, so a check that could not run does"

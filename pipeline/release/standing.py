@@ -99,7 +99,8 @@ def standing_artifacts(release: Release, request: Request, place: str) -> list[A
     wanted = {artifact.label for artifact in wanted_artifacts(request)}
     labels = [label for label in release.manifest.quants if label in wanted or not request.options.prune]
     found = {label: find_artifact(request, label) for label in labels}
-    if undefined := [label for label, artifact in found.items() if not artifact]:
+    undefined = [label for label, artifact in found.items() if not artifact]
+    if undefined:
         raise UsageError(
             f"{place} holds {', '.join(undefined)}, which the recipe does not define.",
             "Put the mix back in the recipe, or pass --prune to remove it.",
@@ -126,7 +127,8 @@ def settle(
         explicit |= named
     settled = []
     for artifact in artifacts:
-        if entries := release.manifest.of_quant(artifact.label):
+        entries = release.manifest.of_quant(artifact.label)
+        if entries:
             file = _StandingFile(
                 entries[0], request, place, artifact.label in named, artifact.label in explicit
             )
@@ -150,11 +152,9 @@ class _StandingFile:
     @property
     def disagreement(self) -> Disagreement:
         made = self.entry.settings or Settings()
-        now, own, stated = (
-            command_values(self.request),
-            recipe_values(self.request),
-            stated_keys(self.request),
-        )
+        now = command_values(self.request)
+        own = recipe_values(self.request)
+        stated = stated_keys(self.request)
         differing = {
             key for key in {*made.values, *made.options, *now} if made.values.get(key) != now.get(key)
         }
@@ -197,7 +197,8 @@ class _StandingFile:
         return replace(artifact, split_size=recorded)
 
     def require_same_header(self, artifact: Artifact) -> None:
-        old, new = self.entry.inputs, file_inputs(self.request, artifact)
+        old = self.entry.inputs
+        new = file_inputs(self.request, artifact)
         if all(old.get(name) == new.get(name) for name in {*old, *new} - NOT_OF_THE_HEADER):
             return  # Then the settings differ in nothing that reaches the file.
         keys = [key for key in self.disagreement.keys if key != SPLIT_SIZE and not shapes_matrix(key)]

@@ -59,7 +59,8 @@ def calibrate(work: Work, model: Model) -> Statistics:
     users = [artifact for artifact in work.artifacts if artifact.uses_imatrix]
     if not model.mapped or not users:
         return Statistics()
-    request, calibration = work.request, Calibration(work, model, model.mapped)
+    request = work.request
+    calibration = Calibration(work, model, model.mapped)
     found = _from_earlier_release(work, users, calibration) or _from_this_command(request, users, calibration)
     matrix = replace(found.matrix, dataset=_dataset_name(request, users[0], found.matrix))
 

@@ -37,4 +37,6 @@ def left_out_parts(request: Request, model: MappedModel) -> tuple[str, ...]:
 
 
 def as_chosen(request: Request, model: MappedModel) -> MappedModel:
-    return model.without_prediction_layers() if "prediction_layers" in request.recipe.leave_out else model
+    if "prediction_layers" in request.recipe.leave_out:
+        return model.without_prediction_layers()
+    return model

@@ -136,7 +136,8 @@ def make_plan(
 def _quant_files(
     work: Work, mapped: MappedModel, statistics: Statistics, artifact: Artifact, headers: Files
 ) -> list[PlannedFile]:
-    request, current = work.request, derivations(mapped)
+    request = work.request
+    current = derivations(mapped)
     earlier = find_earlier(work.releases, request, artifact, statistics.stored)
     folder = work.scratch
     hashes: dict[str, str] = {}

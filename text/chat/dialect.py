@@ -49,7 +49,8 @@ class Dialect:
 
     def _adapt(self, message: Message) -> Message:
         adapted = {key: value for key, value in message.items() if value is not None}
-        content, calls = message.get("content"), message.get("tool_calls")
+        content = message.get("content")
+        calls = message.get("tool_calls")
         if isinstance(content, list) and message["role"] not in self.part_roles:
             adapted["content"] = joined(content)
         if calls and not content and self.no_content == "null":

@@ -46,7 +46,8 @@ def explore(
             for template, side in zip(templates, (source, file), strict=True)
         )
         count += 1
-        if (progress := sum(len(template.taken) for template in templates) > taken) or count <= len(starts):
+        progress = sum(len(template.taken) for template in templates) > taken
+        if progress or count <= len(starts):
             kept.append(chat)
             last_progress = count if progress else last_progress
         if ours and isinstance(ours, str):

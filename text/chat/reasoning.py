@@ -40,7 +40,8 @@ def find_switch(renderer: Renderer) -> Switch | None:
         return renderer.text(Chat([user(QUESTION)], variables=variables))
 
     for name in THINKING_ON:
-        on, off = prompt(**{name: True}), prompt(**{name: False})
+        on = prompt(**{name: True})
+        off = prompt(**{name: False})
         if on and off and on != off:
             return Switch(name, default=prompt() != off)
     return None
@@ -86,7 +87,8 @@ def _written_around_thought(renderer: Renderer, markup: Markup, dialect: Dialect
     plain = after_question(renderer, _finished(ANSWER)).partition(ANSWER)[0]
     for chat in chats:
         before, thought, after = after_question(renderer, chat).partition(THOUGHT)
-        before_tags, after_tags = markup.tags(before), markup.tags(after.partition(ANSWER)[0])
+        before_tags = markup.tags(before)
+        after_tags = markup.tags(after.partition(ANSWER)[0])
         if not (thought and before_tags and after_tags) or before.endswith(("'", '"')):
             continue
         closing = after_tags[0]
@@ -112,7 +114,8 @@ def _gap(after_block: str, lead: str) -> str:
 def _added_to_prompt(renderer: Renderer, markup: Markup) -> Reasoning | None:
     """The generation prompt opens or closes a block that a finished turn does not have."""
     finished = Chat([user(QUESTION), assistant(ANSWER), user("?")], add_generation_prompt=False)
-    if not (history := after_question(renderer, finished)):
+    history = after_question(renderer, finished)
+    if not history:
         return None
     usual = markup.tags(history)
     spelled = "".join(renderer.templates.values())

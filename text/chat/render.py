@@ -93,7 +93,9 @@ class Renderer:
         return result if isinstance(result, str) else ""
 
     def _pick(self, chat: Chat) -> str:
-        return TOOL_USE if chat.tools is not None and TOOL_USE in self.templates else DEFAULT
+        if chat.tools is not None and TOOL_USE in self.templates:
+            return TOOL_USE
+        return DEFAULT
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -121,6 +123,7 @@ def _normalized(message: Message) -> Message:
     if len(message) == 2 and "role" in message and message.get("content") is not None:
         return message
     seen = {key: value for key, value in message.items() if value is not None}
-    if (reasoning := reasoning_of(seen)) is None:
+    reasoning = reasoning_of(seen)
+    if reasoning is None:
         return seen
     return {"thinking": reasoning, **seen, "reasoning_content": reasoning}

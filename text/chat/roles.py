@@ -147,7 +147,8 @@ def _token_roles(
         name: with_variables(text, behaviour.unsupplied[name]) for name, text in tokenizer.templates.items()
     }
     slots = {**(infill.slots if infill else {}), **stops.slots}
-    written, shown = _written(tokenizer, behaviour.renderings), "\n".join(tags)
+    written = _written(tokenizer, behaviour.renderings)
+    shown = "\n".join(tags)
     added = [token for token in tokenizer.added_tokens if token.text.strip()]
     visible = frozenset(t.id for t in added if t.special and t.text in shown and t.id not in stops.reasons)
     return TokenRoles(
@@ -162,11 +163,14 @@ def _notes(tokenizer: Tokenizer, roles: Roles) -> Iterator[str]:
     behaviour, special = roles.behaviour, tokenizer.special_tokens
     if behaviour.reasoning and behaviour.turn.opens_reasoning:
         yield f"The template opens the reasoning block, so replies lack {behaviour.reasoning.opening}."
-    if names := sorted({name for variables in behaviour.unsupplied.values() for name in variables}):
+    names = sorted({name for variables in behaviour.unsupplied.values() for name in variables})
+    if names:
         yield f"The embedded template starts by setting {', '.join(names)}, as llama.cpp would not."
-    if used := sorted({tag for text in tokenizer.templates.values() for tag in EXTENSIONS.findall(text)}):
+    used = sorted({tag for text in tokenizer.templates.values() for tag in EXTENSIONS.findall(text)})
+    if used:
         yield f"The template uses the tag {' and '.join(used)}, which runtimes with plain Jinja reject."
-    if borrowed := [token for slot, token in roles.stops.slots.items() if slot not in ("eos", *END_SLOTS)]:
+    borrowed = [token for slot, token in roles.stops.slots.items() if slot not in ("eos", *END_SLOTS)]
+    if borrowed:
         yield f"Spare infill slots make {describe(tokenizer, borrowed)} stop generation."
     if roles.stops.left_over:
         yield f"GGUF has no slot left to make {describe(tokenizer, roles.stops.left_over)} stop generation."

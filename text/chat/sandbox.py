@@ -75,7 +75,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Most of a template's time goes into `message.role` and `loop.last`, which need no scrutiny.
         if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+            if attribute in obj:
+                return obj[attribute]
+            return self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in ("first", "last", "index", "index0"):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)

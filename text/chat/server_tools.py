@@ -28,4 +28,6 @@ def with_server_tools(chat: Chat) -> Chat | None:
     if not chat.tools or not all(isinstance(tool.get("function"), dict) for tool in chat.tools):
         return None
     tools = [whole_numbers(known_keys(tool)) for tool in chat.tools]
-    return None if repr(tools) == repr(list(chat.tools)) else replace(chat, tools=tools)
+    if repr(tools) == repr(list(chat.tools)):
+        return None
+    return replace(chat, tools=tools)

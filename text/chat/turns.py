@@ -82,11 +82,9 @@ def _before_block(header: str, reasoning: Reasoning | None) -> str:
     if reasoning is None:
         return header
     header = header.partition(reasoning.opening)[0]
-    return (
-        header.rstrip().removesuffix(reasoning.closing)
-        if header.rstrip().endswith(reasoning.closing)
-        else header
-    )
+    if header.rstrip().endswith(reasoning.closing):
+        return header.rstrip().removesuffix(reasoning.closing)
+    return header
 
 
 def _answer_end(
@@ -96,11 +94,14 @@ def _answer_end(
 
     An EOS that follows only the chat's last answer comes too late: the model ends earlier ones without it.
     """
-    if declared := [token.id for token in last[: shared_length(last, earlier)] if token.id in eos]:
+    declared = [token.id for token in last[: shared_length(last, earlier)] if token.id in eos]
+    if declared:
         return declared[0]
     # What also stands before the answer, such as the end of a thought, must not stop the model.
     candidates = [token for token in last or earlier[:1] if token.id in eos or token.text not in inside]
-    return min(candidates, key=lambda token: not token.special).id if candidates else None
+    if candidates:
+        return min(candidates, key=lambda token: not token.special).id
+    return None
 
 
 def _calls(renderer: Renderer, dialect: Dialect) -> str:

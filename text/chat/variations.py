@@ -60,7 +60,9 @@ class Conversation:
     def _watched(self, value: Any) -> Any:
         if isinstance(value, Mapping):
             return Watched({key: self._watched(item) for key, item in value.items()}, self.lookups)
-        return [self._watched(item) for item in value] if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            return [self._watched(item) for item in value]
+        return value
 
     def __str__(self) -> str:
         return json.dumps(self.variables, ensure_ascii=False)
@@ -72,7 +74,8 @@ class Variator:
     def __init__(
         self, variables: Sequence[str], words: Sequence[str], values: Mapping[str, Sequence[Any]], seed: int
     ) -> None:
-        self.random, self.values = Random(seed), values
+        self.random = Random(seed)
+        self.values = values
         self.variables = [name for name in variables if name != "messages"] or ["add_generation_prompt"]
         self.words = [*words, *SCHEMA_TYPES]
         self.roles = [*ROLES, *values.get("role", ()), "function", "ipython"]
@@ -94,7 +97,8 @@ class Variator:
 
     def _change(self, chat: Conversation) -> tuple[Variables, str, Any]:
         """Where, and the new value; `...` removes the key."""
-        pick, messages = self.random.random(), chat.variables["messages"]
+        pick = self.random.random()
+        messages = chat.variables["messages"]
         if pick < 0.25:
             return chat.variables, "messages", self._other_messages(messages)
         if pick < 0.35:
@@ -108,7 +112,8 @@ class Variator:
         return self.random.choice(places), key, self._value(key)
 
     def _other_messages(self, messages: list[Variables]) -> list[Variables]:
-        at, pick = self.random.randrange(len(messages) + 1), self.random.random()
+        at = self.random.randrange(len(messages) + 1)
+        pick = self.random.random()
         if pick < 0.02:
             return (messages[-2:] * LONG_CHAT)[:LONG_CHAT] + messages[-2:-1]
         if pick < 0.3 or len(messages) > MAX_MESSAGES:
@@ -143,4 +148,6 @@ class Variator:
             f"{first}Qztext{second}",
             f"{first}Qzone{second}Qztwo",
         )
-        return LONG_TEXT if self.random.random() < 0.02 else self.random.choice(forms)
+        if self.random.random() < 0.02:
+            return LONG_TEXT
+        return self.random.choice(forms)

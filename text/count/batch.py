@@ -104,7 +104,8 @@ class Counter:
             chosen = _having(rows, "prompt", kind)
             for row, ids in self._encode(encode, [(row, row.prompt_text) for row in chosen]):
                 row.prompt_ids = ids
-        if infill := self._roles.infill:
+        infill = self._roles.infill
+        if infill:
             gaps = [(row, row.request.prompt) for row in _having(rows, "prompt", Gap)]
             for row, ids in self._encode(partial(infill_prompts, self._tokenizer, infill), gaps):
                 row.prompt_ids = ids
@@ -124,7 +125,8 @@ class Counter:
         chats: dict[int, Chat] = {}
 
         def plan(row: _Work, message: Any) -> None:
-            if chat := self._replies.chat(message):
+            chat = self._replies.chat(message)
+            if chat:
                 chats[id(row)] = chat
 
         def write(row: _Work, message: Any) -> None:
@@ -153,7 +155,8 @@ class Counter:
             with self._lock:
                 return list(zip((row for row, _ in jobs), encode([text for _, text in jobs]), strict=True))
         except GgufpressError as error:
-            if half := len(jobs) // 2:
+            half = len(jobs) // 2
+            if half:
                 return self._encode(encode, jobs[:half]) + self._encode(encode, jobs[half:])
             jobs[0][0].error = error.cause
             return []
@@ -170,7 +173,8 @@ class Counter:
         return list(map(self._piece, ids))
 
     def _details(self, row: _Work, ids: Ids) -> CompletionDetails | None:
-        if (tags := self._roles.behaviour.reasoning) is None:
+        tags = self._roles.behaviour.reasoning
+        if tags is None:
             return None
         tool_tags = [tag for tag in self._roles.tags if tag not in (tags.opening, tags.closing)]
         opened = bool(ids) and self._opens_block(row)

@@ -86,9 +86,11 @@ def _is_first_of_lines(text: str) -> bool:
 def _lines(text: str) -> Iterator[Line]:
     number, counted = 1, 0
     for match in re.finditer("[^\n]+", text):
-        number, counted = number + text.count("\n", counted, match.start()), match.end()
+        number = number + text.count("\n", counted, match.start())
+        counted = match.end()
         # Files that were joined with `cat` keep each one's byte order mark.
-        if (line := match[0].removeprefix("\ufeff")).strip():
+        line = match[0].removeprefix("\ufeff")
+        if line.strip():
             yield Line(number, line)
 
 
@@ -98,7 +100,8 @@ def _values(text: str, in_array: bool) -> Iterator[Line]:
     position = _skip(text, text.index("[") + 1 if in_array else 0)
     number, counted = 1, 0
     while in_array or position < len(text):
-        number, counted = number + text.count("\n", counted, position), position
+        number = number + text.count("\n", counted, position)
+        counted = position
         if in_array and text.startswith("]", position) and _skip(text, position + 1) == len(text):
             return
         try:

@@ -18,7 +18,8 @@ def reasoning_tokens(
         inside[start:end] = b"\1" * (end - start)
     count = end = 0
     for piece in pieces:
-        start, end = end, end + len(piece)
+        start = end
+        end = end + len(piece)
         last_inside = inside.rfind(1, start, end)
         # A token that runs on from the closing tag into the answer belongs to the answer.
         count += last_inside >= 0 and not text[last_inside + 1 : end].strip()
@@ -28,7 +29,8 @@ def reasoning_tokens(
 def _blocks(
     text: bytes, tags: Reasoning, tool_tags: Sequence[str], opened: bool
 ) -> Iterator[tuple[int, int]]:
-    opening, closing = tags.opening.encode(), tags.closing.encode()
+    opening = tags.opening.encode()
+    closing = tags.closing.encode()
     start = 0 if opened else text.find(opening)
     while start >= 0:
         thought = start + len(opening) if text.startswith(opening, start) else start

@@ -22,7 +22,8 @@ class Replies:
 
     def chat(self, message: Message) -> Chat | None:
         """What must be rendered for `texts`, if anything."""
-        calls, content = message.get("tool_calls"), _content(message)
+        calls = message.get("tool_calls")
+        content = _content(message)
         if calls and not self._behaviour.dialect.shows_calls:
             raise RowError("the completion has tool_calls, and the model has no template that writes them")
         if not calls and not (self._has_template and content and not self._holds_tags(content)):
@@ -34,9 +35,11 @@ class Replies:
         """One text; or the thought and the answer, where no tags are known that would join them."""
         if isinstance(rendering, Rejection):
             raise RowError(f"the template rejects the completion: {rendering.reason}")
-        content, thought = _content(message), reasoning_of(message) or ""
+        content = _content(message)
+        thought = reasoning_of(message) or ""
         answer = content if rendering is None else self._generated(rendering, content)
-        if (tags := self._behaviour.reasoning) is None:
+        tags = self._behaviour.reasoning
+        if tags is None:
             return [thought, answer] if thought else [answer]
         if not thought and (not opened or tags.closing in content):
             return [answer]

@@ -62,7 +62,8 @@ def _from_training_row(row: dict[str, Any]) -> dict[str, Any]:
     elif isinstance(row.get("prompt"), list) and not row.get("messages"):
         row["messages"] = _objects(row, "prompt")
         del row["prompt"]
-    if not isinstance(messages := row.get("messages"), list) or row.get("token_ids"):
+    messages = row.get("messages")
+    if not isinstance(messages, list) or row.get("token_ids"):
         return row
     if isinstance(row.get("completion"), list):
         row["messages"] = messages = [*messages, *_objects(row, "completion")]
@@ -140,7 +141,8 @@ def _ids(row: Mapping[str, Any], key: str, vocabulary_size: int) -> Ids:
     ids = row[key]
     if not isinstance(ids, list) or any(type(token) is not int for token in ids):
         raise RowError(f"{key} is not a list of whole numbers")
-    if strays := [token for token in ids if not 0 <= token < vocabulary_size]:
+    strays = [token for token in ids if not 0 <= token < vocabulary_size]
+    if strays:
         raise RowError(f"{key} holds {strays[0]}, and the ids run from 0 to {vocabulary_size - 1}")
     return ids
 
@@ -177,7 +179,8 @@ def _message(message: dict[str, Any], where: str, warnings: list[str]) -> Messag
         message["role"] == "tool" and isinstance(content, dict)
     ):
         raise RowError(f"{where}.content is neither text nor a list of parts")
-    if calls := _objects(message, "tool_calls", f"{where}."):
+    calls = _objects(message, "tool_calls", f"{where}.")
+    if calls:
         message = {**message, "tool_calls": [_call(call, f"{where}.tool_calls") for call in calls]}
     if content is None and not calls and not any(message.get(key) for key in REASONING_KEYS):
         warnings.append(f"{where} has no content")
@@ -189,7 +192,8 @@ def _text_parts(content: list[Any], where: str, warnings: list[str]) -> list[dic
     if not all(isinstance(part, dict) for part in parts):
         raise RowError(f"{where}.content is not a list of parts")
     kinds = [str(part.get("type", "text" if "text" in part else "untyped")) for part in parts]
-    if others := [kind for kind in dict.fromkeys(kinds) if kind not in TEXT_PARTS]:
+    others = [kind for kind in dict.fromkeys(kinds) if kind not in TEXT_PARTS]
+    if others:
         warnings.append(f"{where} has parts that were not counted: {', '.join(others)[:80]}")
     texts = [part for part, kind in zip(parts, kinds, strict=True) if kind in TEXT_PARTS]
     return [{"type": "text", "text": _text(part, "text", f"{where}.content: a part's ")} for part in texts]

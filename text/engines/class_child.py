@@ -139,11 +139,13 @@ def _rebuild(tokenizer: Any) -> Any:
         return rebuilt
     if hasattr(tokenizer, "wordpiece_tokenizer") and hasattr(tokenizer, "basic_tokenizer"):
         model = tokenizers.models.WordPiece(dict(tokenizer.vocab), unk_token=str(tokenizer.unk_token))
-        rebuilt, basic = tokenizers.Tokenizer(model), tokenizer.basic_tokenizer
+        rebuilt = tokenizers.Tokenizer(model)
+        basic = tokenizer.basic_tokenizer
         forms = tokenizers.normalizers
         bert = forms.BertNormalizer(lowercase=basic.do_lower_case, strip_accents=basic.strip_accents)
         composes = basic.tokenize("\uf900") == ["\u8c48"]  # Later copies of the class apply NFC.
         rebuilt.normalizer = forms.Sequence([forms.NFC(), bert]) if composes else bert
-        rebuilt.pre_tokenizer, rebuilt.decoder = steps.BertPreTokenizer(), tokenizers.decoders.WordPiece()
+        rebuilt.pre_tokenizer = steps.BertPreTokenizer()
+        rebuilt.decoder = tokenizers.decoders.WordPiece()
         return rebuilt
     return None

@@ -117,11 +117,15 @@ def _steps(component: Any) -> tuple[Step, ...]:
         for inner in (*step.get("normalizers", ()), *step.get("pretokenizers", ())):
             yield from flatten(inner)
 
-    return () if component is None else tuple(flatten(json.loads(component.__getstate__())))
+    if component is None:
+        return ()
+    return tuple(flatten(json.loads(component.__getstate__())))
 
 
 def _definition(backend: Any, model: Mapping[str, Any], name: str) -> Definition:
-    normalizers, splitters, added = _steps(backend.normalizer), _steps(backend.pre_tokenizer), _added(backend)
+    normalizers = _steps(backend.normalizer)
+    splitters = _steps(backend.pre_tokenizer)
+    added = _added(backend)
     kind = _kind(backend.model, (*normalizers, *splitters), name)
     vocab = model["vocab"]
     pairs = [(entry[0], n) for n, entry in enumerate(vocab)] if kind == "unigram" else vocab.items()

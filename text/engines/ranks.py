@@ -55,7 +55,8 @@ class RankEngine:
             try_regexes([self._split], name)
             self._spelled = {spell_bytes(data): rank for data, rank in ranks.items()}
             self._tokens = token_list([*self._spelled.items(), *specials.items()])
-        self._pattern, self._added_tokens = pattern, tuple(sorted(added, key=lambda token: token.id))
+        self._pattern = pattern
+        self._added_tokens = tuple(sorted(added, key=lambda token: token.id))
 
     @cached_property
     def definition(self) -> Definition:

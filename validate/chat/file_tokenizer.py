@@ -97,4 +97,6 @@ class LoadedFile:
 
 
 def _printable(token: str) -> str:
-    return token if token.isascii() else token.encode(errors="surrogateescape").decode(errors="replace")
+    if token.isascii():
+        return token
+    return token.encode(errors="surrogateescape").decode(errors="replace")

@@ -34,7 +34,8 @@ class Exploration:
 
 def explore_templates(source: Tokenizer, file: Tokenizer, name: str, seed: int) -> Exploration:
     starts = [chat_variables(chat) for chat in CONVERSATIONS.values()]
-    ours, theirs = source.templates[name], file.templates[stored_name(name)]
+    ours = source.templates[name]
+    theirs = file.templates[stored_name(name)]
     sides = (ours, dict(source.special_tokens)), (theirs, dict(file.special_tokens))
     added_bos = file.special_tokens.get("bos_token", "") if file.framing[0] else ""
     with Child("The chat template", untrusted=True, memory=MAX_MEMORY_BYTES) as child:

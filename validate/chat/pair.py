@@ -90,4 +90,6 @@ def first_examples(examples: Iterable[Example]) -> tuple[Example, ...]:
 
 
 def status_of(faults: Sequence[object], limits: Sequence[object]) -> Status:
-    return "failed" if faults else "limited" if limits else "passed"
+    if faults:
+        return "failed"
+    return "limited" if limits else "passed"

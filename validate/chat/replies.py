@@ -23,10 +23,12 @@ def call_text(renderer: Renderer, behaviour: Behaviour) -> str | None:
         texts = [_after_prompt(renderer, behaviour, calling, tools=True) for calling in callings]
         return next((text for text in texts if text and TOOL_NAME in text), texts[0])
     told = behaviour.turn.told_tags
-    if not (tag := next((tag for tag in told if "call" in tag.lower()), None)):
+    tag = next((tag for tag in told if "call" in tag.lower()), None)
+    if not tag:
         return None
     # The instruction is in prose. All that we know of ask for this object.
-    body, closing = json.dumps({"name": TOOL_NAME, "arguments": ARGUMENTS}), tag_pair(tag)[1]
+    body = json.dumps({"name": TOOL_NAME, "arguments": ARGUMENTS})
+    closing = tag_pair(tag)[1]
     text = f"{tag}\n{body}\n{closing}" if closing in told else f"{tag}[{body}]"
     return _after_prompt(renderer, behaviour, assistant(text), tools=True)
 
@@ -53,10 +55,12 @@ def reply_ids(tokenizer: Tokenizer, roles: Roles, text: str) -> Ids:
 
 def _after_prompt(renderer: Renderer, behaviour: Behaviour, message: Message, *, tools: bool) -> str | None:
     """What the template writes for the message, beyond its own prompt for it."""
-    offered, block = [TIDES] if tools else None, behaviour.reasoning
+    offered = [TIDES] if tools else None
+    block = behaviour.reasoning
     prompt = after_question(renderer, Chat([user(QUESTION)], offered, True, THINKING_ON))
     finished = Chat([user(QUESTION), message], offered, False, THINKING_ON)
-    if not (text := after_question(renderer, behaviour.dialect.adapt(finished))):
+    text = after_question(renderer, behaviour.dialect.adapt(finished))
+    if not text:
         return None
     is_open = bool(block and block.is_open(prompt))
     after_header = text.removeprefix(behaviour.turn.header)

@@ -31,7 +31,8 @@ class Served:
 
     def message(self, chat: Chat, reply: Ids) -> Mapping[str, Any] | Refusal:
         """What a client gets from /v1/chat/completions, if the model writes this reply."""
-        if isinstance(prompt := self.prompt(chat), Refusal):
+        prompt = self.prompt(chat)
+        if isinstance(prompt, Refusal):
             return prompt
         counted = self.server.request(
             "/tokenize", {"content": prompt, "add_special": True, "parse_special": True}
@@ -39,7 +40,9 @@ class Served:
         self.stub.script(len(counted["tokens"]), reply)
         body = _request_body(chat) | GREEDY | {"max_tokens": len(reply)}
         answer = self.server.request("/v1/chat/completions", body)
-        return answer if isinstance(answer, Refusal) else dict(answer["choices"][0]["message"])
+        if isinstance(answer, Refusal):
+            return answer
+        return dict(answer["choices"][0]["message"])
 
     def follows_scripts(self, reply: Ids) -> bool:
         """The control: with no template and no parser, the server must give just these ids."""
@@ -55,7 +58,8 @@ def with_fixed_clock(templates: Mapping[str, str]) -> dict[str, str]:
 
 def serve(subject: Subject, work: SharedWork) -> Served:
     """For `SharedWork.get`. A server that does not start is `ServerFailed`."""
-    file, program = work.get(load_pair).file, find_server()
+    file = work.get(load_pair).file
+    program = find_server()
     assert program
     templates = template_keys(with_fixed_clock(file.tokenizer.templates))
     stub = Stub.write(subject.resources.scratch / "stub.gguf", {**file.header.metadata, **templates})
@@ -75,7 +79,8 @@ def compare_served(
     def compare(pair: ChatPair) -> Check:
         if not engine or not engine.figures.get("conversations"):
             return not_run(name, f"{PROGRAM} did not take the template.")
-        served, source = work.get(serve), pair.source
+        served = work.get(serve)
+        source = pair.source
         try:
             if not served.follows_scripts(source.encode_continuation(["one two"])[0]):
                 return not_run(name, f"This {PROGRAM} cannot be made to write a given reply.")

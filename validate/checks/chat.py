@@ -50,11 +50,14 @@ class Fault:
 
 def check_chat(pair: ChatPair) -> Check | None:
     source, embedded = pair.source, pair.file.tokenizer.templates
-    if mismatch := _other_names({stored_name(name) for name in source.templates}, set(embedded)):
+    mismatch = _other_names({stored_name(name) for name in source.templates}, set(embedded))
+    if mismatch:
         return _failed(mismatch)
     if not embedded:
         reason = "The source's class writes chats in code, and has no template that a file could hold."
-        return Check(name=NAME, status="not_run", summary=reason) if source.overrides_chat else None
+        if source.overrides_chat:
+            return Check(name=NAME, status="not_run", summary=reason)
+        return None
     try:
         chats = list(_render(pair))
     except SourceError as error:
@@ -113,10 +116,8 @@ def _with_exploration(check: Check, pair: ChatPair, name: str) -> Check:
         else "writes other text"
     )
     cause = f"For a generated conversation it {how}."
-    expected, actual = (
-        pair.source.encode([ours or ""])[0],
-        pair.file.encode([theirs or ""], parse_special=True)[0],
-    )
+    expected = pair.source.encode([ours or ""])[0]
+    actual = pair.file.encode([theirs or ""], parse_special=True)[0]
     example = pair.example(expected, actual, f"{cause} {found.difference['conversation']:.2000}")
     return Check(
         name=NAME,
@@ -163,9 +164,11 @@ def _failed(summary: str) -> Check:
 
 
 def _other_names(source: set[str], file: set[str]) -> str | None:
-    if lacking := sorted(source - file):
+    lacking = sorted(source - file)
+    if lacking:
         return f"The file lacks the source's chat template ({', '.join(lacking)})."
-    if added := sorted(file - source):
+    added = sorted(file - source)
+    if added:
         return f"The file has a chat template that the source lacks ({', '.join(added)})."
     return None
 
@@ -180,7 +183,9 @@ def _summary(count: int, failed: int, limited: int, examples: Sequence[Example])
 
 def _render(pair: ChatPair) -> Iterator[Rendered]:
     """Each conversation that the source accepts, then the same under each template that is picked by name."""
-    source, file, chats = pair.source, pair.file.tokenizer, list(CONVERSATIONS.values())
+    source = pair.source
+    file = pair.file.tokenizer
+    chats = list(CONVERSATIONS.values())
     with Renderer(file.templates, file.special_tokens) as renderer:
         for name in file.templates:
             renderer.inputs(name)
@@ -193,7 +198,8 @@ def _render(pair: ChatPair) -> Iterator[Rendered]:
 
 
 def _named_renderings(pair: ChatPair) -> Mapping[str, list[Rendering]]:
-    if not (names := sorted(pair.source.templates.keys() - {DEFAULT, TOOL_USE})):
+    names = sorted(pair.source.templates.keys() - {DEFAULT, TOOL_USE})
+    if not names:
         return {}
     with Renderer(pair.source.templates, pair.source.special_tokens) as renderer:
         return {name: renderer.render(list(CONVERSATIONS.values()), name) for name in names}
@@ -212,11 +218,9 @@ def _judge(pair: ChatPair, chat: Rendered, actual: Ids) -> Fault | list[RuntimeL
     override = [CHAT_OVERRIDE] * (chat.source != chat.bare)
     if isinstance(chat.bare, Rejection):
         both_reject = isinstance(chat.file, Rejection)
-        return (
-            override
-            if both_reject
-            else Fault(f"The file's template accepts {chat.name}, and the source's does not.")
-        )
+        if both_reject:
+            return override
+        return Fault(f"The file's template accepts {chat.name}, and the source's does not.")
     if isinstance(chat.file, Rejection):
         return Fault(f"The file's template rejects {chat.name}: {chat.file.reason}")
     if [actual] == pair.source.encode([chat.bare]):
@@ -241,7 +245,8 @@ def _judge_framing(pair: ChatPair, text: str, actual: Ids) -> Fault | list[Runti
         return []
     if pair.file.framing != pair.source.framing:
         return Fault("llama.cpp frames the chat otherwise: check add_bos_token, add_eos_token and their ids.")
-    adds_bos, adds_eos = unframed[: len(before)] != [*before], bool(after) and unframed[-1:] != [*after]
+    adds_bos = unframed[: len(before)] != [*before]
+    adds_eos = bool(after) and unframed[-1:] != [*after]
     if adds_bos and before[0] in unframed:
         return Fault(
             "The chat gets a second BOS, as the template writes its own after other text.", lasting=True

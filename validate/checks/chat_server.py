@@ -71,7 +71,8 @@ def _compare(pair: ChatPair, chats: Mapping[str, Chat], replies: Mapping[str, Re
     limited = 0
     with Renderer(with_fixed_clock(pair.source.templates), pair.source.special_tokens) as renderer:
         for name, chat in chats.items():
-            text, reply = renderer.text(chat), replies[name]
+            text = renderer.text(chat)
+            reply = replies[name]
             if reply == pair.file.without_framing(text):
                 continue
             expected, actual = pair.file.encode_chats([text, reply if isinstance(reply, str) else ""])

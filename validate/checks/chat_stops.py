@@ -131,13 +131,15 @@ def _verdict(
     if any(answer.still_thinking for answer in answers):
         return "not_run", f"Inconclusive. {ran_on}, but the model was still inside its thinking block."
     count = len(tokenizer.definition.tokens)
-    if unknown := [token for answer in answers for token in answer.generation.ids if token >= count]:
+    unknown = [token for answer in answers for token in answer.generation.ids if token >= count]
+    if unknown:
         return "failed", (
             f"{ran_on}. The model writes the token {unknown[0]}, which this tokenizer lacks: "
             f"there are {rows:,} "
             f"rows for {count:,} tokens. Use the tokenizer that the model was trained with."
         )
-    if lost := lost_tokens(tokenizer, rows):
+    lost = lost_tokens(tokenizer, rows)
+    if lost:
         return "failed", f"{ran_on}. {lost}"
     return "failed", (
         f"{ran_on}. If stop_tokens passed, the fault is in the weights: training may have masked EOS as "

@@ -49,8 +49,10 @@ def _judge(
     headers: Sequence[Header],
     own: Mapping[str, MixTable],
 ) -> Check:
-    first, tensors = headers[0], [tensor for header in headers for tensor in header.tensors]
-    label, tag = labelled_quant(first) or "", quant_tag(names[0], own) or ""
+    first = headers[0]
+    tensors = [tensor for header in headers for tensor in header.tensors]
+    label = labelled_quant(first) or ""
+    tag = quant_tag(names[0], own) or ""
     claims = {"labelled": label, "named": own[tag].base if tag in own else tag}
     claims = {how: quant for how, quant in claims.items() if quant in FILE_TYPES}
     if not claims:
@@ -66,7 +68,8 @@ def _judge(
             planned = child.call(mixes.mix_types, shapes_file, quant, has_imatrix(first))
         except (SourceError, ChildFailed):
             return not_run(NAME, f"llama.cpp does not say which types {quant} gives this model.", names)
-        if fault := _broken_promise(quant, [t for t in layers if t.name in planned], planned):
+        fault = _broken_promise(quant, [t for t in layers if t.name in planned], planned)
+        if fault:
             summary = f"It is {how} {quant}, but {fault}."
             return Check(name=NAME, status="failed", summary=summary, files=names, effect="weights")
     return Check(
@@ -93,7 +96,8 @@ def _broken_promise(quant: str, tensors: Sequence[TensorInfo], planned: Mapping[
     promised = sum(
         min(byte_count(kind, math.prod(t.shape)) for kind in (main, planned[t.name])) for t in tensors
     )
-    if (share := sum(tensor.size for tensor in tensors) / promised) < LEAST_SIZE:
+    share = sum(tensor.size for tensor in tensors) / promised
+    if share < LEAST_SIZE:
         return f"its layers are mostly {held}, and have {share:.0%} of that quant's size"
     return None
 

@@ -25,7 +25,8 @@ def generation_defaults(source: Source, by_file: HeadersByFile) -> Iterator[Chec
     own = sampling_keys(source.recipe.metadata)
     for names, headers in by_file.items():
         metadata = headers[0].metadata
-        if wrong := _wrong_keys(source.files, own, metadata):
+        wrong = _wrong_keys(source.files, own, metadata)
+        if wrong:
             found = "; ".join(
                 f"{key} is {_shown(metadata[key].data) if key in metadata else 'missing'}" for key in wrong
             )
@@ -46,7 +47,8 @@ def generation_defaults(source: Source, by_file: HeadersByFile) -> Iterator[Chec
 
 def repaired_generation_defaults(source: Source, metadata: Metadata) -> Metadata:
     own = sampling_keys(source.recipe.metadata)
-    wrong, sources = _wrong_keys(source.files, own, metadata), sampling_defaults(source.files)
+    wrong = _wrong_keys(source.files, own, metadata)
+    sources = sampling_defaults(source.files)
     repaired = {
         key: sources[key] if key in wrong else value
         for key, value in metadata.items()
@@ -61,7 +63,8 @@ def _generation_keys(metadata: Metadata) -> list[str]:
 
 def _wrong_keys(files: SourceFiles, own: Metadata, metadata: Metadata) -> list[str]:
     missing = [key for key in own if key not in metadata]
-    if not (keys := _generation_keys(metadata)):
+    keys = _generation_keys(metadata)
+    if not keys:
         return missing
     # llama.cpp's script also takes settings that a source gives under llama.cpp's own names.
     config = read_json(files, GENERATION_CONFIG)

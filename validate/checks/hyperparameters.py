@@ -80,7 +80,8 @@ def compare_layout(model: MappedModel, headers: Sequence[Header], names: Sequenc
 
 def repaired_hyperparameters(model: MappedModel, header: Header) -> Metadata:
     """The header's keys, with the mapping's in place of the wrong ones."""
-    prefix, repaired = f"{model.architecture}.", dict(header.metadata)
+    prefix = f"{model.architecture}."
+    repaired = dict(header.metadata)
     wrong = {key for key, _ in _wrong_keys(model, header.metadata)}
     # These override, or combine with, the keys that they stand in for.
     if any(key.startswith(f"{prefix}rope.scaling.") for key in wrong):
@@ -97,9 +98,11 @@ def repaired_hyperparameters(model: MappedModel, header: Header) -> Metadata:
 
 def _wrong_keys(model: MappedModel, metadata: Metadata) -> Iterator[tuple[str, str]]:
     prefix = f"{model.architecture}."
-    wanted, found = _as_read(model, model.metadata), _as_read(model, metadata)
+    wanted = _as_read(model, model.metadata)
+    found = _as_read(model, metadata)
     for short, value in wanted.items():
-        key, theirs = prefix + short, found.get(short)
+        key = prefix + short
+        theirs = found.get(short)
         if key in model.free_keys:
             continue
         if not _same(value, theirs):
@@ -124,7 +127,8 @@ def _stray_keys(
     def is_stray(key: str) -> bool:
         if key in model.metadata or key in model.free_keys or NOT_SETTINGS.match(key):
             return False
-        if (short := key.removeprefix(f"{model.architecture}.")) == key:
+        short = key.removeprefix(f"{model.architecture}.")
+        if short == key:
             return True
         if short in wanted or short not in found:
             return False
@@ -142,10 +146,12 @@ def _as_read(model: MappedModel, metadata: Metadata) -> dict[str, Any]:
     read = DEFAULTS | implied | given
     _drop_prediction_layers(read)
     layers = min(_count(read, "block_count"), MAX_LAYERS)
-    if period := _count(given, WINDOW_PATTERN):
+    period = _count(given, WINDOW_PATTERN)
+    if period:
         full_at = period - 1 if implied.get(WINDOW_PATTERN, (True,))[0] else 0
         read[WINDOW_PATTERN] = tuple(n % period != full_at for n in range(layers))
-    if (period := _count(given, "full_attention_interval")) and "attention.recurrent_layers" not in given:
+    period = _count(given, "full_attention_interval")
+    if period and "attention.recurrent_layers" not in given:
         read["attention.recurrent_layers"] = tuple((n + 1) % period != 0 for n in range(layers))
     read = {key: _collapsed(value, layers) for key, value in read.items()}
     read[LABELS] = given.get(LABELS, UNNAMED_LABEL)
@@ -161,7 +167,8 @@ def _as_read(model: MappedModel, metadata: Metadata) -> dict[str, Any]:
 
 def _drop_prediction_layers(read: dict[str, Any]) -> None:
     """Layers that predict further tokens come last, and take no part in the model's own output."""
-    if extra := _count(read, PREDICTION_LAYERS):
+    extra = _count(read, PREDICTION_LAYERS)
+    if extra:
         total = _count(read, "block_count")
         read |= {key: v[:-extra] for key, v in read.items() if isinstance(v, tuple) and len(v) == total}
         read["block_count"] = total - extra
@@ -208,7 +215,9 @@ def _count(values: dict[str, Any], key: str) -> int:
 
 def _collapsed(value: Any, layers: int) -> Any:
     """One value for all layers may also be written as a list."""
-    return value[0] if isinstance(value, tuple) and len(value) == layers and len(set(value)) == 1 else value
+    if isinstance(value, tuple) and len(value) == layers and len(set(value)) == 1:
+        return value[0]
+    return value
 
 
 def _same(ours: Any, theirs: Any) -> bool:
@@ -218,7 +227,9 @@ def _same(ours: Any, theirs: Any) -> bool:
 
 
 def _how(written: bool, value: Any) -> str:
-    return "is absent" if value is None else f"{'is' if written else 'is taken as'} {_shown(value)}"
+    if value is None:
+        return "is absent"
+    return f"{'is' if written else 'is taken as'} {_shown(value)}"
 
 
 def _shown(value: Any) -> str:

@@ -39,7 +39,9 @@ Steps = Sequence[Mapping[str, Any]]
 
 
 def image_answers(source: Source, built: Built, resources: Resources, results: Results) -> list[Check]:
-    proof, model, projector = results.latest("projector_outputs"), source.model, built.projector
+    proof = results.latest("projector_outputs")
+    model = source.model
+    projector = built.projector
     assert proof and model and projector
     names = (projector.name,)
     if is_untrained(source.model, results):
@@ -74,7 +76,8 @@ def image_answers(source: Source, built: Built, resources: Resources, results: R
 
 def _served_answers(built: Built, output: Output, images: Sequence[Pixels]) -> list[Steps]:
     """For each image, the tokens of a greedy answer, each with its likeliest rivals."""
-    program, answers = find_server(), []
+    program = find_server()
+    answers = []
     assert program and built.projector
     options = ("--mmproj", str(built.projector.absolute()), "--ctx-size", str(context_of(output, CONTEXT)))
     settings = {

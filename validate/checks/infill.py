@@ -58,7 +58,8 @@ def check_infill(pair: ChatPair) -> Check | None:
 def _wrong_roles(pair: ChatPair, wanted: Infill) -> Iterator[Example]:
     loaded, tokens = pair.file.loaded, pair.source.definition.tokens
     for slot in MARKER_SLOTS:
-        if (actual := loaded.special_ids.get(slot)) != (token := wanted.slots[slot]):
+        actual = loaded.special_ids.get(slot)
+        if actual != (token := wanted.slots[slot]):
             has = "none" if actual is None else describe(pair.file.tokenizer, [actual])
             cause = f"{slot} should be {describe(pair.source, [token])}, and llama.cpp has {has}."
             yield Example(text=tokens[token], cause=cause)

@@ -113,7 +113,8 @@ def _uses(pair: ChatPair, source: Source, results: Results, kind: ModelKind) -> 
 
 
 def _chats(pair: ChatPair, results: Results) -> Use:
-    source, check = pair.source, results.latest("chat")
+    source = pair.source
+    check = results.latest("chat")
     if not check or not check.limits:
         return Use("chats", (), ())
     messages = builtin_chats()
@@ -146,7 +147,8 @@ def _measure(
     source: Source, threads: int, output: Output, kind: ModelKind, uses: Sequence[Use]
 ) -> dict[str, float]:
     """For each kind, the mean over all of its inputs. Those with equal ids count as no difference."""
-    context, effects = context_of(output, CONTEXT), {}
+    context = context_of(output, CONTEXT)
+    effects = {}
     query = source.encode(QUERY) if kind == "reranker" else []
     room = context - ANSWER_TOKENS - len(query)
     with (
@@ -167,7 +169,8 @@ def _measure(
 def _distance(model: Model, kind: ModelKind, expected: Ids, actual: Ids) -> float:
     if predicts_tokens(kind):
         return answer_divergence(model, expected, actual)
-    right, found = model.pooled(expected), model.pooled(actual)
+    right = model.pooled(expected)
+    found = model.pooled(actual)
     return float(abs(right - found).max() if kind == "reranker" else 1 - cosines(right[None], found[None])[0])
 
 

@@ -95,7 +95,8 @@ def _judge(
         output.paths, modelfile, resources.scratch, context=context, threads=resources.threads
     ) as running:
         name = f"Ollama {running.version}"
-        if isinstance(refusal := running.ids("Hello"), Refusal):
+        refusal = running.ids("Hello")
+        if isinstance(refusal, Refusal):
             return unusable(
                 NAME, without_paths(ChildFailed(f"{name} does not run {output.quant}: {refusal.message}"))
             )
@@ -190,7 +191,8 @@ def _wrong_parameters(roles: Roles, running: Ollama, setup: OllamaSetup) -> Iter
 
 def _both_ids(tokenizer: Tokenizer, running: Ollama, text: str) -> tuple[Ids, Ids]:
     """The source's and Ollama's. Ollama's go on with its answer, which may join the text's last tokens."""
-    [expected], found = tokenizer.encode([text]), running.ids(text)
+    [expected] = tokenizer.encode([text])
+    found = running.ids(text)
     if isinstance(found, Refusal):
         raise ChildFailed(f"Ollama {running.version} refuses a text: {found.message}")
     # Both end at the last place, short of the text's end, where both have a border between tokens.

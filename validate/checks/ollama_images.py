@@ -22,10 +22,8 @@ QUESTION = {"role": "user", "content": "What colour is the circle?"}
 
 
 def ollama_images(source: Source, built: Built, resources: Resources) -> list[Check]:
-    output, settings = (
-        min(generating(built.outputs), key=lambda each: each.size),
-        ollama_setup(source).settings,
-    )
+    output = min(generating(built.outputs), key=lambda each: each.size)
+    settings = ollama_setup(source).settings
     assert built.projector
     names, files = (built.projector.name,), [*output.paths, built.projector]
     if not settings or len(output.paths) > 1 or output.size > resources.memory:
@@ -40,7 +38,8 @@ def ollama_images(source: Source, built: Built, resources: Resources) -> list[Ch
         ):
             messages = (QUESTION, QUESTION | {"images": [as_base64(shapes(256, 256))]})
             without, with_picture = (ollama.prompt_tokens({"messages": [message]}) for message in messages)
-            name, sees = f"Ollama {ollama.version}", ollama.can("vision")
+            name = f"Ollama {ollama.version}"
+            sees = ollama.can("vision")
     except NotCreated as failure:
         failed = {"status": "failed", "effect": "chat"}
         return [unusable(NAME, without_paths(failure), names).model_copy(update=failed)]

@@ -38,7 +38,8 @@ def prediction_outputs(source: Source, metadata: Metadata, resources: Resources)
     assert model
     if model.packing or model.adapted:
         return [not_run(NAME, "The source is packed, or an adapter.")]
-    if (needed := memory_needed(files)) > resources.memory:
+    needed = memory_needed(files)
+    if needed > resources.memory:
         return [not_run(NAME, "The source is too large for the memory allowed.", shortage=of_memory(needed))]
     if resources.proof_disk:
         weights = sum(files.sizes[name] for name in model.weight_files)
@@ -88,16 +89,15 @@ def _drafted_by_transformers(folder: Path, ids: Sequence[int]) -> tuple[Floats, 
 
     layers: Any = modeling_layers
     options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
-    model, tokens = transformers.AutoModelForCausalLM.from_pretrained(folder, **options), torch.tensor([ids])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+    tokens = torch.tensor([ids])
     # The class looks for the layer's weights under the number that the published model gives it.
     model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{model.config.num_hidden_layers}.*"]
     drafter = layers.MtpModel.from_pretrained(model)
     with torch.no_grad():
         states = model.model(tokens[:, :-1]).last_hidden_state
-        positions, cache = (
-            torch.arange(len(ids) - 1)[None],
-            transformers.cache_utils.MtpCache(config=drafter.config),
-        )
+        positions = torch.arange(len(ids) - 1)[None]
+        cache = transformers.cache_utils.MtpCache(config=drafter.config)
         drafted = drafter.forward_layer(0, states, positions, cache, input_ids=tokens[:, 1:])
         return states[0].numpy(), model.lm_head(drafted)[0].numpy()
 

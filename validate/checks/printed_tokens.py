@@ -37,7 +37,8 @@ def printed_tokens(
     output = largest_runnable(outputs, resources.memory, results, NAME)
     if isinstance(output, Check):
         return [output]
-    tokenizer, prompts = source.tokenizer, _prompts(source)
+    tokenizer = source.tokenizer
+    prompts = _prompts(source)
     context = context_of(output, max(map(len, prompts), default=0) + BUDGET)
     try:
         with (
@@ -54,9 +55,8 @@ def printed_tokens(
     framing = tokenizer.encode([plain])[0] if isinstance(plain, str) else []
     for reply in replies:
         written = dict.fromkeys(reply.ids[:-1] if reply.stopped else reply.ids)
-        if hidden := [
-            token for token in written if types[token] == TokenType.CONTROL and token not in framing
-        ]:
+        hidden = [token for token in written if types[token] == TokenType.CONTROL and token not in framing]
+        if hidden:
             summary = (
                 f"The model writes {describe(tokenizer, hidden)}, which llama.cpp does not print. "
                 "List that in the recipe's chat.tool_tags."

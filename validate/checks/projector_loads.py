@@ -18,11 +18,14 @@ NAME = "projector_loads"
 
 def projector_loads(built: Built) -> Iterator[Check]:
     # The pinned library is built without llama.cpp's multimodal part, so the server does the loading.
-    projector, model, program = built.projector, built.outputs[-1], find_server()
+    projector = built.projector
+    model = built.outputs[-1]
+    program = find_server()
     assert projector and program
     server = f"{PROGRAM} {server_version(program)}"
     status: Status
-    if not (failure := _failure(program, model, "--mmproj", str(projector.absolute()))):
+    failure = _failure(program, model, "--mmproj", str(projector.absolute()))
+    if not failure:
         status, summary = "passed", f"{server} loaded it beside the {model.quant} file."
     elif _failure(program, model):
         status, summary = "not_run", f"{server} does not run the text model, even alone: {failure}"

@@ -76,7 +76,8 @@ class Trial:
 
 def projector_outputs(source: Source, built: Built, resources: Resources) -> list[Check]:
     assert built.projector
-    names, multimodal = (built.projector.name,), find_multimodal()
+    names = (built.projector.name,)
+    multimodal = find_multimodal()
     if not multimodal:
         return [not_run(NAME, NO_LIBRARY, names).model_copy(update={"needs": "llama-server"})]
     projector = Output("mmproj", (built.projector,))
@@ -117,7 +118,8 @@ def _verdict(native: Trial, others: Sequence[Trial], bound: float, names: tuple[
         f"The projector gives {native.text} against transformers.",
         [],
     )
-    if differing := [trial.text for trial in others if not trial.is_close(bound)]:
+    differing = [trial.text for trial in others if not trial.is_close(bound)]
+    if differing:
         description = f"{IMAGE_PREPROCESSING.description} That gives {' and '.join(differing)}."
         limits.append(Limit(name=IMAGE_PREPROCESSING.name, description=description))
     ours = (native.runtime.before, native.runtime.after)
@@ -186,7 +188,8 @@ def _trials(
                 image,
                 resources.threads,
             )
-            if row_end := projector.tensors.get(ROW_END):  # The source's text model adds these itself.
+            row_end = projector.tensors.get(ROW_END)
+            if row_end:  # The source's text model adds these itself.
                 is_patch = (encoded.rows != np.frombuffer(row_end.read(0, 1), np.float32)).any(axis=1)
                 encoded = replace(encoded, rows=encoded.rows[is_patch])
             alike = encoded.rows.shape == wanted.rows.shape

@@ -77,7 +77,8 @@ def _measured(output: Output, distance: Mapping[str, Any], baseline: Baseline) -
     if baseline.quant not in UNQUANTIZED:
         summary += " The unquantized model does not fit in the memory allowed."
     training = {}
-    if (moved := baseline.fine_tune_kl) is not None:
+    moved = baseline.fine_tune_kl
+    if moved is not None:
         training = {"fine_tune_kl": moved}
         summary += f" Training moved the model by a KL of {moved:.2g}"
         summary += ", so this quant changes it more than the training did." if distance["kl"] > moved else "."
@@ -127,7 +128,8 @@ def judge(
 
 def is_trained(checks: Sequence[Check]) -> bool | None:
     """As transformers finds the source. Without that, a baseline that predicts prose shows it too."""
-    if (trained := _said_of_training(checks, "source_outputs")) is not None:
+    trained = _said_of_training(checks, "source_outputs")
+    if trained is not None:
         return trained
     return _said_of_training(checks, NAME)
 

@@ -47,7 +47,8 @@ def rerank_server(
 
 
 def _judge(source: Source, resources: Resources, results: Results, output: Output) -> Check:
-    model, questions = source.model, builtin_questions()
+    model = source.model
+    questions = builtin_questions()
     assert model
     if RERANK_TEMPLATE in model.metadata:
         prompts = [RERANK_PROMPT.format(query=query, document=passage) for query, passage in question_pairs()]
@@ -80,12 +81,14 @@ def _judge(source: Source, resources: Resources, results: Results, output: Outpu
         return Check(name=NAME, status="passed", summary=summary, figures=figures)
     share = f"{len(wrong)} of {len(questions)} questions"
     summary = f"For {share}, {output.quant} puts another passage first than the source does."
-    if setting := next((each for each in model.ignored if each.name == TOKEN_TYPES), None):
+    setting = next((each for each in model.ignored if each.name == TOKEN_TYPES), None)
+    if setting:
         limit = Limit(
             name=TOKEN_TYPES, description=f"{setting.description} {summary}", ordinary=True, material=True
         )
         return Check(name=NAME, status="limited", summary=summary, figures=figures, limits=(limit,))
-    question, chosen = questions[wrong[0]], served[wrong[0]].argmax()
+    question = questions[wrong[0]]
+    chosen = served[wrong[0]].argmax()
     example = Example(
         text=question["question"], cause=f"llama-server puts this first: {question['passages'][chosen]}"
     )
@@ -94,7 +97,9 @@ def _judge(source: Source, resources: Resources, results: Results, output: Outpu
 
 def _served_scores(output: Output, context: int) -> tuple[Floats, int]:
     """A row for each question, and the tokens that the server counted."""
-    program, rows, tokens = find_server(), [], 0
+    program = find_server()
+    rows = []
+    tokens = 0
     assert program
     with running_server(program, output.paths[0], "--reranking", "--ctx-size", str(context)) as server:
         for each in builtin_questions():

@@ -46,7 +46,8 @@ def _judge(source: Source, resources: Resources, results: Results, output: Outpu
     questions = [each["question"] for each in builtin_questions()]
     passages = [passage for _, passage in question_pairs()]
     texts = [default_prompt(source.files) + text for text in (*questions, *passages)]
-    inputs, context = [Input(tuple(source.encode(text))) for text in texts], context_of(output, CONTEXT)
+    inputs = [Input(tuple(source.encode(text))) for text in texts]
+    context = context_of(output, CONTEXT)
     served = _served_embeddings(output, texts, context)
     # The same file on the source's ids, so that the quant's own error takes no part.
     with open_model(output.paths, threads=resources.threads, exact=False, context=context) as file:

@@ -18,7 +18,8 @@ def same_vocabulary(built: Built) -> Iterator[Check]:
     probed = vocabulary_keys(built.metadata)
     for names, headers in built.headers.items():
         written = vocabulary_keys(headers[0].metadata)
-        if wrong := sorted(key for key in {*written, *probed} if written.get(key) != probed.get(key)):
+        wrong = sorted(key for key in {*written, *probed} if written.get(key) != probed.get(key))
+        if wrong:
             summary = f"These keys differ from the vocabulary that was probed: {', '.join(wrong)}."
             yield Check(name=NAME, status="failed", summary=summary, files=names, effect="text")
         else:

@@ -46,7 +46,8 @@ def sentence_embeddings(source: Source, metadata: Metadata, resources: Resources
         return [absent.model_copy(update={"needs": "sentence_transformers"})]
     if model.packing or model.adapted:
         return [not_run(NAME, "The source is packed, or an adapter.")]
-    if (needed := memory_needed(files)) > resources.memory:
+    needed = memory_needed(files)
+    if needed > resources.memory:
         return [not_run(NAME, "The source is too large for the memory allowed.", shortage=of_memory(needed))]
     context = min(model.setting("context_length"), sentence_length(files) or LONGEST, LONGEST)
     # Only where the length is the library's own does it cut the long text.
@@ -78,7 +79,8 @@ def sentence_embeddings(source: Source, metadata: Metadata, resources: Resources
 
 
 def _cut(source: Source, text: str, length: int) -> list[int]:
-    ids, closing = source.encode(text), source.tokenizer.framing[1]
+    ids = source.encode(text)
+    closing = source.tokenizer.framing[1]
     return ids if len(ids) <= length else [*ids[: length - len(closing)], *closing]
 
 

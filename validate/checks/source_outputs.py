@@ -61,7 +61,9 @@ def prove_mapping(
     source: Source, metadata: Metadata, resources: Resources, model: MappedModel, lora: Path | None = None
 ) -> Check:
     model = whole = model.without_prediction_layers()
-    files, vocab, lengths = source.files, vocabulary_keys(metadata), source_lengths(source.files)
+    files = source.files
+    vocab = vocabulary_keys(metadata)
+    lengths = source_lengths(source.files)
     try:
         code = own_model_code(files, source.trust)
     except SourceError as error:
@@ -73,7 +75,8 @@ def prove_mapping(
         return not_run(NAME, plan.description, shortage=of_memory(plan.memory))
     with scratch_folder(resources.scratch) as folder, step("Proving the mapping against transformers"):
         if plan.part:
-            files, vocab = write_excerpt(model, files, plan.part, folder / "excerpt"), {}
+            files = write_excerpt(model, files, plan.part, folder / "excerpt")
+            vocab = {}
             lora = lora and lora_excerpt(lora, model, plan.part, folder / "lora.gguf")
             try:
                 by_script = source.map_excerpt if model.scripted else None
@@ -104,12 +107,15 @@ def prove_mapping(
 def _verdict(
     comparison: Comparison, plan: ProofPlan, inputs: Sequence[Input], model: MappedModel, reference: str
 ) -> Check:
-    proved, ignored, tokens = comparison.proved, comparison.ignored, prose_tokens(inputs)
+    proved = comparison.proved
+    ignored = comparison.ignored
+    tokens = prose_tokens(inputs)
     summary = f"In F32, {plan.scope} gives {proved.text} against {reference}"
     summary += " run with llama.cpp's settings." if ignored else "."
     summary += f" It ran on {describe(inputs)}."
     figures = _figures(proved) | (_figures(comparison.true, "true_") if ignored else {})
-    if routed := comparison.routed:
+    routed = comparison.routed
+    if routed:
         figures |= _figures(routed, "routed_")
         summary += (
             " That is with every expert switched on. With the router choosing, rounding tips some close "
@@ -143,10 +149,12 @@ def _verdict(
 def _prove_file(source: Source, resources: Resources, output: Output) -> Check:
     files = source.files
     try:
-        if (needed := memory_needed(files)) > resources.memory:
+        needed = memory_needed(files)
+        if needed > resources.memory:
             reason = f"transformers needs {needed / 2**30:.1f} GiB for the source. Raise --memory."
             return not_run(NAME, reason, output.names, of_memory(needed))
-        lengths, rows = replace(source_lengths(files), takes_positions=False), embedding_rows(files)
+        lengths = replace(source_lengths(files), takes_positions=False)
+        rows = embedding_rows(files)
         rows = rows or len(source.tokenizer.definition.tokens)
         inputs = make_inputs(source, source_kind(files), lengths, min(TOKENS, lengths.short_context), rows)
         with scratch_folder(resources.scratch) as folder, step("Running the file against transformers"):

@@ -47,7 +47,8 @@ def source_rows(source: Source) -> list[Check]:
     for name, mapped, table in pairs:
         # RoBERTa's first positions are never used, and are left out.
         skipped = padding + 1 if name == POSITIONS and padding is not None else 0
-        if (row := _first_wrong_row(mapped, table, skipped)) is not None:
+        row = _first_wrong_row(mapped, table, skipped)
+        if row is not None:
             summary = f"Row {row} of {mapped.name} is not the source's row in {table.derivation}."
             return [Check(name=NAME, status="failed", summary=summary, effect="weights")]
     rows = {mapped.name: min(mapped.rows, table.height) for _, mapped, table in pairs}
@@ -56,19 +57,22 @@ def source_rows(source: Source) -> list[Check]:
 
 
 def _tables(model: MappedModel, weights: Weights) -> Iterator[tuple[str, MappedTensor, Lazy]]:
-    mapped, source = {tensor.name: tensor for tensor in model.tensors}, {}
+    mapped = {tensor.name: tensor for tensor in model.tensors}
+    source = {}
     modules = sorted(
         {name.rpartition(".")[0] for name in weights.stored if not NOT_TEXT.fullmatch(name)}, key=len
     )
     modules.append("lm_head")  # An adapter may bring one.
     for name, pattern in SOURCE_NAMES.items():
         found = (f"{module}.weight" for module in modules if re.fullmatch(pattern, module))
-        if tensor := next(filter(weights.has, found), None):
+        tensor = next(filter(weights.has, found), None)
+        if tensor:
             source[name] = tensor
     if predicts_tokens(model.kind):
         # Either side uses its embedding for a head that it lacks. A save may keep either of a tied pair.
         mapped.setdefault(HEAD, mapped[EMBEDDINGS])
-        if tied := source.get(EMBEDDINGS) or source.get(HEAD):
+        tied = source.get(EMBEDDINGS) or source.get(HEAD)
+        if tied:
             source = {EMBEDDINGS: tied, HEAD: tied} | source
     tables = {name: weights.take(name) for name in set(source.values())}
     distinct = {(mapped[name].name, source[name]): name for name in source if name in mapped}
@@ -82,9 +86,11 @@ def _first_wrong_row(mapped: MappedTensor, source: Lazy, skipped: int) -> int | 
         return 0
     factor = None
     for start, stop in mapped.chunks():
-        if (stop := min(stop, source.height - skipped)) <= start:
+        stop = min(stop, source.height - skipped)
+        if stop <= start:
             break
-        ours, theirs = widen(mapped.read(start, stop)), widen(source.read(skipped + start, skipped + stop))
+        ours = widen(mapped.read(start, stop))
+        theirs = widen(source.read(skipped + start, skipped + stop))
         if factor is None and theirs.any():
             factor = np.median(ours[theirs != 0] / theirs[theirs != 0])
         if factor in (1, None):

@@ -28,7 +28,8 @@ NAME = "thinking"
 def check_thinking(pair: ChatPair, served: Served, renderer: Renderer) -> Check:
     behaviour, sentences = pair.roles.behaviour, []
     figures: dict[str, JsonValue] = {}
-    if switch := behaviour.switch:
+    switch = behaviour.switch
+    if switch:
         if not _switch_works(pair, served, renderer, switch):
             summary = f"In llama-server, {switch.name} does not give the source's prompts for thinking."
             return Check(name=NAME, status="failed", summary=summary, effect="chat")

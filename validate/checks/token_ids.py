@@ -70,10 +70,12 @@ def _compare(judge: Judge, outcome: Outcome, options: ProbeOptions) -> Check:
 
 def _losses(judge: Judge) -> dict[str, str]:
     """By a limit's name, the characters of ordinary text that it takes from the model."""
-    tokenizer, losses = judge.reference.tokenizer, defaultdict[str, str](str)
+    tokenizer = judge.reference.tokenizer
+    losses = defaultdict[str, str](str)
     cases = [Case(text) for texts in ordinary_passages(tokenizer).values() for text in texts]
     for case, limits in judge.explain(cases).items():
-        [expected], [actual] = judge.reference.ids([case]), judge.ids([case])
+        [expected] = judge.reference.ids([case])
+        [actual] = judge.ids([case])
         for limit in limits[:1]:
             losses[limit.name] += lost_characters(tokenizer, expected, actual or [])
     return losses

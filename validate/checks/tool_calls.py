@@ -26,9 +26,11 @@ ASKING = Chat([user(QUESTION)], [TIDES], variables=THINKING_ON)
 
 def check_tool_calls(pair: ChatPair, served: Served, renderer: Renderer) -> Check:
     behaviour, fault = pair.roles.behaviour, ""
-    if text := call_text(renderer, behaviour):
+    text = call_text(renderer, behaviour)
+    if text:
         fault = _fault(served, served.message(ASKING, reply_ids(pair.source, pair.roles, text)))
-    if omission := _template_omission(behaviour):
+    omission = _template_omission(behaviour)
+    if omission:
         # No file can mend the source's template. A recipe's `chat.template` can.
         return _limited(TOOLS_IN_TEMPLATE.in_ordinary_use(f"{omission} {fault}".strip(), material=False))
     if fault or not text:
@@ -49,7 +51,8 @@ def _template_omission(behaviour: Behaviour) -> str:
 def _fault(served: Served, message: Mapping[str, Any] | Refusal) -> str:
     if isinstance(message, Refusal):
         return f"llama-server answers a call with an error: {message.last_line}"
-    if not (calls := message.get("tool_calls")):
+    calls = message.get("tool_calls")
+    if not calls:
         return "In llama-server, a call comes back as plain text."
     if [_as_pair(each["function"]) for each in calls] != [(TOOL_NAME, ARGUMENTS)]:
         return "In llama-server, a call comes back with another name or other arguments."

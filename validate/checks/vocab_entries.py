@@ -16,7 +16,8 @@ NAME = "vocab_entries"
 def compare_entries(file: VocabFile) -> list[Check]:
     found = list(mismatches(file.header, file.source, file.entries))
     found.sort(key=lambda mismatch: EFFECTS.index(mismatch.effect))
-    tokens, merges = len(file.entries.tokens), len(array(file.header, keys.MERGES))
+    tokens = len(file.entries.tokens)
+    merges = len(array(file.header, keys.MERGES))
     wrong = sum(mismatch.count for mismatch in found)
     figures = {"tokens": tokens, "merges": merges, "failed": wrong}
     if not found:

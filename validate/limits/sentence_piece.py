@@ -136,7 +136,9 @@ def normalizer(pair: VocabPair) -> Rewrite | None:
         normalize = SentencePieceNormalizer(model_proto=proto.SerializeToString()).normalize
 
     def rewrite(text: str) -> str:
-        return re.sub(" +", " ", normalize(text)).strip(" ") if trims else str(normalize(text))
+        if trims:
+            return re.sub(" +", " ", normalize(text)).strip(" ")
+        return str(normalize(text))
 
     return between_added_tokens(definition, rewrite)
 
@@ -201,7 +203,8 @@ def _stretch_by_stretch(
 
 
 def _as_sentencepiece(definition: Definition) -> Any:
-    proto, piece = ModelProto(), ModelProto.SentencePiece
+    proto = ModelProto()
+    piece = ModelProto.SentencePiece
     types = {token.id: piece.CONTROL for token in definition.added} | {definition.unknown_id: piece.UNKNOWN}
     for token, score in enumerate(definition.scores):
         text = definition.tokens[token]

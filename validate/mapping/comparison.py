@@ -62,7 +62,8 @@ class Proof:
     lora: Path | None = None
 
     def compare(self, model: MappedModel, inputs: Sequence[Input]) -> Comparison:
-        first, experts = self._run(model, inputs, Variation()), model.setting("expert_count")
+        first = self._run(model, inputs, Variation())
+        experts = model.setting("expert_count")
         assert first
         if not experts or not (first.proved.close or first.proved.mostly_close):
             return first
@@ -83,9 +84,11 @@ class Proof:
     ) -> Distance | None:
         """The worse of two runs. An expert that one router shuns for all tokens, its negative prefers."""
         router = _random_router(model.setting("expert_count"), model.setting("embedding_length"))
-        inputs, found = [Input(prose.ids[:TOKENS])], []
+        inputs = [Input(prose.ids[:TOKENS])]
+        found = []
         for rows in (router, -router):
-            if not (comparison := self._run(_with_router(model, rows), inputs, Variation(settings, rows))):
+            comparison = self._run(_with_router(model, rows), inputs, Variation(settings, rows))
+            if not comparison:
                 return None
             found.append(comparison.proved)
         return max(found, key=lambda distance: (not distance.close, distance.error))
@@ -96,7 +99,8 @@ class Proof:
 
     def _run(self, model: MappedModel, inputs: Sequence[Input], variation: Variation) -> Comparison | None:
         """None if the routers cannot be replaced on both sides alike."""
-        contexts, path = _contexts(model, inputs), self.scratch / "proof.gguf"
+        contexts = _contexts(model, inputs)
+        path = self.scratch / "proof.gguf"
         saved, routers = self._references(variation, [(), *contexts.values()], inputs)
         if variation.router is not None and routers != sum(t.name.endswith(ROUTER) for t in model.tensors):
             return None
@@ -163,6 +167,8 @@ def _with_router(model: MappedModel, router: Array) -> MappedModel:
         if tensor.name.endswith(ROUTER_BIAS):
             return replace(tensor, read=lambda *_: np.zeros((1, len(router)), np.float32))
         is_router = tensor.name.endswith(ROUTER) and tensor.shape == router.shape
-        return replace(tensor, read=lambda start, stop: router[start:stop]) if is_router else tensor
+        if is_router:
+            return replace(tensor, read=lambda start, stop: router[start:stop])
+        return tensor
 
     return replace(model, tensors=tuple(map(replaced, model.tensors)))

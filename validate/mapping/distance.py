@@ -58,7 +58,9 @@ def runtime_answer(kind: ModelKind, model: Model, given: Input) -> Answer:
     if predicts_tokens(kind):
         return Answer(_logits(model, given))
     pooled = model.pooled(given.ids)
-    return Answer([pooled]) if kind == "reranker" else Answer(model.token_states(given.ids), pooled)
+    if kind == "reranker":
+        return Answer([pooled])
+    return Answer(model.token_states(given.ids), pooled)
 
 
 def measure(
@@ -66,7 +68,8 @@ def measure(
 ) -> list[Distance]:
     """Go through `found` once, and compare it with each of `references`. All have an answer to each input."""
     if not predicts_tokens(kind):
-        answers, distance = list(found), _score_distance if kind == "reranker" else _embedding_distance
+        answers = list(found)
+        distance = _score_distance if kind == "reranker" else _embedding_distance
         return [distance(reference, answers) for reference in references]
     divergences: list[dict[Topic, list[float]]] = [defaultdict(list) for _ in references]
     for given, answer, *expected in zip(inputs, found, *references, strict=False):
@@ -102,7 +105,8 @@ def _logits(model: Model, given: Input) -> Iterator[Array]:
     batches = (
         model.logits_at(given.ids, given.positions) if given.positions else model.logit_batches(given.ids)
     )
-    wanted, rows = set(given.compared_rows), (row for batch in batches for row in batch)
+    wanted = set(given.compared_rows)
+    rows = (row for batch in batches for row in batch)
     return (row[given.compared_logits] for number, row in enumerate(rows) if number in wanted)
 
 

@@ -121,7 +121,8 @@ def _lists_layers(value: object, model: MappedModel) -> bool:
 
 def _config_changes(config: dict[str, Any], model: MappedModel, part: Part) -> dict[str, Any]:
     """New values for those of these settings that the config has."""
-    layers, encoder_layers = part.layers, model.setting("block_count")
+    layers = part.layers
+    encoder_layers = model.setting("block_count")
     sharing_from = encoder_layers - (config.get("num_kv_shared_layers") or 0)
     by_layer = {int(layer): change for layer, change in (config.get("per_layer_config") or {}).items()}
     changes: dict[str, Any] = {
@@ -147,8 +148,10 @@ def _config_changes(config: dict[str, Any], model: MappedModel, part: Part) -> d
 
 def _cut(tensor: Stored, model: MappedModel, part: Part) -> Stored | None:
     """The tensor's name and shape in the excerpt, if it belongs there."""
-    name, shape = plain_name(tensor.name), list(tensor.shape)
-    layer, expert = LAYER.search(name), EXPERT.search(name)
+    name = plain_name(tensor.name)
+    shape = list(tensor.shape)
+    layer = LAYER.search(name)
+    expert = EXPERT.search(name)
     if NOT_TEXT.fullmatch(name) or (layer and int(layer[2]) not in part.layers):
         return None
     if expert and int(expert[1]) >= part.experts:
@@ -175,7 +178,9 @@ def _safetensors_header(tensors: Sequence[Stored]) -> bytes:
 
 
 def _leading_bytes(files: SourceFiles, tensor: Stored, shape: tuple[int, ...]) -> Iterator[bytes]:
-    values, rows, width = tensor.lazy(files), math.prod(shape[:-1]), (shape or (1,))[-1]
+    values = tensor.lazy(files)
+    rows = math.prod(shape[:-1])
+    width = (shape or (1,))[-1]
     stride = max(1, CHUNK_WEIGHTS // max(1, values.shape[-1]))
     for start in range(0, rows if width else 0, stride):
         yield values.read(start, min(start + stride, rows))[:, :width].tobytes()

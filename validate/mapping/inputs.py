@@ -56,7 +56,8 @@ def make_inputs(
         ids = ids if len(ids) <= count else [*ids[: count - 1], ids[-1]]
         return tuple(token if token < vocabulary else half + token % half for token in ids)
 
-    prose, short = builtin_prose(), min(tokens, SHORT_TOKENS)
+    prose = builtin_prose()
+    short = min(tokens, SHORT_TOKENS)
     long = source.encode(prose * (1 + tokens // len(prose.split())))
     inputs = [Input(fitted(long))]
     if not predicts_tokens(kind):
@@ -64,7 +65,8 @@ def make_inputs(
     if kind == "reranker":
         query = source.encode(QUERY)
         inputs = [Input(fitted([*query, *each.ids[1:]]), second_text_from=len(query)) for each in inputs]
-    if chat := _richest_chat(source):
+    chat = _richest_chat(source)
+    if chat:
         inputs.append(Input(fitted(chat, short), "chat"))
     added = [token.id for token in source.tokenizer.added_tokens if token.id < vocabulary]
     inputs += _after_first(inputs[0].ids[0], [token for token in added if token != lengths.padding], short)
@@ -82,7 +84,8 @@ def describe(inputs: Sequence[Input]) -> str:
     """Completes "on ..."."""
     parts = [f"{prose_tokens(inputs):,} tokens of prose"]
     parts += ["a chat" for each in inputs if each.topic == "chat"]
-    if added := sum(len(each.ids) - 1 for each in inputs if each.topic == "added"):
+    added = sum(len(each.ids) - 1 for each in inputs if each.topic == "added")
+    if added:
         parts.append(f"{added:,} added token{'s' * (added > 1)}")
     parts += [f"positions up to {each.positions[-1]:,}" for each in inputs if each.positions]
     return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))

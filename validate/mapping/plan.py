@@ -67,7 +67,8 @@ def proof_plans(model: MappedModel, lengths: Lengths) -> Iterator[ProofPlan]:
     whole = _whole(model)
     for tokens in _token_counts(model, lengths):
         for part in (whole, *_parts(model)):
-            scope, weights = _scope(model, part), _bytes(model, part)
+            scope = _scope(model, part)
+            weights = _bytes(model, part)
             description = f"Will compare {scope}, in F32, with transformers on {tokens:,} tokens."
             # An excerpt of the source is at most as large as its F32 file.
             disk = weights * (1 if part == whole else 2) + 2 * _answer_bytes(model, part)
@@ -92,7 +93,8 @@ def _token_counts(model: MappedModel, lengths: Lengths) -> list[int]:
 
 def _parts(model: MappedModel) -> Iterator[Part]:
     """Ever smaller parts: fewer layers, then fewer experts, then fewer rows of the vocabulary."""
-    whole, layers = _whole(model), _first_of_each_kind(model)
+    whole = _whole(model)
+    layers = _first_of_each_kind(model)
     if len(layers) == 1:
         for count in range(min(FEW_LAYERS, len(whole.layers)), 1, -1):
             yield Part(whole.layers[:count], whole.experts, whole.vocabulary)
@@ -108,7 +110,8 @@ def _parts(model: MappedModel) -> Iterator[Part]:
 def _first_of_each_kind(model: MappedModel) -> tuple[int, ...]:
     contents = defaultdict(set)
     for tensor in model.tensors:
-        if block := BLOCK.search(tensor.name):
+        block = BLOCK.search(tensor.name)
+        if block:
             contents[int(block[1])].add((BLOCK.sub("", tensor.name), tensor.shape))
     firsts: dict[object, int] = {}
     for layer in sorted(contents):
@@ -118,7 +121,8 @@ def _first_of_each_kind(model: MappedModel) -> tuple[int, ...]:
 
 def _fewer_experts(model: MappedModel) -> list[int]:
     """Counts that still leave the router a choice, among whole groups of at least two."""
-    used, groups = model.setting("expert_used_count", 0), max(1, model.setting("expert_group_count", 1))
+    used = model.setting("expert_used_count", 0)
+    groups = max(1, model.setting("expert_group_count", 1))
     chosen_groups = model.setting("expert_group_used_count", 1) if groups > 1 else 1
     counts = [groups * max(2, math.ceil(wanted / chosen_groups)) for wanted in (4 * used, 2 * used, used + 1)]
     return [count for count in counts if count < model.setting("expert_count", 0)]
@@ -146,7 +150,9 @@ def _memory(model: MappedModel, part: Part, tokens: int) -> int:
 
 
 def _answer_bytes(model: MappedModel, part: Part) -> int:
-    return F32_BYTES * TOKENS * part.vocabulary if predicts_tokens(model.kind) else 0
+    if predicts_tokens(model.kind):
+        return F32_BYTES * TOKENS * part.vocabulary
+    return 0
 
 
 def _bytes(model: MappedModel, part: Part, only: str = "") -> int:
@@ -155,7 +161,8 @@ def _bytes(model: MappedModel, part: Part, only: str = "") -> int:
 
 
 def _weights(tensor: MappedTensor, part: Part, whole: Part) -> int:
-    weights, block = math.prod(tensor.shape), BLOCK.search(tensor.name)
+    weights = math.prod(tensor.shape)
+    block = BLOCK.search(tensor.name)
     if block and int(block[1]) not in part.layers:
         return 0
     if "_exps." in tensor.name:

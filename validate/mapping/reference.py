@@ -70,8 +70,10 @@ class Variation:
 def read_checkpoint(kind: ModelKind, files: SourceFiles, weight_files: Sequence[str]) -> Checkpoint:
     adapter = None
     if isinstance(files, AdaptedFiles):
-        adapter, files = peft_adapter(files), files.base
-    written, paths = read_json(files, "config.json"), tuple(map(files.fetch, weight_files))
+        adapter = peft_adapter(files)
+        files = files.base
+    written = read_json(files, "config.json")
+    paths = tuple(map(files.fetch, weight_files))
     answers_in_words = kind == "reranker" and "CausalLM" in str(written.get("architectures"))
     return Checkpoint(
         kind,
@@ -131,7 +133,8 @@ def _load(source: Checkpoint, changes: Mapping[str, Any]) -> Any:
     # transformers fills what it does not find with noise. BERT's pooler plays no part in token states.
     unused = "pooler." if source.kind == "embedding" else ()
     needed = (name for name in loading["missing_keys"] if not NOT_TEXT.fullmatch(plain_name(name)))
-    if missing := sorted(name for name in needed if not name.startswith(unused)):
+    missing = sorted(name for name in needed if not name.startswith(unused))
+    if missing:
         raise ChildFailed(f"transformers does not find {missing[0]} in the weights.")
     return (with_adapter(model, source.adapter) if source.adapter else model).eval()
 
@@ -148,7 +151,8 @@ def _load_stock(source: Checkpoint, changes: Mapping[str, Any]) -> tuple[Any, An
         if encoder_alone
         else MODEL_CLASSES["causal" if source.verdict_tokens else source.kind],
     )
-    if is_inside := type(config) not in classes:
+    is_inside = type(config) not in classes
+    if is_inside:
         config = transformers_config(source.written["model_type"], dict(source.written))
         classes = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
     settings = config.get_text_config() if is_inside else config
@@ -168,7 +172,8 @@ def _load_stock(source: Checkpoint, changes: Mapping[str, Any]) -> tuple[Any, An
 def _answer(model: Any, source: Checkpoint, given: Input) -> Any:
     import torch
 
-    kind, ids = source.kind, torch.tensor([given.ids])
+    kind = source.kind
+    ids = torch.tensor([given.ids])
     if source.verdict_tokens:
         yes, no = model(ids, logits_to_keep=1).logits[0, -1, list(source.verdict_tokens)]
         return (yes - no).reshape(1, 1).numpy()

@@ -65,7 +65,8 @@ def with_adapter(model: Any, adapter: PeftAdapter, *, of_tower: bool = False) ->
         _resize(model, state, settings)
     wrapped = peft.get_peft_model(model, peft.LoraConfig(**settings))
     loading: Any = peft.set_peft_model_state_dict(wrapped, state)
-    if lost := [name for name in loading.unexpected_keys if ".lora_" in name]:
+    lost = [name for name in loading.unexpected_keys if ".lora_" in name]
+    if lost:
         raise ChildFailed(f"peft has no place for the adapter's {lost[0]}.")
     return wrapped.get_base_model()
 

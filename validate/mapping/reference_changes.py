@@ -50,7 +50,8 @@ def replace_routers(model: Any, router: Array) -> int:
     found = [name for name, w in parameters.items() if ROUTER.fullmatch(name) and w.shape == router.shape]
     for name in found:
         parameters[name].copy_(torch.from_numpy(router))
-        if (bias := parameters.get(name.removesuffix("weight") + "bias")) is not None:
+        bias = parameters.get(name.removesuffix("weight") + "bias")
+        if bias is not None:
             bias.zero_()
     return len(found)
 

@@ -42,10 +42,12 @@ def expected(source: Checkpoint, folder: Path, image: NDArray[np.uint8]) -> Expe
     from PIL import Image
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-    picture, processor = Image.fromarray(image), AutoImageProcessor.from_pretrained(folder)
+    picture = Image.fromarray(image)
+    processor = AutoImageProcessor.from_pretrained(folder)
     if folder not in _towers:
         _towers[folder] = _load_tower(source)
-    inputs, features = processor(images=picture, return_tensors="pt"), _towers[folder].get_image_features
+    inputs = processor(images=picture, return_tensors="pt")
+    features = _towers[folder].get_image_features
     accepted = inspect.signature(features).parameters
     with torch.no_grad():
         output = features(**{name: value for name, value in inputs.items() if name in accepted})
@@ -135,7 +137,8 @@ def _processor(source: Checkpoint, folder: Path, images: Any) -> tuple[Any, Call
     import transformers
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-    tokenizer, files = transformers.AutoTokenizer.from_pretrained(folder), FolderFiles(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    files = FolderFiles(folder)
     template = tokenizer.chat_template or read_json(files, "chat_template.json").get("chat_template")
 
     def rendered(*parts: dict[str, str]) -> str:

@@ -62,8 +62,11 @@ def memory_needed(files: SourceFiles) -> int:
 def compare_file(
     output: Output, files: SourceFiles, inputs: Sequence[Input], scratch: Path, threads: int
 ) -> FileComparison:
-    kind, pooling, inputs = source_kind(files), read_pooling(files) or "mean", without_token_types(inputs)
-    source, error = read_checkpoint(kind, files, weight_files(files)), _rounding_error(output)
+    kind = source_kind(files)
+    pooling = read_pooling(files) or "mean"
+    inputs = without_token_types(inputs)
+    source = read_checkpoint(kind, files, weight_files(files))
+    error = _rounding_error(output)
     answers: dict[float, list[Answer]] = {}
     with reference_child() as child:
         for rounding_error in {0.0, error}:

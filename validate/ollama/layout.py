@@ -53,7 +53,8 @@ class Layout:
         previous: Slot = "start"
         for slot, value, current in slots_of(chat.messages, self.shows_calls):
             case = Case(bool(rules), bool(chat.tools), thinks, current)
-            if (lead := self.between.get((previous, slot), {}).get(case)) is not None:
+            lead = self.between.get((previous, slot), {}).get(case)
+            if lead is not None:
                 text += filled(lead, day, **values) + (
                     "" if slot == "end" else self.spelling(slot).spell(value)
                 )
@@ -65,12 +66,15 @@ def slots_of(messages: Sequence[Message], shows_calls: bool) -> Iterator[tuple[S
     """Each with its value, and whether it is current."""
     last_question = max((place for place, each in enumerate(messages) if each["role"] == "user"), default=0)
     for place, message in enumerate(messages):
-        role, content, current = message["role"], message.get("content") or "", place >= last_question
+        role = message["role"]
+        content = message.get("content") or ""
+        current = place >= last_question
         if role in ("user", "tool"):
             yield "question" if role == "user" else "result", content, current
         if role != "assistant":
             continue
-        if thought := reasoning_of(message):
+        thought = reasoning_of(message)
+        if thought:
             yield "thought", thought, current
         if not shows_calls or not message.get("tool_calls"):
             yield "answer", content, current

@@ -112,7 +112,8 @@ def _messages(script: str, shows_calls: bool) -> Iterator[Message]:
 
 def _tool_list(text: str) -> ToolList | None:
     for spelling in OF_OBJECTS:
-        if (whole := ToolList(spelling)).spell(LISTED) in text:
+        whole = ToolList(spelling)
+        if whole.spell(LISTED) in text:
             return whole
     for bare, spelling in product((False, True), OF_OBJECTS):
         first, second = (spelling.spell(tool["function"] if bare else tool) for tool in LISTED)
@@ -128,7 +129,8 @@ def _learn(
     """Adds what this one rendering shows, unless the template rejected the chat or lost a value of it."""
     spelled: dict[str, Spelling] = {}
     if case.system and (spelling := next((each for each in OF_TEXTS if each.spell(RULES) in text), None)):
-        text, spelled[SYSTEM] = text.replace(spelling.spell(RULES), mark(SYSTEM)), spelling
+        text = text.replace(spelling.spell(RULES), mark(SYSTEM))
+        spelled[SYSTEM] = spelling
     found: list[tuple[Slot, Slot, bool, str]] = []
     previous: Slot = "start"
     for slot, value, current in slots_of(messages, layout.shows_calls):
@@ -136,13 +138,15 @@ def _learn(
             found.append((previous, slot, current, text))
             break
         candidates = OF_OBJECTS if slot == "arguments" else OF_TEXTS
-        if not (spelling := next((each for each in candidates if each.spell(value) in text), None)):
+        spelling = next((each for each in candidates if each.spell(value) in text), None)
+        if not spelling:
             if slot in OPTIONAL:
                 continue
             return
         lead, _, text = text.partition(spelling.spell(value))
         found.append((previous, slot, current, lead))
-        previous, spelled[slot] = slot, spelled.get(slot, spelling)
+        previous = slot
+        spelled[slot] = spelled.get(slot, spelling)
     for first, second, current, lead in found:
         layout.between.setdefault((first, second), {}).setdefault(case._replace(current=current), lead)
     for name, spelling in spelled.items():

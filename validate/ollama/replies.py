@@ -30,7 +30,8 @@ def unparsed_replies(
         return []
     stub = Stub.write(scratch / "ollama-stub.gguf", metadata)
     work.callback(stub.path.unlink)
-    modelfile, asking = setup.settings.modelfile(), {"messages": [user(QUESTION)]}
+    modelfile = setup.settings.modelfile()
+    asking = {"messages": [user(QUESTION)]}
     with running_ollama([stub.path], modelfile, scratch, context=CONTEXT, threads=1) as ollama:
         if calling:
             message = _forced(
@@ -50,7 +51,8 @@ def unparsed_replies(
 
 
 def _forced(ollama: Ollama, stub: Stub, request: Mapping[str, Any], reply: Ids) -> Mapping[str, Any]:
-    if isinstance(count := ollama.prompt_tokens(request), Refusal):
+    count = ollama.prompt_tokens(request)
+    if isinstance(count, Refusal):
         return {}
     stub.script(count, reply)
     message = ollama.message(request, len(reply))

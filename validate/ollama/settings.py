@@ -35,11 +35,13 @@ class OllamaSetup:
 
 
 def ollama_setup(source: Source) -> OllamaSetup:
-    tokenizer, sampling = source.tokenizer, _sampling(source)
+    tokenizer = source.tokenizer
+    sampling = _sampling(source)
     added_bos = "".join(tokenizer.definition.tokens[token] for token in tokenizer.framing[0])
     if not tokenizer.templates:
         return OllamaSetup(OllamaSettings(sampling=sampling), added_bos, sampling)
-    if not (found := _fullest_template(source, added_bos)):
+    found = _fullest_template(source, added_bos)
+    if not found:
         return OllamaSetup(None, added_bos, sampling)
     template, system, offer = found
     stops = [token.text for token in tokenizer.added_tokens if token.id in source.roles.stops.reasons]
@@ -57,7 +59,8 @@ def _fullest_template(source: Source, added_bos: str) -> tuple[str, str | None, 
         Renderer(tokenizer.templates, tokenizer.special_tokens) as renderer,
         Renderer(with_marked_clock(dict(tokenizer.templates)), tokenizer.special_tokens) as marked,
     ):
-        learner, call_tag = Learner(marked, behaviour, added_bos, switch), _call_tag(renderer, behaviour)
+        learner = Learner(marked, behaviour, added_bos, switch)
+        call_tag = _call_tag(renderer, behaviour)
         for tools, earlier_thoughts in product((True, False) if call_tag else (False,), (True, False)):
             offer = Offer(tools, bool(thought_tags), earlier_thoughts)
             layout = learner.layout(offer)
@@ -86,7 +89,9 @@ def _thought_tags(behaviour: Behaviour) -> tuple[str, str] | None:
     if not block or (switch and not switch.default):
         return None
     tags = (block.opening, block.closing)
-    return tags if all(map(_is_plain_text, tags)) and block.closing not in STOP_SPELLINGS else None
+    if all(map(_is_plain_text, tags)) and block.closing not in STOP_SPELLINGS:
+        return tags
+    return None
 
 
 def _call_tag(source: Renderer, behaviour: Behaviour) -> str | None:
@@ -122,7 +127,8 @@ def _gives_the_sources_prompts(
 
 def _default_system(layout: Layout) -> str | None:
     """The system prompt that the template writes if it is given none, in every case alike."""
-    openings, defaults = layout.between["start", "question"], set()
+    openings = layout.between["start", "question"]
+    defaults = set()
     for case, text in openings.items():
         if not case.system:
             before, slot, after = openings[case._replace(system=True)].partition(mark(SYSTEM))
@@ -130,4 +136,6 @@ def _default_system(layout: Layout) -> str | None:
             defaults.add(found[1] if slot and found else "")
     default = defaults.pop()
     is_kept = layout.spelling(SYSTEM).spell(default) == default and can_be_quoted(default)
-    return default if default and not defaults and is_kept and not MARK.search(default) else None
+    if default and not defaults and is_kept and not MARK.search(default):
+        return default
+    return None

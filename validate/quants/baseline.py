@@ -79,7 +79,8 @@ def find_baseline(
     evaluation = make_evaluation(
         model.kind, Header(model.metadata), texts, source.encode, resources.quality_tokens
     )
-    if not (quant := _first_fitting(model, (stored_quant(model), "BF16", "Q8_0"), memory)):
+    quant = _first_fitting(model, (stored_quant(model), "BF16", "Q8_0"), memory)
+    if not quant:
         return f"No baseline fits in the {memory / 2**20:,.0f} MiB of memory allowed, not even Q8_0."
     built = _output_in(sound, quant) or _output_in(sound, "F32")
     paths = built.paths if built else (folder / "baseline.gguf",)
@@ -118,7 +119,8 @@ def _distance_of_base(
         return None
     try:
         base = map_model(source.base)
-        if not (untrained := before_training(model, base)):
+        untrained = before_training(model, base)
+        if not untrained:
             raise SourceError("Its tensors have other names or shapes.")
         for name in base.weight_files:
             source.base.fetch(name)
@@ -148,4 +150,6 @@ def _first_fitting(model: MappedModel, quants: Sequence[str], memory: int) -> st
 
 
 def _logit_bytes(model: MappedModel | None, rows: int) -> int:
-    return 4 * rows * model.embedding_rows if model and predicts_tokens(model.kind) else 0
+    if model and predicts_tokens(model.kind):
+        return 4 * rows * model.embedding_rows
+    return 0

@@ -95,7 +95,8 @@ class _Fit:
 
     @classmethod
     def of(cls, weights: Floats, residual: Floats, energies: Floats) -> Self:
-        squares, products = np.vecdot(residual, residual), np.vecdot(residual, weights)
+        squares = np.vecdot(residual, residual)
+        products = np.vecdot(residual, weights)
         return cls.of_sums(squares, products, residual.sum(axis=1), energies)
 
     @classmethod
@@ -145,7 +146,8 @@ class SourceRows:
         fit, unrounded = self._subtract(tensor_type, stored)
         residual = stored.reshape(self.rows.shape)
         errors = _segment_energies(stored)
-        error, energy = float(errors.sum(dtype=np.float64)), float(self.energies.sum(dtype=np.float64))
+        error = float(errors.sum(dtype=np.float64))
+        energy = float(self.energies.sum(dtype=np.float64))
         if not np.isfinite(error) and not np.isfinite(stored).all():
             return Difference(error, energy, Fault("hold NaN or infinite values"))
         excess = errors - SEGMENT_WEIGHTS * _underflow(tensor_type) ** 2
@@ -197,7 +199,8 @@ class SourceRows:
         self, tensor_type: str, residual: Floats, fit: _Fit, with_imatrix: bool
     ) -> Fault | None:
         """A factor or an offset keeps the order of the weights, and hides in the error of a small type."""
-        if not (bias := self._bias(tensor_type, residual, fit, margin=1)):
+        bias = self._bias(tensor_type, residual, fit, margin=1)
+        if not bias:
             return None
         usual = TYPICAL_ERROR[tensor_type] * self.row_energies.sum()
         harmless = HARMLESS * np.square(_ggml_residual(tensor_type, self.rows)).sum() + NEGLIGIBLE * usual
@@ -213,7 +216,9 @@ class SourceRows:
             return "scaled"
         error = float(np.vecdot(fit.error, self.row_energies))
         offset = float(fit.total.sum(dtype=np.float64)) ** 2 / residual.size
-        return "shifted" if offset > margin * (OFFSET_SHARE + 30 / residual.size) * error else None
+        if offset > margin * (OFFSET_SHARE + 30 / residual.size) * error:
+            return "shifted"
+        return None
 
     def _importance_can_bias(self, tensor_type: str) -> bool:
         """Weights that are nearly all alike, or a few huge ones, all round the same way."""
@@ -235,7 +240,8 @@ class SourceRows:
 
     def _distant_row(self, tensor_type: str, residual: Floats, fit: _Fit) -> Fault | None:
         typical = TYPICAL_ERROR[tensor_type]
-        most_error, most_scale = min(ROW_MARGIN * typical, 1), ROW_SCALE_MARGIN * math.sqrt(typical)
+        most_error = min(ROW_MARGIN * typical, 1)
+        most_scale = ROW_SCALE_MARGIN * math.sqrt(typical)
         suspects = (fit.error > most_error) | fit.is_scaled(most_scale)
         for row, found, own in self._by_blocks(tensor_type, residual, fit, suspects):
             far = found.error > max(most_error, min(ROW_MARGIN * own.error, 1))
@@ -261,7 +267,8 @@ def _ggml_residual(tensor_type: str, rows: Floats, importance: Floats | None = N
 
 
 def _segment_energies(values: Floats) -> Floats:
-    if spare := -values.size % SEGMENT_WEIGHTS:
+    spare = -values.size % SEGMENT_WEIGHTS
+    if spare:
         values = np.pad(values, (0, spare))
     segments = values.reshape(-1, SEGMENT_WEIGHTS)
     energies: Floats = np.vecdot(segments, segments)

@@ -43,7 +43,8 @@ class SourceOrder:
         rises, falls = np.zeros((2, weights.size), np.bool_)
         for start in range(0, weights.size, CACHED_WEIGHTS):
             some = weights[start : start + CACHED_WEIGHTS]
-            steps, tie = some[1:] - some[:-1], RELATIVE_TIE * np.abs(some[:-1])
+            steps = some[1:] - some[:-1]
+            tie = RELATIVE_TIE * np.abs(some[:-1])
             np.greater(steps, tie, out=rises[start : start + steps.size])
             np.less(steps, -tie, out=falls[start : start + steps.size])
         rises[GROUP_WEIGHTS - 1 :: GROUP_WEIGHTS] = falls[GROUP_WEIGHTS - 1 :: GROUP_WEIGHTS] = False
@@ -55,7 +56,8 @@ class SourceOrder:
             return self._with_other_signs(stored, FLIPPED_SIGNS[tensor_type])
         if not keeps_order(tensor_type):
             return np.empty(0, np.intp)
-        (rises, falls), found = self._steps, [np.empty(0, np.intp)]
+        (rises, falls) = self._steps
+        found = [np.empty(0, np.intp)]
         for start in range(0, stored.size, CACHED_WEIGHTS):
             some = stored[start : start + CACHED_WEIGHTS]
             here = slice(start, start + some.size - 1)

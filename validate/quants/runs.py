@@ -43,7 +43,9 @@ class Run:
 def stored_model(subject: Subject, _: SharedWork) -> MappedModel | None:
     """The mapped model, with those matrices joined that the files have joined."""
     names = {name for output in subject.built.outputs if not output.damage for name in output.tensors}
-    return fused_like(subject.source.model, sorted(names)) if subject.source.model else None
+    if subject.source.model:
+        return fused_like(subject.source.model, sorted(names))
+    return None
 
 
 def compared_tensors(subject: Subject, work: SharedWork) -> dict[Output, Check]:
@@ -72,7 +74,8 @@ def _observe(
 
 
 def run_outputs(subject: Subject, work: SharedWork) -> dict[Output, Run]:
-    model, compared = work.get(stored_model), work.get(compared_tensors)
+    model = work.get(stored_model)
+    compared = work.get(compared_tensors)
     runs, runnable = {}, []
     for output in subject.built.outputs:
         if output.damage:

@@ -18,7 +18,8 @@ def sample_prompt(subject: Subject, _: SharedWork) -> tuple[str, Ids]:
     if tokenizer.templates:
         with Renderer(tokenizer.templates, tokenizer.special_tokens) as renderer:
             for variables in (THINKING_OFF, {}):
-                if text := renderer.text(Chat([user(QUESTION)], variables=variables)):
+                text = renderer.text(Chat([user(QUESTION)], variables=variables))
+                if text:
                     return QUESTION, tokenizer.encode([text])[0]
     return OPENING, tokenizer.encode([OPENING], add_special=True)[0]
 

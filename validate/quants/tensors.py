@@ -68,7 +68,8 @@ class _Copy:
         self.tally.energies[self.label] += difference.energy
         self.unrounded.extend(first + row for row in difference.unrounded)
         self.worst.update({first + row: error for row, error in difference.worst.items()})
-        if fault := difference.fault:
+        fault = difference.fault
+        if fault:
             where = f"rows {first} to {last - 1}" if fault.row is None else f"row {first + fault.row}"
             if fault.certain:
                 self.fail(f"{where} {fault.text}")
@@ -146,7 +147,8 @@ def _find_misplaced_rows(copies: Sequence[_Copy]) -> None:
         if copy.unrounded or copy.tensor.info.type in KEEP_NOTHING:
             suspects = [row for row, _ in copy.worst.most_common(WORST_ROWS)]
             usual = copy.tally.errors[copy.label] / (copy.tally.energies[copy.label] or 1)
-            if found := misplaced_row(copy.mapped, copy.tensor, suspects, usual):
+            found = misplaced_row(copy.mapped, copy.tensor, suspects, usual)
+            if found:
                 copy.fail(f"row {found[0]} holds the source's row {found[1]}")
 
 
@@ -217,7 +219,8 @@ def _compare(
 
 
 def _verdict(tally: _Tally) -> Check:
-    output, count = tally.output, len(tally.output.tensors)
+    output = tally.output
+    count = len(tally.output.tensors)
     if tally.faults:
         (name, fault), *others = tally.faults.items()
         also = f" Also wrong: {some_names([name for name, _ in others])}." if others else ""
@@ -242,7 +245,8 @@ def _verdict(tally: _Tally) -> Check:
 
 def passed_check(output: Output, errors: Mapping[str, float], compensated: int = 0) -> Check:
     """`errors` has the relative errors of tensors, by their names."""
-    count, worst = len(output.tensors), max(errors, key=errors.__getitem__, default="")
+    count = len(output.tensors)
+    worst = max(errors, key=errors.__getitem__, default="")
     summary = f"All {count:,} tensors of {output.quant} hold the weights that ggufpress maps from the source."
     if compensated:
         summary += f" In {compensated:,} of them the rounding errors are compensated."

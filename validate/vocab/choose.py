@@ -53,7 +53,8 @@ def choose_vocab(
             found = remembered(inputs, search, keep_if=lambda found: found["passed"])
         else:
             found = search()
-        encoding, exact = Encoding(**found["encoding"]), found["exact"]
+        encoding = Encoding(**found["encoding"])
+        exact = found["exact"]
         metadata = vocab_metadata(tokenizer, entries, encoding, roles, name)
     notes = (*size_notes, *_disclosures(source, exact, Header(metadata), name), *_hidden_tokens(source, size))
     return VocabChoice(metadata, notes)
@@ -62,7 +63,8 @@ def choose_vocab(
 def _require_room(definition: Definition, size: int) -> None:
     """Each token has a text and a type, and either a score or its share of the merges."""
     scores = size if definition.kind in ("spm_bpe", "unigram") else 0
-    if (items := 2 * size + scores + len(definition.merges)) > MAX_ARRAY_ITEMS - OTHER_ARRAY_ITEMS:
+    items = 2 * size + scores + len(definition.merges)
+    if items > MAX_ARRAY_ITEMS - OTHER_ARRAY_ITEMS:
         raise SourceError(
             f"The tokenizer's {size:,} tokens and {len(definition.merges):,} merges need {items:,} array "
             "items "
@@ -72,7 +74,8 @@ def _require_room(definition: Definition, size: int) -> None:
 
 
 def _disclosures(source: VocabSource, exact: bool, header: Header, name: str) -> Iterator[str]:
-    pre, definition = header.get(keys.PRE), source.tokenizer.definition
+    pre = header.get(keys.PRE)
+    definition = source.tokenizer.definition
     if source.table.pre:
         caution = (
             " Older versions of llama.cpp give wrong ids for it." if definition.kind == "spm_bpe" else ""
@@ -87,7 +90,8 @@ def _disclosures(source: VocabSource, exact: bool, header: Header, name: str) ->
             )
     if pre == LSTRIP_IN_PRE:
         yield f"pre is {pre}, which makes llama.cpp strip white space before <mask>, as the source does."
-    if (written := header.get(keys.NAME)) != name:
+    written = header.get(keys.NAME)
+    if written != name:
         yield (
             f"general.name is {written!r} and not {name!r}: words in the name decide whether llama.cpp "
             "strips white space beside special tokens."

@@ -95,16 +95,17 @@ def misspelled(header: Header, definition: Definition, entries: Entries) -> list
 
 def made_for_another(header: Header, source: VocabSource, entries: Entries) -> str | None:
     """Why the file's tensors cannot be meant for the source's vocabulary; None if they can."""
-    tokenizer, tokens = source.tokenizer, array(header, keys.TOKENS)
+    tokenizer = source.tokenizer
+    tokens = array(header, keys.TOKENS)
     definition = tokenizer.definition
-    if lacking := undroppable(tokenizer, source.table, source.roles, len(entries.tokens)):
+    lacking = undroppable(tokenizer, source.table, source.roles, len(entries.tokens))
+    if lacking:
         return f"It has {len(entries.tokens):,} tokens, and no row for {list_tokens(tokenizer, lacking)}."
     types = array(header, keys.TYPES)
     # Padding that the source has no token for is typed so, or is named as llama.cpp's script names it.
     beyond = range(len(definition.tokens), min(len(tokens), len(types)))
-    if real := [
-        n for n in beyond if types[n] != TokenType.UNUSED and not PLACEHOLDER.fullmatch(str(tokens[n]))
-    ]:
+    real = [n for n in beyond if types[n] != TokenType.UNUSED and not PLACEHOLDER.fullmatch(str(tokens[n]))]
+    if real:
         return f"It has the token {tokens[real[0]]!r} ({real[0]}), which the source lacks."
     added = {token.id for token in definition.added}
     wrong = [token for token in misspelled(header, definition, entries) if token not in added]
@@ -115,18 +116,23 @@ def made_for_another(header: Header, source: VocabSource, entries: Entries) -> s
 
 
 def _effect(source: VocabSource, tokens: Sequence[int], otherwise: Effect) -> Effect:
-    return otherwise if tokens_in_use(source.tokenizer, source.roles).isdisjoint(tokens) else "chat"
+    if tokens_in_use(source.tokenizer, source.roles).isdisjoint(tokens):
+        return otherwise
+    return "chat"
 
 
 def _tokens(header: Header, source: VocabSource, entries: Entries) -> Iterator[Mismatch]:
-    tokenizer, tokens = source.tokenizer, array(header, keys.TOKENS)
-    if wrong := misspelled(header, tokenizer.definition, entries):
+    tokenizer = source.tokenizer
+    tokens = array(header, keys.TOKENS)
+    wrong = misspelled(header, tokenizer.definition, entries)
+    if wrong:
         cause = f"Token {wrong[0]} is {tokens[wrong[0]]!r} in the file."
         # Ordinary text holds no markup, such as T5's sentinels.
         markup = {token.id for token in tokenizer.added_tokens if token.special}
         effect = _effect(source, wrong, "rare" if markup.issuperset(wrong) else "text")
         yield Mismatch(keys.TOKENS, entries.tokens[wrong[0]], cause, len(wrong), effect)
-    if lacking := undroppable(tokenizer, source.table, source.roles, len(tokens)):
+    lacking = undroppable(tokenizer, source.table, source.roles, len(tokens))
+    if lacking:
         cause = f"The file has {len(tokens):,} tokens, and lacks {list_tokens(tokenizer, lacking)}."
         yield Mismatch(
             keys.TOKENS,
@@ -138,7 +144,8 @@ def _tokens(header: Header, source: VocabSource, entries: Entries) -> Iterator[M
 
 
 def _types(header: Header, source: VocabSource, entries: Entries) -> Iterator[Mismatch]:
-    tokens, types = array(header, keys.TOKENS), array(header, keys.TYPES)
+    tokens = array(header, keys.TOKENS)
+    types = array(header, keys.TYPES)
     if len(types) != len(tokens):
         yield Mismatch(
             keys.TYPES, "", f"The file has {len(types):,} types for {len(tokens):,} tokens.", effect="chat"
@@ -153,9 +160,11 @@ def _types(header: Header, source: VocabSource, entries: Entries) -> Iterator[Mi
         )
         return spaces or {types[token], entries.types[token]} <= HIDDEN
 
-    if wrong := [n for n, kind in enumerate(entries.types) if types[n] != kind and not as_good(n)]:
+    wrong = [n for n, kind in enumerate(entries.types) if types[n] != kind and not as_good(n)]
+    if wrong:
         first = wrong[0]
-        found, wanted = TYPE_NAMES.get(types[first], types[first]), TYPE_NAMES[entries.types[first]]
+        found = TYPE_NAMES.get(types[first], types[first])
+        wanted = TYPE_NAMES[entries.types[first]]
         cause = f"Token {first}, {entries.tokens[first]!r}, is typed {found}, and should be {wanted}."
         # A marker that is printed or hidden wrongly still encodes as one token; a NORMAL one does not.
         broken = [
@@ -165,10 +174,12 @@ def _types(header: Header, source: VocabSource, entries: Entries) -> Iterator[Mi
 
 
 def _merges(header: Header, definition: Definition) -> Iterator[Mismatch]:
-    merges, wanted = array(header, keys.MERGES), file_merges(definition)
+    merges = array(header, keys.MERGES)
+    wanted = file_merges(definition)
     if merges == wanted:
         return
-    missing, extra = set(wanted).difference(merges), set(merges).difference(wanted)
+    missing = set(wanted).difference(merges)
+    extra = set(merges).difference(wanted)
     if missing:
         first = next(merge for merge in wanted if merge in missing)
         yield Mismatch(
@@ -206,9 +217,10 @@ def _scores(header: Header, definition: Definition, entries: Entries) -> Iterato
             yield Mismatch(keys.SCORES, "", "The scores do not put the merges in the source's order.")
     else:
         wanted = f32(entries.scores).data
-        if wrong := [
+        wrong = [
             n for n, kind in enumerate(entries.types) if kind == TokenType.NORMAL and scores[n] != wanted[n]
-        ]:
+        ]
+        if wrong:
             cause = f"Token {wrong[0]} scores {scores[wrong[0]]:g}, and should score {wanted[wrong[0]]:g}."
             yield Mismatch(keys.SCORES, entries.tokens[wrong[0]], cause, len(wrong))
 

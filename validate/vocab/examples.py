@@ -66,7 +66,8 @@ def limits_met(judge: Judge, verdicts: Verdicts, explain: Explain, show: Show) -
 
 
 def ids_example(judge: Judge, case: Case) -> Example:
-    expected, actual = judge.reference.ids([case])[0], judge.ids([case])[0]
+    expected = judge.reference.ids([case])[0]
+    actual = judge.ids([case])[0]
     tokens = judge.pair.definition.tokens
     return Example(
         text=case.text[:LONGEST_SHOWN],
@@ -82,7 +83,8 @@ def ids_example(judge: Judge, case: Case) -> Example:
 
 def decoding_example(judge: Judge, case: Case) -> Example:
     ids = judge.ids([case])[0] or []
-    decoded, wanted = judge.runtime.detokenize([ids])[0], judge.reference.tokenizer.decode([ids])[0]
+    decoded = judge.runtime.detokenize([ids])[0]
+    wanted = judge.reference.tokenizer.decode([ids])[0]
     if decoded == wanted:
         cause = "The decoded text does not encode to the same ids again."
     else:
@@ -100,7 +102,8 @@ def _shrunk(judge: Judge, case: Case, found: tuple[RuntimeLimit, ...], explain: 
 
 
 def _cause(judge: Judge, case: Case) -> str:
-    definition, actual = judge.pair.definition, judge.ids([case])[0] or []
+    definition = judge.pair.definition
+    actual = judge.ids([case])[0] or []
     expected = judge.reference.ids([case])[0]
     if case.add_special and not judge.explain([case._replace(add_special=False)]):
         return "The tokens around the text differ: check add_bos_token, add_eos_token and their ids."

@@ -106,7 +106,8 @@ class Judge:
         actual = {case: ids for case, ids in zip(cases, self.ids(cases), strict=True) if ids is not None}
         found: dict[Case, tuple[RuntimeLimit, ...]] = {}
         for limit, experiment in self._readings:
-            if left := [case for case in actual if case not in found]:
+            left = [case for case in actual if case not in found]
+            if left:
                 results = experiment(left, [actual[case] for case in left])
                 found |= {case: (limit,) for case, holds in zip(left, results, strict=True) if holds}
         return found

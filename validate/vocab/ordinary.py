@@ -18,7 +18,8 @@ def ordinary_passages(tokenizer: Tokenizer) -> dict[str, list[str]]:
     """By kind: the paragraphs of prose and code, and sentences in the languages that the vocabulary knows."""
     passages = {kind: natural_texts()[kind].strip().split("\n\n") for kind in NATURAL_FILES}
     passages["prose"].append(LOAN_WORDS)
-    sentences, unknown = list(SENTENCES.values()), tokenizer.definition.unknown_id
+    sentences = list(SENTENCES.values())
+    unknown = tokenizer.definition.unknown_id
     passages["prose in other languages"] = [
         sentence
         for sentence, ids in zip(sentences, tokenizer.encode(sentences), strict=True)
@@ -35,7 +36,8 @@ def lost_characters(tokenizer: Tokenizer, expected: Ids, actual: Ids) -> str:
         known = [token for token in known if token < len(tokenizer.definition.tokens)]
         return b"".join(map(tokenizer.token_bytes, known)).decode(errors="ignore")
 
-    source, runtime = spelled(expected), spelled(actual)
+    source = spelled(expected)
+    runtime = spelled(actual)
     lost = Counter(_letters(source, "NFKD")) - Counter(_letters(runtime, "NFKD"))
     del lost["#"]  # WordPiece's mark of a word that goes on.
     return "".join(

@@ -77,4 +77,6 @@ class VocabPair:
 
 
 def _matched(bits: int, parse_special: bool) -> bool:
-    return parse_special if bits & (CONTROL | UNKNOWN) else bool(bits & USER_DEFINED)
+    if bits & (CONTROL | UNKNOWN):
+        return parse_special
+    return bool(bits & USER_DEFINED)

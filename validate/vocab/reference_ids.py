@@ -52,7 +52,9 @@ class ReferenceIds:
 
     @cached_property
     def unmerged_tokens(self) -> list[int]:
-        return self.rebuilt.unmerged_tokens() if self.tokenizer.definition.kind == "byte_bpe" else []
+        if self.tokenizer.definition.kind == "byte_bpe":
+            return self.rebuilt.unmerged_tokens()
+        return []
 
 
 @lru_cache(maxsize=1)

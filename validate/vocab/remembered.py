@@ -22,12 +22,10 @@ MODEL_KEYS = ("model_type", "tokenizer_class")
 def vocabulary_key(files: SourceFiles, source: VocabSource, architecture: str, size: int) -> str:
     """The model's name, its weights and the rest of its config take no part."""
     names = {*tokenizer_files(files.sizes), *(name for name in files.sizes if name.endswith(".py"))}
-    config, tokenizer, roles, options = (
-        read_json(files, "config.json"),
-        source.tokenizer,
-        source.roles,
-        source.options,
-    )
+    config = read_json(files, "config.json")
+    tokenizer = source.tokenizer
+    roles = source.roles
+    options = source.options
     return digest_of(
         {name: files.digest(name) for name in names - {*config_files(files.sizes)}},
         [config.get(key) for key in MODEL_KEYS],
@@ -41,7 +39,8 @@ def vocabulary_key(files: SourceFiles, source: VocabSource, architecture: str, s
 
 def verdict_key(files: SourceFiles, source: VocabSource, metadata: Metadata) -> str:
     """Also holds all that llama.cpp reads of the header. Of the name, that is some words."""
-    header, written = Header(metadata), hashlib.sha256()
+    header = Header(metadata)
+    written = hashlib.sha256()
     for key in sorted(key for key in metadata if key.startswith(keys.PREFIX)):
         written.update(encode_entry(key, metadata[key]))
     name = str(header.get(keys.NAME, "")).lower()

@@ -28,7 +28,8 @@ def repaired_metadata(header: Header, source: VocabSource) -> Metadata:
     """The whole metadata. Keys keep their places, and new ones come last."""
     tokenizer, table, roles = source.tokenizer, source.table, source.roles
     entries = vocab_entries(tokenizer, table, roles, _rows(header))
-    if reason := made_for_another(header, source, entries):
+    reason = made_for_another(header, source, entries)
+    if reason:
         raise SourceError(
             f"The file's tensors were not made for this source's vocabulary. {reason}",
             "Name the source that the file was converted from, or convert this one anew.",
@@ -73,13 +74,12 @@ def _stated_faults(header: Header, source: VocabSource, entries: Entries, ours: 
 
 
 def _same_template(header: Header, ours: Metadata, key: str) -> bool:
-    found, wanted = header.get(key), Header(ours).get(key)
+    found = header.get(key)
+    wanted = Header(ours).get(key)
     # The list of template names has no order.
-    return (
-        set(found) == set(wanted)
-        if isinstance(found, tuple) and isinstance(wanted, tuple)
-        else bool(found == wanted)
-    )
+    if isinstance(found, tuple) and isinstance(wanted, tuple):
+        return set(found) == set(wanted)
+    return bool(found == wanted)
 
 
 def _repair_switches(

@@ -77,7 +77,8 @@ def vocab_loader(source: VocabSource) -> Iterator[Callable[[Metadata], Judge]]:
     with VocabRuntime(source.options.threads) as runtime, scratch_folder() as folder:
 
         def load(metadata: Metadata) -> Judge:
-            path, header = folder / "candidate.gguf", Header(metadata)
+            path = folder / "candidate.gguf"
+            header = Header(metadata)
             write_file(path, encode_header(header))
             return Judge(runtime, path, header, source)
 

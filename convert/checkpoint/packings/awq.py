@@ -25,7 +25,9 @@ def decode(tensors: StoredTensors, name: str) -> Lazy:
     words, zeros = (tensors.raw(f"{module}.{part}", ("I32",)) for part in ("qweight", "qzeros"))
     scales = tensors.raw(f"{module}.scales", SCALE_TYPES)
     require_fit(all(len(part.shape) == 2 and all(part.shape) for part in (words, zeros, scales)), name)
-    (groups, height), width, by_word = scales.shape, words.shape[0], words.transposed()
+    (groups, height) = scales.shape
+    width = words.shape[0]
+    by_word = words.transposed()
     require_fit(
         words.shape[1] * 8 == height and zeros.shape == (groups, height // 8) and width % groups == 0, name
     )

@@ -27,11 +27,13 @@ def declared_by(scheme: Scheme) -> bool:
 
 
 def decode(tensors: StoredTensors, name: str) -> Lazy:
-    state, packed = _read_state(tensors, name), tensors.stored[name]
+    state = _read_state(tensors, name)
+    packed = tensors.stored[name]
     tensors.raw(name, ("U8", "BF16", "F16", "F32"))  # For FSDP the bytes pass as floats.
     pairs = replace(packed, dtype="U8", shape=(packed.size, 1), by_columns=False).lazy(tensors.files)
     (height, width), block = state["shape"], state["blocksize"]
-    values, scales = tensors.raw(f"{name}.quant_map", ("F32",)), _scales(tensors, name, state)
+    values = tensors.raw(f"{name}.quant_map", ("F32",))
+    scales = _scales(tensors, name, state)
     require_fit(2 * packed.size == height * width and width % 2 == 0 and values.shape == (16,), name)
     require_fit(scales.shape == (math.ceil(height * width / block), 1), name)
 
@@ -68,8 +70,11 @@ def _scales(tensors: StoredTensors, name: str, state: Mapping[str, Any]) -> Lazy
 
     if "nested_blocksize" not in state:
         return column("absmax", "F32")
-    codes, scales, block = column("absmax", "U8"), column("nested_absmax", "F32"), state["nested_blocksize"]
-    values, offset = column("nested_quant_map", "F32"), state.get("nested_offset")
+    codes = column("absmax", "U8")
+    scales = column("nested_absmax", "F32")
+    block = state["nested_blocksize"]
+    values = column("nested_quant_map", "F32")
+    offset = state.get("nested_offset")
     require_fit((values.height, scales.height) == (256, math.ceil(codes.height / block)), name)
     require_fit(isinstance(offset, int | float), name)
 
@@ -92,7 +97,8 @@ def decode_in_torch(state: dict[str, Any], name: str, _: Scheme) -> Any:
     import torch
 
     [key] = [name + ending for ending in STATES if name + ending in state]
-    settings, scales = json.loads(bytes(state.pop(key).tolist())), state.pop(f"{name}.absmax")
+    settings = json.loads(bytes(state.pop(key).tolist()))
+    scales = state.pop(f"{name}.absmax")
     if "nested_blocksize" in settings:
         outer = state.pop(f"{name}.nested_absmax").repeat_interleave(settings["nested_blocksize"])
         scales = (

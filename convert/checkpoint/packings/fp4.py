@@ -60,10 +60,8 @@ def _mxfp4(values: Lazy, pairs: Lazy, exponents: Lazy) -> Lazy:
 def decode_in_torch(state: dict[str, Any], name: str, _: Scheme) -> Any:
     import torch
 
-    pairs, scales = (
-        state.pop(f"{name}_packed" if f"{name}_packed" in state else name).long(),
-        state.pop(f"{name}_scale"),
-    )
+    pairs = state.pop(f"{name}_packed" if f"{name}_packed" in state else name).long()
+    scales = state.pop(f"{name}_scale")
     codes = torch.stack([pairs % 16, pairs // 16], dim=-1).flatten(-2)
     values = torch.tensor(MAGNITUDES)[codes % 8] * (1 - 2 * (codes // 8))
     if scales.dtype == torch.uint8:

@@ -38,7 +38,8 @@ def declared_by(scheme: Scheme) -> bool:
 
 
 def decode(tensors: StoredTensors, name: str) -> Lazy:
-    module, settings = name.removesuffix(".weight"), tensors.settings
+    module = name.removesuffix(".weight")
+    settings = tensors.settings
     words, zeros = (tensors.raw(f"{module}.{part}", ("I32",)) for part in ("qweight", "qzeros"))
     scales = tensors.raw(f"{module}.scales", SCALE_TYPES)
     order = tensors.raw(f"{module}.g_idx", ("I32", "I64")) if f"{module}.g_idx" in tensors.stored else None
@@ -46,12 +47,12 @@ def decode(tensors: StoredTensors, name: str) -> Lazy:
     # `dynamic` gives single modules other bits.
     bits = zeros.shape[1] * 32 // scales.shape[1]
     require_fit(bits in BITS and (words.shape[1], zeros.shape[0]) == scales.shape[::-1], name)
-    (groups, height), width, by_output = scales.shape, words.shape[0] * 32 // bits, words.transposed()
+    (groups, height) = scales.shape
+    width = words.shape[0] * 32 // bits
+    by_output = words.transposed()
     require_fit(order.shape == (width,) if order else width % groups == 0, name)
-    symmetric, first_format = (
-        bool(settings.get("sym")) and not settings.get("dynamic"),
-        _is_first_format(settings),
-    )
+    symmetric = bool(settings.get("sym")) and not settings.get("dynamic")
+    first_format = _is_first_format(settings)
     in_order = not settings.get("desc_act", True) and not settings.get("dynamic") and width % groups == 0
     same_as = grid_type(bits, width, groups, symmetric) if in_order else None
 
@@ -106,7 +107,8 @@ def decode_in_torch(state: dict[str, Any], name: str, scheme: Scheme) -> Any:
     module = name.removesuffix(".weight")
     words, zeros, scales = (state.pop(f"{module}.{part}") for part in ("qweight", "qzeros", "scales"))
     bits = zeros.shape[1] * 32 // scales.shape[1]
-    levels, offset = numbers_in_torch(words.T, bits), int(_is_first_format(scheme.settings))
+    levels = numbers_in_torch(words.T, bits)
+    offset = int(_is_first_format(scheme.settings))
     if bits == 3 and offset and _is_by_early_gptqmodel(scheme.settings):
         offsets = zeros.long().new_tensor(EARLY_3_BIT_OFFSETS).repeat(zeros.shape[1] // 3)
         points = numbers_in_torch((zeros.long() + offsets).int(), bits)

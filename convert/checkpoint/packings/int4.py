@@ -27,8 +27,10 @@ def declared_by(scheme: Scheme) -> bool:
 
 def decode(tensors: StoredTensors, name: str) -> Lazy:
     tensors.unused.pop(f"{name}_shape", None)
-    words, scales = tensors.raw(f"{name}_packed", ("I32",)), tensors.raw(f"{name}_scale", SCALE_TYPES)
-    bits, asymmetric = tensors.settings["num_bits"], tensors.settings.get("symmetric") is False
+    words = tensors.raw(f"{name}_packed", ("I32",))
+    scales = tensors.raw(f"{name}_scale", SCALE_TYPES)
+    bits = tensors.settings["num_bits"]
+    asymmetric = tensors.settings.get("symmetric") is False
     shape, middle = (*words.shape[:-1], words.shape[-1] * 32 // bits), 2 ** (bits - 1)
     zeros = tensors.raw(f"{name}_zero_point", ("I32",)) if asymmetric else None
     order = tensors.raw(f"{name}_g_idx", ("I32", "I64")) if f"{name}_g_idx" in tensors.stored else None
@@ -56,9 +58,11 @@ def decode(tensors: StoredTensors, name: str) -> Lazy:
 
 
 def decode_in_torch(state: dict[str, Any], name: str, scheme: Scheme) -> Any:
-    bits, scales = scheme.settings["num_bits"], state.pop(f"{name}_scale")
+    bits = scheme.settings["num_bits"]
+    scales = state.pop(f"{name}_scale")
     values = numbers_in_torch(state.pop(f"{name}_packed"), bits).float() - 2 ** (bits - 1)
-    zeros, order = state.pop(f"{name}_zero_point", None), state.pop(f"{name}_g_idx", None)
+    zeros = state.pop(f"{name}_zero_point", None)
+    order = state.pop(f"{name}_g_idx", None)
     if zeros is None and order is None:
         return scaled_in_torch(values, scales, scheme.blocks)
     group = even_groups_in_torch(values, scales) if order is None else order.long()

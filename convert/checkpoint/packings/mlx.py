@@ -19,9 +19,11 @@ def declared_by(scheme: Scheme) -> bool:
 
 
 def decode(tensors: StoredTensors, name: str) -> Lazy:
-    module, words = name.removesuffix(".weight"), tensors.raw(name, ("U32",))
+    module = name.removesuffix(".weight")
+    words = tensors.raw(name, ("U32",))
     scales, biases = (tensors.raw(f"{module}.{part}", SCALE_TYPES) for part in ("scales", "biases"))
-    bits, groups = _bits(tensors.settings, tensors.stored[name].name), scales.shape[-1]
+    bits = _bits(tensors.settings, tensors.stored[name].name)
+    groups = scales.shape[-1]
     require_fit(
         bits in BITS and scales.shape == biases.shape == (*words.shape[:-1], groups) and groups > 0, name
     )

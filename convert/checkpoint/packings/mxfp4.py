@@ -20,7 +20,8 @@ def declared_by(scheme: Scheme) -> bool:
 
 
 def decode(tensors: StoredTensors, name: str) -> Lazy:
-    blocks, exponents = tensors.raw(f"{name}_blocks", ("U8",)), tensors.raw(f"{name}_scales", ("U8",))
+    blocks = tensors.raw(f"{name}_blocks", ("U8",))
+    exponents = tensors.raw(f"{name}_scales", ("U8",))
     if blocks.shape != (*exponents.shape, BLOCK // 2):
         raise SourceError(f"{exponents.derivation} does not fit the shape of its blocks.", UNPACKED)
     *outer, count = exponents.shape
