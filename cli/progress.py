@@ -41,9 +41,11 @@ def progress_shown() -> Iterator[None]:
             bars.advance(tasks[event.text][-1], event.amount)
         elif event.kind == "end":
             bars.remove_task(tasks[event.text].pop())
-        elif sentence := _sentence(event):
+        else:
+            sentence = _sentence(event)
             style = "yellow" if event.kind == "warning" else None
-            bars.console.print(sentence, style=style, markup=False, highlight=False, emoji=False)
+            if sentence:
+                bars.console.print(sentence, style=style, markup=False, highlight=False, emoji=False)
 
     with bars, listening(listen):
         yield

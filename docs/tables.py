@@ -58,8 +58,10 @@ def own_options() -> Iterator[list[str]]:
         for each in command.params:
             if isinstance(each, click.Option) and each.opts[0] not in (*shared, "--json"):
                 meaning, _, default = (each.help or "").removesuffix("]").partition("  [default: ")
-                if not default:
-                    default = "required" if each.required else "off" if each.is_flag else "none"
+                if each.required:
+                    default = "required"
+                elif not default:
+                    default = "off" if each.is_flag else "none"
                 yield [f"`{each.opts[0]}`", each.metavar or "switch", default, name, meaning]
 
 

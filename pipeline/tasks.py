@@ -64,8 +64,8 @@ def _without_repeats(results: Sequence[Found | Task]) -> Iterator[Found | Task]:
     for result in results:
         if isinstance(result, Task) or not result.matched:
             yield result
-        elif (source := result.recipe.source.lower()) not in taken:
-            taken.add(source)
+        elif result.recipe.source.lower() not in taken:
+            taken.add(result.recipe.source.lower())
             yield result
 
 

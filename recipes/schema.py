@@ -57,7 +57,11 @@ def _sampling_number(key: str, value: object) -> float:
         number = float(str(value))
         if -is_whole <= number <= most and (number.is_integer() or not is_whole):
             return number
-    wanted = "a whole number" if is_whole else "a number from 0 to 1" if most == 1 else "a number from 0 up"
+    wanted = "a number from 0 up"
+    if is_whole:
+        wanted = "a whole number"
+    elif most == 1:
+        wanted = "a number from 0 to 1"
     raise ValueError(f"{key} is {value!r}, and must be {wanted}")
 
 

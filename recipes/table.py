@@ -33,7 +33,11 @@ class Stale:
     """What a change to a key makes stale in a release. On a table, it holds for each of its keys.
 
     `hashed_in` names the input of the manifest that already covers the key. Without it, the key gets an input
-    of its own whenever it is not at its default.
+    of its own whenever it is not at its default, which is right for any new key.
+
+    Some keys only point at something, such as a revision or a runtime, and that thing is what is hashed. The
+    others with `hashed_in` were hashed together in released manifests. A hash cannot be taken apart, so
+    giving them inputs of their own would have published quants and matrices made again for nothing.
     """
 
     target: Target

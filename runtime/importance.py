@@ -32,7 +32,8 @@ def _array(address: int, dtype: type[np.generic]) -> NDArray[Any]:
     if api.ggml_backend_buffer_is_host(node.buffer):
         data = memory.from_address(node.data)
     else:
-        api.ggml_backend_tensor_get(address, data := memory(), 0, len(data))
+        data = memory()
+        api.ggml_backend_tensor_get(address, data, 0, len(data))
     return np.ndarray(node.ne[::-1], dtype, memoryview(data), strides=node.nb[::-1])
 
 

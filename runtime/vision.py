@@ -108,6 +108,7 @@ def _loaded(multimodal: Multimodal, text_model: Path, projector: Path, threads: 
     params = mtmd.mtmd_context_params_default()
     params.use_gpu = params.warmup = params.print_timings = False
     params.n_threads, params.flash_attn_type = threads, api.LLAMA_FLASH_ATTN_TYPE_DISABLED
-    if not model or not (context := mtmd.mtmd_init_from_file(bytes(projector), model, params)):
+    context = model and mtmd.mtmd_init_from_file(bytes(projector), model, params)
+    if not context:
         raise RuntimeError(f"could not load {projector.name if model else 'the text model'}")
     return mtmd, context, api.llama_model_n_embd_inp(model)

@@ -64,7 +64,8 @@ def _repair(target: str, options: Options) -> Repair:
         repaired = [file for file in files if file.status == "repaired"]
         if not destination or not any(file.report for file in files):
             return Repair(files=tuple(files))
-        if options.publish and (held := destination.files):
+        held = destination.files
+        if options.publish and held:
             readme = held.read(README) if README in held.sizes else b""
             destination.stage_bytes(README, with_repair_note(readme, repaired))
         return Repair(
@@ -80,7 +81,9 @@ def _open(stack: ExitStack, target: str, options: Options) -> tuple[list[Existin
         raise UsageError(
             "There is nowhere to put the repaired files.", "Pass --out DIR, --publish or --dry-run."
         )
-    home = None if repo else Path(target) if Path(target).is_dir() else Path(target).parent
+    home = None
+    if not repo:
+        home = Path(target) if Path(target).is_dir() else Path(target).parent
     if out and home and not publish and home.resolve() == Path(out).resolve():
         raise UsageError(
             "--out is where the originals are.", "Name another folder, or pass --publish to replace them."

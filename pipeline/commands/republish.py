@@ -48,7 +48,8 @@ def publish_model(found: Found, options: Options) -> Task:
 
 def _publish(request: Request, task: Task) -> Task:
     result = run(request, to=task.destination)
-    if result.url and (report := result.manifest.report):
+    report = result.manifest.report
+    if result.url and report:
         for sentence in filter(None, (caveat(report), untried_engine(report))):
             events.warn(sentence)
     status = "published" if result.url else "current"

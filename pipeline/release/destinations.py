@@ -22,7 +22,8 @@ def destination_address(request: Request, to: str | None = None) -> str:
             "Pass --to hf://owner/repo or a folder (with make: TO=…), or set destination.to in the recipe.",
         )
     address = address.replace("{name}", request.checkpoint.place.label.rpartition("/")[2])
-    return f"hf://{repo}" if (repo := hub_repo(address)) else str(Path(address).expanduser())
+    repo = hub_repo(address)
+    return f"hf://{repo}" if repo else str(Path(address).expanduser())
 
 
 def hub_repo(address: str) -> str | None:

@@ -169,7 +169,8 @@ def _published_text_input(request: Request, artifact: Artifact) -> dict[str, str
 
 def has_users_text(request: Request, artifact: Artifact) -> bool:
     """Whether the artifact's matrix comes from a file of the user's."""
-    if artifact.kept_matrix and (settings := artifact.kept_matrix.settings):
+    settings = artifact.kept_matrix.settings if artifact.kept_matrix else None
+    if settings:
         return "imatrix.file" in settings.values or "imatrix.calibration" in settings.values
     return bool(request.recipe.imatrix.file or request.recipe.imatrix.calibration)
 

@@ -42,9 +42,8 @@ def warn_of_left_behind(
     if not files:
         return
     wanted = {artifact.label for artifact in wanted_artifacts(request)}
-    if not request.options.quants and (
-        dropped := [quant for quant in manifest.quants if quant not in wanted]
-    ):
+    dropped = [quant for quant in manifest.quants if quant not in wanted]
+    if dropped and not request.options.quants:
         events.warn(
             f"{', '.join(dropped)} stays in {destination.address} and is kept current, although the recipe "
             "does not list it. --prune removes it."

@@ -160,8 +160,12 @@ def _assess(
         reason = stale_file(release, request, artifact)
         if artifact == VOCABULARY and not request.options.vocab_only:
             # It cannot be made in one run with quants, so it stays only for as long as it is current.
-            current += [] if reason else [artifact]
-        elif reason := reason or (stale_verdict(release, request, artifact) if artifact in judged else None):
+            if not reason:
+                current.append(artifact)
+            continue
+        if not reason and artifact in judged:
+            reason = stale_verdict(release, request, artifact)
+        if reason:
             redo[artifact] = reason
         else:
             current.append(artifact)

@@ -185,7 +185,8 @@ def _warn_of_shadowed_tags(manifest: Manifest, destination: Destination, obsolet
     names = {*destination.files.sizes, *(entry.name for entry in manifest.files)} - obsolete
     for quant in manifest.quants:
         meant = manifest.of_quant(quant)[0]
-        if meant.role == "model" and (found := resolve_tag(names, quant)) != meant.name:
+        found = resolve_tag(names, quant)
+        if meant.role == "model" and found != meant.name:
             events.warn(
                 f"`-hf {destination.repo}:{quant}` will get {found}, not {meant.name}. Rename or remove it."
             )

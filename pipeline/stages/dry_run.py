@@ -49,11 +49,11 @@ def dry_run(request: Request, address: str) -> Publication:
     manifest = next_manifest(request, update, made, publishing=True)
     documents = [*make_documents(request, place, update.old, manifest), *reports, MANIFEST]
     entries = [*(made.files if made else ()), *(DOCUMENT.entry(name, 0, "") for name in sorted({*documents}))]
-    planned = [
-        PlannedFile(name=entry.name, kind=kind, size=entry.size or None)
-        for entry in entries
-        if (kind := kind_of(entry, request))
-    ]
+    planned = []
+    for entry in entries:
+        kind = kind_of(entry, request)
+        if kind:
+            planned.append(PlannedFile(name=entry.name, kind=kind, size=entry.size or None))
     staying = [*(entry.name for entry in manifest.files if kind_of(entry, request)), *documents]
     removed = tuple(sorted(files_to_remove(update, staying)))
     return outcome.model_copy(update={"planned": tuple(planned), "removed": removed})

@@ -22,7 +22,7 @@ def mapped(folder):
 
 
 def in_this_process():
-    """Each child would import its model's classes anew. A full garbage collection is slow in this process."""
+    """Each child would import its model's classes anew. A full garbage collection is slow here."""
     child = SimpleNamespace(call=lambda function, *arguments: function(*arguments))
     return patch.multiple(reference, Child=lambda *_, **__: nullcontext(child), gc=Mock())
 

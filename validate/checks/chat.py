@@ -62,7 +62,8 @@ def check_chat(pair: ChatPair) -> Check | None:
         chats = list(_render(pair))
     except SourceError as error:
         return _failed(f"In the file: {error.cause}")
-    if not chats and not (chats := _generated_chats(pair)):
+    chats = chats or _generated_chats(pair)
+    if not chats:
         reason = next((r.reason for r in pair.roles.behaviour.renderings if isinstance(r, Rejection)), "")
         summary = f"The source's template rejects every conversation, so no chat can work. {reason}"
         return Check(name=NAME, status="failed", summary=summary.strip(), effect="chat")

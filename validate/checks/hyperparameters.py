@@ -210,7 +210,8 @@ def _own_keys(model: MappedModel, metadata: Metadata) -> dict[str, Any]:
 
 
 def _count(values: dict[str, Any], key: str) -> int:
-    return max(0, value) if type(value := values.get(key)) is int else 0
+    value = values.get(key)
+    return max(0, value) if type(value) is int else 0
 
 
 def _collapsed(value: Any, layers: int) -> Any:

@@ -199,10 +199,11 @@ def _limit(files: SourceFiles, work: SharedWork, name: str, effect: str, is_mate
 def _may_differ(files: SourceFiles, outputs: Sequence[Output], results: Results) -> bool:
     if not outputs or not results.latest("token_ids"):
         return False
-    has_limits = any(
-        check.limits for name in ("token_ids", "chat", "infill") if (check := results.latest(name))
-    )
-    return has_limits or bool(default_prompt(files))
+    for name in ("token_ids", "chat", "infill"):
+        check = results.latest(name)
+        if check and check.limits:
+            return True
+    return bool(default_prompt(files))
 
 
 CHECK = CheckDefinition(

@@ -101,9 +101,8 @@ def _judge(
                 NAME, without_paths(ChildFailed(f"{name} does not run {output.quant}: {refusal.message}"))
             )
         prompts = list(_prompts(source, built, running, setup, context))
-        wrong = [
-            example for request, text in prompts if (example := _difference(running, request, text, setup))
-        ]
+        differences = [_difference(running, request, text, setup) for request, text in prompts]
+        wrong = list(filter(None, differences))
         faults = list(_wrong_parameters(source.roles, running, setup))
         samples = [text[:SAMPLE_CHARACTERS] for text in natural_texts().values()]
         ids = [
@@ -167,7 +166,8 @@ def _difference(running: Ollama, request: Request, text: str, setup: OllamaSetup
     prompt = running.prompt(request.body)
     if isinstance(prompt, Refusal):
         did = f"refuses it: {prompt.message}"
-    elif (prompt := prompt.removeprefix(setup.added_bos)) != text:
+    elif prompt.removeprefix(setup.added_bos) != text:
+        prompt = prompt.removeprefix(setup.added_bos)
         start = max(0, shared_length(prompt, text) - SAMPLE_CHARACTERS)
         text, did = text[start:], f"writes {prompt[start:]!r:.400}"
     else:

@@ -77,7 +77,8 @@ def _prompts(source: Source) -> list[list[int]]:
     if behaviour.switch or behaviour.reasoning:
         chats.append(Chat([QUESTION], variables=THINKING_ON))
     with Renderer(source.tokenizer.templates, source.tokenizer.special_tokens) as renderer:
-        return source.tokenizer.encode([text for chat in chats if (text := renderer.text(chat))])
+        texts = [renderer.text(chat) for chat in chats]
+    return source.tokenizer.encode(list(filter(None, texts)))
 
 
 def _has_tools_or_thinking(source: Source, outputs: Sequence[Output]) -> bool:

@@ -117,11 +117,8 @@ def judge(
     earlier = [c for c in known if c.name == NAME and "kl" in c.figures and c.figures["quant"] not in renewed]
     verdicts = [_verdict(check, [*fresh, *earlier], table, source_trained) for check in fresh]
     for check in earlier:
-        if (
-            check.status == "passed"
-            and check.figures["trained"]
-            and (reason := _outdone(check.figures, fresh))
-        ):
+        reason = _outdone(check.figures, fresh)
+        if reason and check.status == "passed" and check.figures["trained"]:
             verdicts.append(_failed(check, reason))
     return verdicts
 
@@ -162,7 +159,8 @@ def _verdict(
     if own_bound is None and _exceeds(figures, measure, usual_bound):
         advice = f"Leave it out, or set {RECIPE_KEYS[measure]} in the recipe's [quality] table."
         return _failed(check, f"The bound for this quant is {usual_bound:g}. {advice}")
-    return _failed(check, reason) if (reason := _outdone(figures, others)) else check
+    reason = _outdone(figures, others)
+    return _failed(check, reason) if reason else check
 
 
 def _of_unpredicting(check: Check, source_trained: bool | None, within_own_bound: bool) -> Check:

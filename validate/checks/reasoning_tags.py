@@ -15,7 +15,7 @@ def check_reasoning_tags(pair: ChatPair) -> Check | None:
     tags, behaviour = pair.roles.tags, pair.roles.behaviour
     if not tags:
         return None
-    faults = [fault for tag in tags if (fault := _fault(pair, tag))]
+    faults = list(filter(None, (_fault(pair, tag) for tag in tags)))
     opens = " The template opens the reasoning block." if behaviour.turn.opens_reasoning else ""
     block = behaviour.reasoning
     return Check(

@@ -24,7 +24,7 @@ from ...core.files import scratch_folder
 from ...formats.header import Metadata
 from ...formats.mapped import MappedModel
 from ...formats.output import Output
-from ...formats.report import Check, not_run, of_memory
+from ...formats.report import Check, Status, not_run, of_memory
 from ...formats.vocab import vocabulary_keys
 from ...measure.metrics import predicts_prose
 from ..definition import CheckDefinition
@@ -136,9 +136,14 @@ def _verdict(
         }
     else:
         figures |= _training(comparison.perplexity, model.embedding_rows)
+    status: Status = "passed"
+    if not proved.close:
+        status = "failed"
+    elif ignored:
+        status = "limited"
     return Check(
         name=NAME,
-        status="failed" if not proved.close else "limited" if ignored else "passed",
+        status=status,
         summary=summary,
         figures=figures,
         limits=tuple(limit_of(setting, model, comparison, plan) for setting in ignored if proved.close),
