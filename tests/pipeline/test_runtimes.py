@@ -45,8 +45,9 @@ def test_smollm2_has_the_pins_bytes_and_figures_on_a_build_with_blas(other, tmp_
     assert (first.runtime, second.runtime) == (None, find_runtime("pin").name)
     assert 0 < abs(first.figures["kl"] / second.figures["kl"] - 1) < 0.2
     card = (tmp_path / "both" / "README.md").read_text()
-    assert f"{both.runtime} and {second.runtime}" in card
-    assert re.search(rf"and {second.runtime}, token ids and outputs were compared", card)
+    # Without torch nothing is held to the source's outputs, and the card must not claim that.
+    assert f"In {both.runtime} and {second.runtime}, token ids were compared with the source's." in card
+    assert "The outputs were not shown to be the source model's." in card
 
 
 @pytest.mark.parametrize("repo", [GPT2, MINILM])
