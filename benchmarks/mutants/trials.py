@@ -22,7 +22,7 @@ from ggufpress.measure.scratch_model import EXACT, write_scratch_model
 from ggufpress.measure.texts import builtin_text
 from ggufpress.pipeline.commands.build import convert
 from ggufpress.validate.chat.generated import explore_templates
-from ggufpress.validate.gate import CHECKS, run_checks
+from ggufpress.validate.gate import run_checks
 from ggufpress.validate.subject import Subject
 from support import chats
 from support.gate import opened_subject, run_check, subject_of
@@ -202,5 +202,4 @@ def template_trials(name: str, folder: Path, sample: Sample) -> list[Outcome]:
 
 def _chat_fails(file: chats.File) -> bool:
     subject = subject_of(file.source.tokenizer, file.folder, roles=file.source.roles, path=file.write())
-    with subject.work:
-        return any(check.status == "failed" for check in CHECKS["chat"].run(subject))
+    return any(check.status == "failed" for check in run_check("chat", subject))
