@@ -91,7 +91,7 @@ bench: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	$(BIN)/python benchmarks/convert.py .cache/llama.cpp .cache/bench-venv/bin/ggufpress $(ARGS)
 	$(BIN)/python benchmarks/count.py
 
-bench-quality: $(JUDGE) $(VENV)/.bench
+bench-quality: $(JUDGE) $(VENV)/.reference $(VENV)/.test $(VENV)/.bench .cache/llama.cpp
 	$(BIN)/python benchmarks/quality.py $(ARGS)
 
 conformance: $(VENV)/.pin $(VENV)/.test .cache/llama.cpp

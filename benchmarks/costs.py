@@ -78,6 +78,7 @@ class Press:
         if fresh:
             self.clear()
         options = [f"--quant={quant}" for quant in quants] + [f"--threads={threads}", "--out", self.out]
+        options += ["--rounding", "ggml"]  # A later option overrides it.
         caches = {"GGUFPRESS_CACHE": self.work / "cache", "NUMBA_CACHE_DIR": self.work / "kernels"}
         return run([self.command, verb, source, *options, *more], watch_memory=watch_memory, **caches)
 

@@ -1,4 +1,4 @@
-"""What needs an importance matrix, beside llama.cpp's tools: the matrix, 24 quants, and compensated rounding.
+"""What needs an importance matrix, beside llama.cpp's tools: the matrix itself, and 24 quants.
 
 The peer's quants come from the pin's libllama, each in a process of its own, as llama-quantize's do.
 """
@@ -42,8 +42,7 @@ def rows(press, work):
     text.write_text("\n\n".join(natural_texts().values()), encoding="utf-8")
     plain = press("convert", source, ["BF16"])
     wide = shutil.move(press.file("BF16"), work)
-    press("convert", source, ["Q4_K_M"], "--calibration", text, "--rounding", "compensated")  # It compiles.
-    rounded = press("convert", source, ["Q4_K_M"], "--calibration", text, "--rounding", "compensated")
+    press("convert", source, ["Q4_K_M"], "--calibration", text)  # It compiles.
     weighted = press("convert", source, ["Q4_K_M"], "--calibration", text)
     matrix = shutil.move(press.file("imatrix"), work)
     given = press("convert", source, ["Q4_K_M"], "--imatrix", matrix)
@@ -61,7 +60,6 @@ def rows(press, work):
         against("24 quants with a matrix", sum(seconds for seconds, _ in peer.values()), ladder.cpu),
         ("The same, compiling kernels", "", f"{cold.cpu:.1f} s, {cold.memory:.0f} MiB", ""),
         against("The importance matrix, beside llama-imatrix", their_matrix.cpu, weighted.cpu - given.cpu),
-        against("Q4_K_M from a text, ours compensated", their_matrix.cpu + peer["Q4_K_M"][0], rounded.cpu),
         ("Of each of our runs, starting and reading the source", "", f"{plain.cpu:.1f} s", ""),
     ]
 

@@ -16,19 +16,26 @@ from ..runtime.library import runtime_child
 from ..text.chat.conversations import user
 from ..text.chat.render import Chat, Renderer
 from ..text.samples import natural_texts
+from .conversations import CONVERSATIONS
 
 TEXT_TOKENS = 128
 # Of a long default system prompt only the end is kept, or it would be most of the calibration.
 MOST_PROMPT_TOKENS = 48
 QUESTION, PROSE, OTHER_LANGUAGES = "A question", "prose", "prose in other languages"
+# Whole conversations take at most this share of the text.
+CONVERSATION_SHARE, MOST_CONVERSATION_TOKENS = 0.25, 768
 USUAL_TOKENS = 16384
 # The second moments of longer rows are still noisy after the usual number of tokens.
 WIDE_ROWS = 2048
+# Those of short rows settle sooner.
+TOKENS_A_COLUMN, FEWEST_TOKENS = 12, 2048
 
 
 def default_tokens(model: MappedModel, *, for_moments: bool) -> int:
-    is_wide = any(tensor.shape[-1] > WIDE_ROWS for tensor in model.tensors if len(tensor.shape) > 1)
-    return 2 * USUAL_TOKENS if for_moments and is_wide else USUAL_TOKENS
+    widest = max(tensor.shape[-1] for tensor in model.tensors if len(tensor.shape) > 1)
+    if for_moments and widest > WIDE_ROWS:
+        return 2 * USUAL_TOKENS
+    return min(USUAL_TOKENS, max(FEWEST_TOKENS, TOKENS_A_COLUMN * widest))
 
 
 def builtin_text() -> str:
@@ -43,19 +50,46 @@ def sample_text(
         return builtin_text()
     choices = min(model.embedding_rows, len(tokenizer.definition.tokens))
     count = min(TEXT_TOKENS, model.setting("context_length") // 2)
+    longest = min(MOST_CONVERSATION_TOKENS, model.setting("context_length") - count)
+    conversations = _conversations(tokenizer, int(CONVERSATION_SHARE * tokens), count, longest)
+    tokens -= sum(len(prompt) + count for prompt in conversations)
     prompts = _prompts(tokenizer, choices, tokens, count)
-    texts: list[list[int]] = []
+    # Each text of a batch gets as large a cache as the longest, so the conversations go apart.
+    batches = [
+        prompts[at : at + sampling.SIDE_BY_SIDE] for at in range(0, len(prompts), sampling.SIDE_BY_SIDE)
+    ]
+    sampled: list[list[int]] = []
     with scratch_folder(scratch) as folder, runtime_child(may_use_gpu=True) as child:
         write_scratch_model(model, vocab, "Q8_0", folder / "sampled.gguf", threads)
-        child.call(sampling.start, folder / "sampled.gguf", count + max(map(len, prompts)), threads)
-        with step("Sampling a calibration text from the model", len(prompts)) as advance:
-            for first in range(0, len(prompts), sampling.SIDE_BY_SIDE):
-                some = prompts[first : first + sampling.SIDE_BY_SIDE]
-                texts += child.call(sampling.continuations, some, count, choices, seed=first)
-                advance(len(some))
+        child.call(sampling.load, folder / "sampled.gguf")
+        with step("Sampling a calibration text from the model", len(prompts) + len(conversations)) as advance:
+            for batch in filter(None, [*batches, conversations]):
+                sampled += child.call(sampling.continuations, batch, count, choices, len(sampled), threads)
+                advance(len(batch))
+    texts = sampled[: len(prompts)]
+    for number, ids in enumerate(sampled[len(prompts) :]):  # Spread out, so that any part has all kinds.
+        texts.insert(number * len(sampled) // len(conversations), ids)
     end = tokenizer.special_tokens.get("eos_token", "\n\n")
     text = "".join(b"".join(map(tokenizer.token_bytes, ids)).decode(errors="ignore") + end for ids in texts)
     return text.replace("\r", "").replace("\0", "")  # Read back from its file, the text must be the same.
+
+
+def _conversations(tokenizer: Tokenizer, tokens: int, count: int, longest: int) -> list[Sequence[int]]:
+    """Those that the model's template can write, each up to the answer's start."""
+    if not tokenizer.templates:
+        return []
+    with Renderer(tokenizer.templates, tokenizer.special_tokens) as renderer:
+        renderings = renderer.render(CONVERSATIONS, strict=False)
+    prompts: list[Sequence[int]] = []
+    for chat, text in zip(CONVERSATIONS, renderings, strict=True):
+        tool_names = [tool["function"]["name"] for tool in chat.tools or ()]
+        if not isinstance(text, str) or any(name not in text for name in tool_names):
+            continue
+        [ids] = tokenizer.encode([text])
+        if 0 < len(ids) <= min(longest, tokens - count):
+            prompts.append(ids)
+            tokens -= len(ids) + count
+    return prompts
 
 
 def _prompts(tokenizer: Tokenizer, choices: int, tokens: int, count: int) -> list[Sequence[int]]:

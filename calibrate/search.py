@@ -1,8 +1,9 @@
 """Choosing each tensor's type, so that a file of a given size loses least.
 
-Each kind of tensor is quantized alone, and the model is run, which shows how much that kind matters. The
-rounding error of each type then predicts its loss, and `allocate` spends the bytes. A prediction can be
-wrong, so that choice is run beside two plain ones on other text, and the best of the three is taken.
+Each kind of tensor is quantized alone, and so is each band of layers, and the model is run. That shows how
+much each kind matters, and how that is spread over the depth. The rounding error of each type then predicts
+its loss, and `allocate` spends the bytes. A prediction can be wrong, so that choice is run beside two plain
+ones on other text, and the best of the three is taken.
 """
 
 import re
@@ -10,11 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from types import MappingProxyType
 
 from ..convert.quantize.coverage import EXEMPT_TENSORS, usable_importance
 from ..convert.quantize.plan import Mix, plan_types
 from ..convert.quantize.pool import run_in_order
-from ..convert.quantize.rounding import compensated_tensors, round_tensors, rounded_path
+from ..convert.quantize.rounding import compensated_tensors
 from ..convert.quantize.write import Kernels
 from ..core import events
 from ..core.errors import UsageError
@@ -22,51 +24,83 @@ from ..core.sizes import human_size
 from ..formats.header import Header, Metadata, TensorInfo, lay_out
 from ..formats.imatrix import ImportanceMatrix
 from ..formats.mapped import MappedModel, MappedTensor
-from ..formats.moments import Moments
 from ..measure.evaluation import Encoder, Evaluation, make_evaluation
 from ..measure.figures import MEASURES, KeptAnswers, compare_answers, keep_answers
 from ..measure.scratch_model import stored_quant, write_scratch_model
 from ..runtime.ggml import Floats
 from ..text.samples import natural_texts
 from .allocation import CANDIDATES, Option, allocate, rounding_errors, stored_size
+from .compensation import Compensation
+from .depth import depth_bands, layer_of
 
 PROBE_TYPE = "IQ4_NL"
 PROBE_TOKENS, TRIAL_TOKENS = 512, 1024
+TRIED_MIXES = 3
+LEAST_LOSS = 1e-9
+# A tensor that takes no part in the output cannot be measured, so it gets no less than this mix gives it.
+LEAST_UNMEASURED_MIX = "Q4_K_M"
 
 # The type of each tensor, by its name.
 Types = Mapping[str, str]
+# The files of tensors that are compensated.
+Rounded = Mapping[TensorInfo, Path]
+NONE_ROUNDED: Rounded = MappingProxyType({})
 
 
 @dataclass
 class TypeSearch:
-    """It runs files on texts that the gate does not measure on. With `moments`, they are compensated."""
+    """It runs files on texts that the gate does not measure on."""
 
     model: MappedModel
     vocab: Metadata
     encode: Encoder
     imatrix: ImportanceMatrix
-    moments: Moments | None
     folder: Path
     threads: int
     kernels: Kernels
 
-    def best_types(self, quant: str, budget: int, base: str) -> Types:
+    def best_types(self, quant: str, budget: int, base: str, compensation: Compensation | None) -> Types:
         """The tensors may take `budget` bytes. `base` is the standard mix that comes nearest to that."""
-        standard = self._types_of(base, self.imatrix)
+        standard = self._with_unmeasured_protected(self._types_of(base, self.imatrix))
         trials = {
             "the chosen types": {**standard, **self._allocated(quant, standard, budget)},
             base: standard,
             "one type for all layers": self._largest_uniform(standard, budget),
         }
+        trials = {name: types for name, types in trials.items() if self._size(types) <= budget}
+        rounded: dict[TensorInfo, Path] = {}
+        if compensation:  # One pass serves all trials, and the file itself unless its rounding is `best`.
+            tried = [info for types in trials.values() for info in self._infos(types)]
+            rounded = compensation.round(compensated_tensors(self.model, self.imatrix, tried))
         losses = {}
         with events.step(f"Comparing mixes for {quant}"):
             for name, types in trials.items():
-                if self._size(types) <= budget:
-                    losses[name] = self._loss(types, self._held_out)
+                losses[name] = self._loss(types, self._held_out, rounded)
         best = min(losses, key=losses.__getitem__)
         compared = ", ".join(f"{loss:.2g} with {name}" for name, loss in losses.items())
         events.note(f"{quant} takes {best}. On held-out text the loss is {compared}.")
         return {name: kind for name, kind in trials[best].items() if kind != "F32"}
+
+    def _with_unmeasured_protected(self, standard: Types) -> Types:
+        types = dict(standard)
+        least = self._types_of(LEAST_UNMEASURED_MIX, self.imatrix)
+        for tensor in self.model.tensors:
+            if tensor.name in self._unmeasured:
+                choices = (standard[tensor.name], least[tensor.name])
+                types[tensor.name] = max(choices, key=partial(stored_size, tensor))
+        return types
+
+    @cached_property
+    def _unmeasured(self) -> set[str]:
+        """Prediction layers, and whatever else in a layer the calibration never reached."""
+        running = {tensor.name for tensor in self.model.without_prediction_layers().tensors}
+        unmeasured = set()
+        for tensor in self.model.tensors:
+            entry = self.imatrix.entries.get(tensor.name)
+            is_reached = layer_of(tensor.name) is None or (entry and entry.counts.any())
+            if tensor.name not in running or not is_reached:
+                unmeasured.add(tensor.name)
+        return unmeasured
 
     def _allocated(self, quant: str, standard: Types, budget: int) -> Types:
         fixed_bytes = 0
@@ -106,27 +140,43 @@ class TypeSearch:
         in_8_bits = self._types_of("Q8_0", False)
         tasks = {}
         for tensor in self.model.tensors:
-            if in_8_bits[tensor.name] == "Q8_0" and not tensor.fixed_type:
+            is_free = in_8_bits[tensor.name] == "Q8_0" and not tensor.fixed_type
+            if is_free and tensor.name not in self._unmeasured:
                 tasks[tensor.name] = partial(rounding_errors, tensor, importance.get(tensor.name))
         return dict(zip(tasks, run_in_order(tasks.values(), self.threads), strict=True))
 
     @cached_property
     def _options(self) -> dict[str, list[Option]]:
-        """Each kind of tensor is quantized alone, and its layers share that loss equally."""
+        """A kind's loss is shared among its layers as the loss of all kinds together is."""
+        free = [tensor for tensor in self.model.tensors if tensor.name in self._errors]
         kinds: dict[str, list[MappedTensor]] = {}
-        for tensor in self.model.tensors:
-            if tensor.name in self._errors:
-                without_layer = re.sub(r"\.\d+\.", ".", tensor.name)
-                kinds.setdefault(without_layer, []).append(tensor)
-        options = {}
+        for tensor in free:
+            without_layer = re.sub(r"\.\d+\.", ".", tensor.name)
+            kinds.setdefault(without_layer, []).append(tensor)
+        bands = depth_bands(free)
         baseline = self._baseline("probe", PROBE_TOKENS, first_half=True)
-        with events.step("Measuring what each kind of tensor loses", len(kinds)) as advance:
+
+        def probe(tensors: Sequence[MappedTensor]) -> float:
+            probed = dict.fromkeys((tensor.name for tensor in tensors), PROBE_TYPE)
+            loss = self._loss({**self._unquantized, **probed}, baseline)
+            advance(1)
+            return loss
+
+        options = {}
+        with events.step(
+            "Measuring what each kind of tensor and each depth loses", len(kinds) + len(bands)
+        ) as advance:
+            depth_weights = {tensor.name: 1.0 for tensor in free}
+            for band in bands:
+                layers = len({layer_of(tensor.name) for tensor in band})
+                loss_per_layer = max(probe(band) / layers, LEAST_LOSS)
+                depth_weights |= {tensor.name: loss_per_layer for tensor in band}
             for tensors in kinds.values():
-                probed = dict.fromkeys((tensor.name for tensor in tensors), PROBE_TYPE)
-                loss = self._loss({**self._unquantized, **probed}, baseline)
+                loss_per_weight = probe(tensors) / sum(depth_weights[tensor.name] for tensor in tensors)
                 for tensor in tensors:
-                    options[tensor.name] = self._options_of(tensor, loss / len(tensors))
-                advance(1)
+                    options[tensor.name] = self._options_of(
+                        tensor, loss_per_weight * depth_weights[tensor.name]
+                    )
         return options
 
     def _options_of(self, tensor: MappedTensor, probe_loss: float) -> list[Option]:
@@ -149,16 +199,18 @@ class TypeSearch:
         (self.folder / name).mkdir(parents=True)
         return keep_answers(evaluation, self._answers(self._unquantized, evaluation), self.folder / name)
 
-    def _loss(self, types: Types, baseline: KeptAnswers) -> float:
-        figures = compare_answers(baseline, self._answers(types, baseline.evaluation))
+    def _loss(self, types: Types, baseline: KeptAnswers, rounded: Rounded = NONE_ROUNDED) -> float:
+        figures = compare_answers(baseline, self._answers(types, baseline.evaluation, rounded))
         [measure] = figures.keys() & MEASURES
         if measure == "cosine":
             return 1 - float(figures[measure])
         return float(figures[measure])
 
-    def _answers(self, types: Types, evaluation: Evaluation) -> Iterator[Floats]:
+    def _answers(
+        self, types: Types, evaluation: Evaluation, rounded: Rounded = NONE_ROUNDED
+    ) -> Iterator[Floats]:
         path = self.folder / "trial.gguf"
-        tensors = lay_out(TensorInfo(each.name, each.shape, types[each.name]) for each in self.model.tensors)
+        tensors = self._infos(types)
         with events.listening(lambda _: None):
             write_scratch_model(
                 self.model,
@@ -168,19 +220,12 @@ class TypeSearch:
                 self.threads,
                 kernels=self.kernels,
                 imatrix=self.imatrix,
-                rounded=self._compensated(tensors),
+                rounded={info.name: rounded[info] for info in tensors if info in rounded},
             )
         return evaluation.answers([path], self.threads)
 
-    def _compensated(self, tensors: Sequence[TensorInfo]) -> dict[str, Path]:
-        """They stay beside the moments, where later trials and the final file find them."""
-        wanted = compensated_tensors(self.model, self.imatrix, tensors)
-        if not self.moments or not wanted:
-            return {}
-        round_tensors(
-            self.model, wanted, self.imatrix, self.moments, threads=self.threads, kernels=self.kernels
-        )
-        return {info.name: rounded_path(self.moments.folder, info) for info in wanted}
+    def _infos(self, types: Types) -> tuple[TensorInfo, ...]:
+        return lay_out(TensorInfo(each.name, each.shape, types[each.name]) for each in self.model.tensors)
 
     def _types_of(self, quant: str, imatrix: ImportanceMatrix | bool) -> Types:
         tensors = plan_types(self.model, [Mix(quant, quant)], imatrix)[quant]

@@ -1,9 +1,10 @@
 """Text and JSON as people save them, within limits that no real model reaches."""
 
-import io
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from .errors import GgufpressError, SourceError, UsageError
 from .source import SourceFiles, require_file
@@ -63,12 +64,23 @@ def read_json(files: SourceFiles, name: str) -> dict[str, Any]:
     return value
 
 
-def read_user_text(path: Path) -> str:
-    """A file that the user named, with its line ends as LF."""
+def read_user_text(path: Path, characters: int | None = None) -> str:
+    """A file that the user named, or so many `characters` of it, with its line ends as LF."""
+    with open_user_text(path) as file:
+        return file.read(characters or -1)
+
+
+@contextmanager
+def open_user_text(path: Path) -> Iterator[TextIO]:
     if not path.is_file():
         raise UsageError(f"{path} is not a file.", "Check the path.")
     _check_size(str(path), path.stat().st_size, UsageError)
-    return io.StringIO(decode_text(path.read_bytes(), str(path), UsageError), newline=None).read()
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError:
+        decode_text(path.read_bytes(), str(path), UsageError)  # It names the place in the whole file.
+        raise
 
 
 def _check_size(name: str, size: int, error: type[GgufpressError]) -> None:

@@ -164,7 +164,7 @@ def qualities(report: Report) -> list[Quality]:
         by_text = {text: _measures(each) for text, each in figures.get("by_text", {}).items()}
         if isinstance(quant, str) and isinstance(size, int):
             baseline = str(figures.get("baseline", ""))
-            tokens = figures.get("tokens", 0)
+            tokens = figures.get("scored_tokens", figures.get("tokens", 0))
             sample = (str(figures.get(key, "")) for key in ("question", "answer"))
             found.append(Quality(quant, size, baseline, _measures(figures), tokens, by_text, *sample))
     return sorted(found, key=lambda quality: -quality.size)

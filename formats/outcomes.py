@@ -24,6 +24,8 @@ class Forecast(Record):
     smallest_disk: int
     batches: tuple[tuple[str, ...], ...]
     memory: int
+    # A rough estimate for this machine, and 0 if no quant is calibrated.
+    calibration_seconds: int
     planned_checks: Mapping[str, str]
     limits: tuple[Limit, ...]
     report: Report

@@ -40,7 +40,7 @@ LADDERS = {
 FITTED = re.compile(rf"(\d+(?:_\d+)?[KMGT]?I?B?|{'|'.join(FILE_TYPES)})_FIT")
 DEFAULT_QUANTS = ("Q8_0", "Q4_K_M")
 
-Rounding = Literal["ggml", "compensated"]
+Rounding = Literal["ggml", "compensated", "best"]
 # A header has this key only if the rounding is not ggml's.
 ROUNDING_KEY = "quantize.rounding"
 

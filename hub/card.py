@@ -64,7 +64,7 @@ def render_card(
         quants=quants,
         measure=distance_column(manifest)[0],
         weighted=[q.name for q in quants if manifest.of_quant(q.name)[0].uses_imatrix],
-        compensated=[q.name for q in quants if manifest.of_quant(q.name)[0].rounding == "compensated"],
+        compensated=[q.name for q in quants if manifest.of_quant(q.name)[0].rounding != "ggml"],
         documents=[entry.name for entry in manifest.with_role("document")],
         standard_quants=FILE_TYPES,
     )

@@ -15,6 +15,7 @@ from ..formats.mapped import ModelKind, predicts_tokens
 from ..runtime.ggml import Floats
 from ..runtime.model import Model, open_model
 from ..text.chat.render import Chat, Renderer
+from ..text.rows.texts import CHARACTERS_PER_TOKEN
 from .metrics import log_softmax
 from .texts import builtin_chats, builtin_prose, builtin_text
 
@@ -25,8 +26,6 @@ NO_TARGET = -1
 QUERY_TOKENS = 10
 # Tokens in one input. A model that answers once for each input gets several short ones.
 WINDOWS: dict[ModelKind, int] = {"causal": 512, "seq2seq": 128, "embedding": 64, "reranker": 64}
-# More than real tokenizers put in a token on average, so that a long text need not be encoded whole.
-CHARACTERS_PER_TOKEN = 32
 
 
 class BadResults(SourceError):

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import psutil
 
-from ..core.documents import read_user_text
 from ..core.errors import UsageError
 from ..recipes.options import Options
 from ..recipes.quant_tables import PUBLISHED_TOKENS
 from ..recipes.schema import Recipe
+from ..text.rows.texts import user_text
 from ..validate.vocab.probes import ProbeOptions
 
 MEMORY_SHARE = 0.75
@@ -38,7 +38,7 @@ def gate_settings(recipe: Recipe, options: Options, *, publishing: bool) -> Gate
 
 def corpus_texts(path: Path) -> tuple[str, ...]:
     """Each line alone, and each paragraph whole."""
-    lines = read_user_text(path).split("\n")
+    lines = user_text(path, None).split("\n")
     texts = list(lines)
     for _, paragraph in groupby(lines, key=lambda line: not line.strip()):
         texts.append("\n".join(paragraph))

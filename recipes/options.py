@@ -107,13 +107,13 @@ class Options:
     fit: int | str | None = _option(
         None, BUILDING, "Make the best file of this size, such as 4.5G or Q4_K_M.", value="SIZE"
     )
-    rounding: Literal["ggml", "compensated"] | None = _option(
+    rounding: Literal["ggml", "compensated", "best"] | None = _option(
         None,
         BUILDING,
-        "Compensated rounding gives less error at the same size, and takes longer.",
-        choices=("ggml", "compensated"),
+        "Each of these gives less error at the same size than the one before, and takes longer.",
+        choices=("ggml", "compensated", "best"),
         key="rounding",
-        when_absent="ggml",
+        when_absent="compensated",
     )
     imatrix: Path | None = _option(
         None,
@@ -254,7 +254,10 @@ class Options:
         0, JUDGING, "The seed of the texts that probe the tokenizer.", value="N", when_absent="0"
     )
     corpus: Path | None = _option(
-        None, JUDGING, "Probe the tokenizer with each line and paragraph of this text too.", value="FILE"
+        None,
+        JUDGING,
+        "Probe the tokenizer with each line and paragraph of this text or these chats too.",
+        value="FILE",
     )
     deep: bool = _option(False, JUDGING, "Probe every code point and every token, and random mixes of them.")
     quality_tokens: int | None = _option(

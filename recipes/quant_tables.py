@@ -96,8 +96,7 @@ class ImatrixTable(Table):
     file: Annotated[RecipePath | None, Stale("imatrix", "calibration")] = None
     """An importance matrix in either of llama.cpp's formats."""
     calibration: Annotated[RecipePath | None, Stale("imatrix", "calibration")] = None
-    """A text to compute the matrix from, or a `.jsonl` or `.json` file whose rows have `messages` or a
-    `text`."""
+    """A text, chats or training rows to compute the matrix from."""
     sample: Annotated[bool, Stale("imatrix")] = False
     """Have the model write a calibration text, alone or after `calibration`."""
     sampled_tokens: Annotated[int | None, Stale("imatrix")] = Field(None, ge=256)
@@ -123,7 +122,7 @@ class QualityTable(Table):
     """`[quality]`: the text that quants are compared on, and bounds for all of them or for each by name."""
 
     text: Annotated[RecipePath | None, Stale("verdict", "thresholds")] = None
-    """Your own text to measure the quants on, in place of the built-in ones."""
+    """Your own text, chats or training rows to measure the quants on, in place of the built-in ones."""
     tokens: Annotated[int, Stale("verdict", "depth")] = Field(QUALITY_TOKENS, ge=16)
     """The number of tokens to measure on. Without this key, `publish` takes 8,192."""
     max_kl: Annotated[Cap | Mapping[QuantName, Cap] | None, Stale("verdict", "thresholds")] = None

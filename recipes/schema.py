@@ -144,8 +144,9 @@ class Recipe(Table):
         tuple[Literal["audio", "prediction_layers"], ...], BeforeValidator(_as_list), Stale("header")
     ] = ()
     """The parts of the model to build without."""
-    rounding: Annotated[Rounding, Stale("tensors")] = "ggml"
-    """How weights are rounded to a quant's levels."""
+    rounding: Annotated[Rounding | None, Stale("tensors", "recipe.rounding")] = None
+    """How weights are rounded to a quant's levels. Without this key it is `"compensated"`, except with
+    `imatrix.file`, and for a standing file that has ggml's rounding."""
     split_size: Annotated[Size | None, Stale("header", "layout")] = None
     """The size of the largest shard, which is 200G unless you choose another."""
     bare_first_shard: Annotated[bool, Stale("header", "layout")] = False
@@ -221,8 +222,10 @@ class Recipe(Table):
             )
         if self.watch and self.imatrix.file:
             raise ValueError("imatrix.file fits one model; a recipe that watches needs imatrix.calibration")
-        if self.rounding == "compensated" and self.imatrix.file:
-            raise ValueError("compensated rounding needs a calibration text, which a matrix's file is not")
+        if self.rounding not in (None, "ggml") and self.imatrix.file:
+            raise ValueError(
+                f"{self.rounding} rounding needs a calibration text, which a matrix's file is not"
+            )
         try:
             self.quant_names()
             for bound in self.quality.bounds.values():

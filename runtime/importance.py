@@ -1,6 +1,5 @@
 """Watching libllama multiply, to keep or sum up the inputs of each weight. For use in a child process."""
 
-import ctypes
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,54 +9,30 @@ from numpy.typing import NDArray
 
 from ..core.errors import SourceError
 from ..formats.imatrix import Activations
-from ..formats.moments import Moments
 from .batch import Step, evaluate
 from .ggml import Floats
+from .graph import Product, multiplies_one_of, node_at
 from .library import llama
 from .loading import load_model, new_context
 
-Receiver = Callable[[str, int, int, Floats], None]
+Ids = NDArray[np.int32]
+
+# libllama needs some 20 bytes for each character that it tokenizes at once.
+PIECE_CHARACTERS = 1 << 20
 
 
-def _node(address: int) -> Any:
-    """A `ggml_tensor`. Its sizes `ne` and its strides `nb` start with the innermost axis."""
-    return llama().ggml_tensor.from_address(address)
-
-
-def _array(address: int, dtype: type[np.generic]) -> NDArray[Any]:
-    """A tensor with four axes in numpy's order, valid during the callback."""
-    api = llama()
-    node = _node(address)
-    memory = ctypes.c_char * api.ggml_nbytes(address)
-    if api.ggml_backend_buffer_is_host(node.buffer):
-        data = memory.from_address(node.data)
-    else:
-        data = memory()
-        api.ggml_backend_tensor_get(address, data, 0, len(data))
-    return np.ndarray(node.ne[::-1], dtype, memoryview(data), strides=node.nb[::-1])
-
-
-def _weight_name(node: Any) -> bytes:
-    """The copy that a GPU gets of a weight in main memory is named `CUDA0#name#0`."""
-    name: bytes = _node(node.src[0]).name
-    return name.split(b"#")[1] if name.count(b"#") == 2 else name
-
-
-class _Collector:
-    """Calls `receive` with a tensor's name, its number of matrices, one of them, and the rows that it got."""
+class WatchedContext:
+    """A context for one chunk at a time. `on_node` is libllama's eval callback, without its user data."""
 
     def __init__(
-        self, path: Path, names: Collection[str], chunk_tokens: int, threads: int, receive: Receiver
+        self, model: Any, chunk_tokens: int, threads: int, on_node: Callable[[int, bool], bool]
     ) -> None:
         api = llama()
-        self.names = {name.encode() for name in names}
-        self.receive = receive
-        self.failure: Exception | None = None
-        self.model = load_model([path]) or _give_up("load the model")
-        self.vocab = api.llama_model_get_vocab(self.model)
-        self._callback = api.ggml_backend_sched_eval_callback(self._on_node)
+        self._on_node = on_node
+        self._failure: Exception | None = None
+        self._callback = api.ggml_backend_sched_eval_callback(self._guarded)
         self.context = new_context(
-            self.model,
+            model,
             threads,
             n_ctx=chunk_tokens,
             n_batch=chunk_tokens,
@@ -67,135 +42,148 @@ class _Collector:
             cb_eval=self._callback,
         )
         if not self.context:
-            _give_up("make a context")
+            give_up("make a context")
+        self.memory = api.llama_get_memory(self.context)
+        self.steps: list[Step] = []
+        if not self.memory or api.llama_model_has_encoder(model):
+            self.steps.append("encode")
+        if self.memory:
+            self.steps.append("decode")
 
-    def _on_node(self, address: int, asking: bool, _: object) -> bool:
+    def run(self, ids: Sequence[int]) -> None:
+        for step in self.steps:
+            if evaluate(step, self.context, ids, 0, all_outputs=True):
+                give_up("run the model")
+            if self._failure:
+                raise self._failure
+
+    def _guarded(self, address: int, asking: bool, _: object) -> bool:
         try:
-            node = _node(address)
-            if asking:
-                return self._is_wanted(node)
-            self._add(node)
+            return self._on_node(address, asking)
         except Exception as error:  # It cannot pass through C, and libllama would stop without a word.
-            self.failure = error
-        return True
-
-    def _is_wanted(self, node: Any) -> bool:
-        api = llama()
-        if (
-            node.op not in (api.GGML_OP_MUL_MAT, api.GGML_OP_MUL_MAT_ID)
-            or _weight_name(node) not in self.names
-        ):
-            return False
-        inputs = _node(node.src[1])
-        return inputs.type == api.GGML_TYPE_F32 and all(inputs.ne)
-
-    def _add(self, node: Any) -> None:
-        name = _weight_name(node).decode()
-        inputs = _array(node.src[1], np.float32)
-        width, _, matrices, _ = _node(node.src[0]).ne
-        if node.op == llama().GGML_OP_MUL_MAT_ID:
-            # For each token, the experts that it was routed to. They get an input each, or share one.
-            routes = _array(node.src[2], np.int32)[0, 0]
-            inputs = np.broadcast_to(inputs[0], (*routes.shape, width))
-            for expert in np.unique(routes):
-                self.receive(name, matrices, int(expert), inputs[routes == expert])
-        else:
-            for matrix, rows in enumerate(inputs.swapaxes(0, 1).reshape(matrices, -1, width)):
-                self.receive(name, matrices, matrix, rows)
+            self._failure = error
+            return True
 
 
-_collector: _Collector
-_sums: dict[str, NDArray[np.float64]] = {}
-_counts: dict[str, NDArray[np.int64]] = {}
+class SquareSums:
+    """What an importance matrix holds, as it grows."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, NDArray[np.float64]] = {}
+        self._counts: dict[str, NDArray[np.int64]] = {}
+
+    def add(self, name: str, squares: Activations) -> None:
+        if name not in self._sums:
+            self._sums[name] = np.zeros(squares.sums.shape)
+            self._counts[name] = np.zeros(squares.counts.shape, np.int64)
+        self._sums[name] += squares.sums
+        self._counts[name] += squares.counts.astype(np.int64)
+
+    def of(self, name: str) -> Activations:
+        return Activations(self._sums[name].astype(np.float32), self._counts[name].astype(np.float32))
+
+    def entries(self) -> dict[str, Activations]:
+        return {name: self.of(name) for name in self._sums}
 
 
-def _add_squares(name: str, matrices: int, matrix: int, rows: Floats) -> None:
-    _sums.setdefault(name, np.zeros((matrices, rows.shape[1])))[matrix] += np.square(rows).sum(axis=0)
-    _counts.setdefault(name, np.zeros(matrices, np.int64))[matrix] += len(rows)
+def squares_of(product: Product) -> Activations:
+    sums = np.zeros((product.matrices, product.width), np.float32)
+    counts = np.zeros(product.matrices, np.float32)
+    for matrix in product.used_matrices():
+        rows = product.inputs(matrix)
+        sums[matrix] = np.square(rows).sum(axis=0)
+        counts[matrix] = len(rows)
+    return Activations(sums, counts)
 
 
-class _MomentCollector:
-    """Sums the squares, and adds to the second moments. Inputs that two tensors share are multiplied once."""
-
-    def __init__(self, moments: Moments) -> None:
-        self.moments = moments
-        self.owners: dict[str, str] = {}
-        self.latest: tuple[str, Floats] | None = None
-
-    def __call__(self, name: str, matrices: int, matrix: int, rows: Floats) -> None:
-        _add_squares(name, matrices, matrix, rows)
-        if name not in self.owners:
-            shared = matrices == 1 and self.latest and np.array_equal(self.latest[1], rows)
-            self.owners[name] = self.latest[0] if self.latest and shared else name
-            self.latest = (self.owners[name], rows.copy()) if matrices == 1 else None
-        if self.owners[name] == name:
-            self.moments.add(name, matrix, rows)
-        else:
-            self.moments.share(name, self.owners[name], matrix)
+_model: Any = None
+_watched: WatchedContext
+_squares = SquareSums()
 
 
-def start(
-    path: Path,
-    names: Collection[str],
-    text: str,
-    chunk_tokens: int,
-    threads: int,
-    moments: Moments | None = None,
-) -> list[int]:
-    """Load the model to watch the tensors in `names`, and tokenize `text`, parsing special tokens."""
-    global _collector
-    _collector = _Collector(
-        path, names, chunk_tokens, threads, _MomentCollector(moments) if moments else _add_squares
-    )
-    data = text.encode()
-    count = abs(llama().llama_tokenize(_collector.vocab, data, len(data), None, 0, True, True))
-    ids = (llama().llama_token * count)()
-    llama().llama_tokenize(_collector.vocab, data, len(data), ids, count, True, True)
+def load(path: Path) -> None:
+    global _model
+    _model = load_model([path]) or give_up("load the model")
+
+
+def loaded_model() -> Any:
+    return _model
+
+
+def tokenize(text: str) -> Ids:
+    """With special tokens parsed. A long text is taken in pieces, which end at a line's end if they can."""
+    api = llama()
+    vocab = api.llama_model_get_vocab(_model)
+    pieces, start = [], 0
+    while start < len(text):
+        end = start + PIECE_CHARACTERS
+        if end < len(text):
+            end = text.rfind("\n", start, end) + 1 or end
+        data, is_first = text[start:end].encode(), start == 0
+        count = abs(api.llama_tokenize(vocab, data, len(data), None, 0, is_first, True))
+        ids = (api.llama_token * count)()
+        api.llama_tokenize(vocab, data, len(data), ids, count, is_first, True)
+        pieces.append(np.frombuffer(ids, np.int32))
+        start = end
+    return np.concatenate(pieces)
+
+
+def as_chunk(ids: Sequence[int]) -> list[int]:
+    """As in llama-imatrix, BOS replaces the first token."""
+    api = llama()
+    vocab = api.llama_model_get_vocab(_model)
+    if api.llama_vocab_get_add_bos(vocab):
+        return [api.llama_vocab_bos(vocab), *ids[1:]]
     return list(ids)
 
 
+def watch(names: Collection[str], chunk_tokens: int, threads: int) -> None:
+    """From now on, `observe` adds to the squares of these tensors' inputs."""
+    _watch(names, chunk_tokens, threads, lambda product: _squares.add(product.name, squares_of(product)))
+
+
 def observe(ids: Sequence[int]) -> None:
-    """Run one chunk from an empty cache. As in llama-imatrix, BOS replaces its first token."""
-    api = llama()
-    context = _collector.context
-    tokens = list(ids)
-    if api.llama_vocab_get_add_bos(_collector.vocab):
-        tokens[0] = api.llama_vocab_bos(_collector.vocab)
-    memory = api.llama_get_memory(context)
-    steps: list[Step] = ["encode"] if not memory or api.llama_model_has_encoder(_collector.model) else []
-    if memory:
-        api.llama_memory_clear(memory, True)
-        steps.append("decode")
-    if any(evaluate(step, context, tokens, 0, all_outputs=True) for step in steps):
-        _give_up("run the model")
-    if _collector.failure:
-        raise _collector.failure
+    """Run one chunk from an empty cache."""
+    if _watched.memory:
+        llama().llama_memory_clear(_watched.memory, True)
+    _watched.run(as_chunk(ids))
 
 
 def collected() -> dict[str, Activations]:
-    return {
-        name: Activations(sums.astype(np.float32), _counts[name].astype(np.float32))
-        for name, sums in _sums.items()
-    }
+    return _squares.entries()
 
 
 def inputs_of(
     path: Path, names: Collection[str], ids: Sequence[int], threads: int
 ) -> dict[tuple[str, int], Floats]:
     """By a tensor's name and the number of its matrix, the rows that it is multiplied with on these ids."""
-    global _collector
     inputs: dict[tuple[str, int], Floats] = {}
 
-    def keep(name: str, _: int, matrix: int, rows: Floats) -> None:
-        inputs[name, matrix] = rows.copy()
+    def keep(product: Product) -> None:
+        for matrix in product.used_matrices():
+            inputs[product.name, matrix] = product.inputs(matrix).copy()
 
-    _collector = _Collector(path, names, len(ids), threads, keep)
+    load(path)
+    _watch(names, len(ids), threads, keep)
     observe(ids)
     return inputs
 
 
-def _give_up(what: str) -> Any:
+def _watch(names: Collection[str], tokens: int, threads: int, receive: Callable[[Product], None]) -> None:
+    global _watched
+    wanted = set(names)
+
+    def on_node(address: int, asking: bool) -> bool:
+        if asking:
+            return multiplies_one_of(node_at(address), wanted)
+        receive(Product(address))
+        return True
+
+    _watched = WatchedContext(_model, tokens, threads, on_node)
+
+
+def give_up(what: str) -> Any:
     raise SourceError(
-        f"llama.cpp could not {what} to compute an importance matrix.",
-        "Build once without --calibration, and the gate will name the cause.",
+        f"llama.cpp could not {what} to calibrate it.",
+        "Build Q8_0 alone, and the gate will name the cause.",
     )

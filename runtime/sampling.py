@@ -11,40 +11,40 @@ from .batch import Entry, evaluate, evaluate_entries
 from .library import llama
 from .loading import load_model, new_context
 
-SIDE_BY_SIDE = 32
+SIDE_BY_SIDE = 64
 
-_context: Any = None
-_vocabulary_size = 0
-
-
-def start(path: Path, longest: int, threads: int) -> None:
-    """`longest` is the most tokens that one text will have, with its prompt."""
-    global _context, _vocabulary_size
-    api = llama()
-    model = load_model([path]) or _give_up()
-    _context = new_context(model, threads, n_seq_max=SIDE_BY_SIDE, n_ctx=SIDE_BY_SIDE * longest) or _give_up()
-    _vocabulary_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+_model: Any = None
 
 
-def continuations(prompts: Sequence[Sequence[int]], count: int, choices: int, seed: int) -> list[list[int]]:
+def load(path: Path) -> None:
+    global _model
+    _model = load_model([path]) or _give_up()
+
+
+def continuations(
+    prompts: Sequence[Sequence[int]], count: int, choices: int, seed: int, threads: int
+) -> list[list[int]]:
     """Each prompt with `count` more tokens, from the first `choices` of the vocabulary. None stops early."""
     api = llama()
+    vocabulary_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(_model))
+    longest = count + max(map(len, prompts))
+    context = new_context(_model, threads, n_seq_max=len(prompts), n_ctx=len(prompts) * longest) or _give_up()
     random = np.random.default_rng(seed)
     texts = [list(prompt) for prompt in prompts]
-    api.llama_memory_clear(api.llama_get_memory(_context), True)
     for sequence, ids in enumerate(texts):
-        if ids[:-1] and evaluate("decode", _context, ids[:-1], 0, all_outputs=False, sequence=sequence):
+        if ids[:-1] and evaluate("decode", context, ids[:-1], 0, all_outputs=False, sequence=sequence):
             _give_up()
     for _ in range(count):
         entries = [Entry(ids[-1], len(ids) - 1, sequence, True) for sequence, ids in enumerate(texts)]
-        if evaluate_entries("decode", _context, entries):
+        if evaluate_entries("decode", context, entries):
             _give_up()
-        rows = np.ctypeslib.as_array(api.llama_get_logits(_context), (len(texts), _vocabulary_size))
+        rows = np.ctypeslib.as_array(api.llama_get_logits(context), (len(texts), vocabulary_size))
         for ids, logits in zip(texts, rows[:, :choices], strict=True):
             totals = np.cumsum(np.exp(logits - logits.max()))
             if not np.isfinite(totals[-1]):
                 _give_up()
             ids.append(int(np.searchsorted(totals, np.float32(random.random()) * totals[-1])))
+    api.llama_free(context)
     return texts
 
 

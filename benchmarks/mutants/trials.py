@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import product
 from pathlib import Path
 from random import Random
@@ -164,8 +164,9 @@ class Family:
 def family_trials(name: str, folder: Path, sample: Sample) -> list[Outcome]:
     source = tiny_checkpoint(folder / "model", name, width=256, **FAMILIES[name])
     (folder / "text.txt").write_text(builtin_text("essays.txt")[:1500])
-    convert(source, quants=["F32", *QUANTS], out=folder / "plain", threads=1)
-    convert(source, quants=QUANTS[1:], out=folder / "matrix", calibration=folder / "text.txt", threads=1)
+    make = partial(convert, source, rounding="ggml", threads=1)
+    make(quants=["F32", *QUANTS], out=folder / "plain")
+    make(quants=QUANTS[1:], out=folder / "matrix", calibration=folder / "text.txt")
     # A gate that fails everything would catch every mutant.
     with in_this_process():
         for right in ("plain/model-Q8_0.gguf", "matrix/model-Q2_K.gguf"):

@@ -50,5 +50,15 @@ def _show_forecast(forecast: "Forecast", has_max_disk: bool) -> None:
         batches = "; ".join(", ".join(batch) for batch in forecast.batches)
         say(f"Within your --max-disk it takes {human_size(forecast.disk)}. The batches are: {batches}.")
     say(f"Memory: about {human_size(forecast.memory)}.")
+    if forecast.calibration_seconds:
+        say(f"Calibrating and rounding: about {_in_words(forecast.calibration_seconds)} on this machine.")
     kind = f" as {forecast.architecture}" if forecast.architecture else ""
     say(f"{forecast.source.id} {f'will convert{kind}' if report.passed else 'would fail the gate'}.", "bold")
+
+
+def _in_words(seconds: int) -> str:
+    if seconds >= 2 * 3600:
+        return f"{round(seconds / 3600)} hours"
+    if seconds >= 2 * 60:
+        return f"{round(seconds / 60)} minutes"
+    return "a minute"

@@ -27,21 +27,46 @@ LARGEST_UNIT = np.finfo(np.float16).max
 
 @dataclass(frozen=True)
 class Factor:
-    """`upper` is R, for the columns in `order`. Blocks, and the groups within them, stay together."""
+    """`upper` is R, for the columns in `order`. Blocks, and the groups within them, stay together.
+
+    `inverses` are those of R's blocks on the diagonal. R Rᵀ is the damped moments divided by `unit`.
+    """
 
     order: NDArray[np.intp]
     upper: Floats
+    inverses: Floats
+    unit: float
 
     @classmethod
-    def of(cls, moments: Floats, tensor_type: str) -> Self:
+    def of(cls, moments: Floats, tensor_type: str, tokens: int) -> Self:
+        """The fewer the `tokens`, the less is believed of how the columns go together."""
         block, groups = grouping(tensor_type)
-        diagonal = moments.diagonal() / moments.diagonal().mean()
+        unit = float(moments.diagonal().mean())
+        diagonal = moments.diagonal() / unit
         order = _heaviest_first(diagonal.reshape(-1, groups, block // groups))
         backwards = order[::-1]
-        damped = moments[np.ix_(backwards, backwards)] / moments.diagonal().mean()
+        damped = moments[np.ix_(backwards, backwards)] / unit
+        own = max(OWN_DAMPING, len(moments) / tokens)
         common = max(float(np.median(diagonal)), 1e-6)
-        damped[np.diag_indices_from(damped)] += OWN_DAMPING * diagonal[backwards] + COMMON_DAMPING * common
-        return cls(order, np.ascontiguousarray(np.linalg.cholesky(damped)[::-1, ::-1]))
+        damped[np.diag_indices_from(damped)] += own * diagonal[backwards] + COMMON_DAMPING * common
+        upper = np.ascontiguousarray(np.linalg.cholesky(damped)[::-1, ::-1])
+        blocks = [upper[at : at + block, at : at + block] for at in range(0, len(upper), block)]
+        return cls(order, upper, np.linalg.inv(blocks).astype(np.float32), unit)
+
+    def solve(self, rows: Floats) -> Floats:
+        """The rows times the inverse of the damped moments, by substitution in R and then in Rᵀ."""
+        block = self.inverses.shape[1]
+        columns = rows.T[self.order] / np.float32(self.unit)
+        starts = range(0, len(columns), block)
+        for start in reversed(starts):
+            here, later = slice(start, start + block), slice(start + block, None)
+            rest = columns[here] - self.upper[here, later] @ columns[later]
+            columns[here] = self.inverses[start // block] @ rest
+        for start in starts:
+            here = slice(start, start + block)
+            rest = columns[here] - self.upper[:start, here].T @ columns[:start]
+            columns[here] = self.inverses[start // block].T @ rest
+        return columns[np.argsort(self.order)].T
 
 
 def grouping(tensor_type: str) -> tuple[int, int]:
@@ -67,7 +92,8 @@ def round_rows(tensor_type: str, rows: Floats, factor: Factor, quantizer: Quanti
     for start in range(0, rows.shape[1], block):
         here = slice(start, start + block)
         upper, within = factor.upper[here, here], factor.order[here] % block
-        wanted = errors[here] + np.linalg.inv(upper).T @ (factor.upper[:start, here].T @ errors[:start])
+        carried = factor.upper[:start, here].T @ errors[:start]
+        wanted = errors[here] + factor.inverses[start // block].T @ carried
         natural = np.argsort(within)
         importance = np.square(upper.diagonal())[natural]
         blocks = quantizer(

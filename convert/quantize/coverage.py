@@ -1,12 +1,13 @@
 """An importance matrix held against a model: its shape, its values and what it covers."""
 
 import math
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ...core.errors import SourceError
-from ...formats.imatrix import RECOMPUTE, ImportanceMatrix
+from ...formats.imatrix import RECOMPUTE, Activations, ImportanceMatrix
 from ...formats.mapped import MappedModel
 from ...runtime.ggml import Floats
 
@@ -16,6 +17,46 @@ GROUP_WEIGHTS = 16
 MAX_IMPORTANCE = 1e20
 # These are looked up, not multiplied, or left out by llama-imatrix: a matrix need not cover them.
 EXEMPT_TENSORS = ("token_embd.weight", "per_layer_token_embd.weight", "output.weight")
+# In a layer, the tensors of each group are multiplied with the same input. Converters fuse some of them.
+SAME_INPUT = (
+    ("attn_qkv", "attn_q", "attn_k", "attn_v"),
+    ("ffn_gate", "ffn_up"),
+    ("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps"),
+    ("ffn_gate_shexp", "ffn_up_shexp"),
+)
+
+
+def with_shared_entries(model: MappedModel, matrix: ImportanceMatrix) -> ImportanceMatrix:
+    """A tensor without an entry gets that of another with the same input."""
+    entries = dict(matrix.entries)
+    for tensor in model.tensors:
+        layer, _, kind = tensor.name.removesuffix(".weight").rpartition(".")
+        for other in next((group for group in SAME_INPUT if kind in group), ()):
+            entry = matrix.entries.get(f"{layer}.{other}.weight")
+            if entry:
+                entries.setdefault(tensor.name, entry)
+    return replace(matrix, entries=entries)
+
+
+def require_coverage(model: MappedModel, matrix: ImportanceMatrix, weighed: Collection[str]) -> None:
+    """A user's matrix must have seen the `weighed` tensors of every layer that runs."""
+    usable_importance(model, matrix)
+    lacking = []
+    for tensor in model.without_prediction_layers().tensors:
+        entry = matrix.entries.get(tensor.name)
+        if "blk." in tensor.name and tensor.name in weighed and not (entry and entry.counts.any()):
+            lacking.append(tensor.name)
+    if lacking:
+        raise SourceError(
+            f"The importance matrix has no values for {some_names(lacking)}.",
+            "Compute one that has with --calibration TEXT or --sample-calibration, or give those tensors "
+            "Q8_0 in a mix of your own.",
+        )
+
+
+def is_usable(entry: Activations, width: int) -> bool:
+    groups = entry.importance().reshape(-1, math.gcd(GROUP_WEIGHTS, width))
+    return bool(entry.counts.any() and groups.any(axis=1).all())
 
 
 def usable_importance(model: MappedModel, matrix: ImportanceMatrix) -> dict[str, Floats]:
@@ -41,7 +82,7 @@ def usable_importance(model: MappedModel, matrix: ImportanceMatrix) -> dict[str,
                 RECOMPUTE,
             )
         matched = True
-        if entry.counts.any() and values.reshape(-1, math.gcd(GROUP_WEIGHTS, shape[1])).any(axis=1).all():
+        if is_usable(entry, shape[1]):
             usable[tensor.name] = values.reshape(shape)
     if not usable:
         fault = "holds only zeros for this model" if matched else "names none of this model's tensors"
@@ -59,13 +100,20 @@ def coverage_notes(matrix: ImportanceMatrix, usable: Container[str], quantized: 
             f"The importance matrix has no values, or runs of zeros, for {some_names(uncovered)}. "
             "Such tensors are quantized without it, and at 4 bits where their type needs one."
         )
-    partly = [name for name in names if name in usable and not matrix.entries[name].counts.all()]
-    if partly:
-        notes.append(
-            f"The calibration text never reached some experts in {some_names(partly)}. "
-            "In those experts all columns count alike."
-        )
+    of_experts = [matrix.entries[name].counts for name in names if name in usable and "_exps" in name]
+    if of_experts:
+        notes.append(_expert_coverage(np.concatenate(of_experts)))
     return notes
+
+
+def _expert_coverage(counts: Floats) -> str:
+    note = (
+        f"In calibration, the experts' matrices saw from {counts.min():,.0f} to {counts.max():,.0f} tokens, "
+        f"and {np.median(counts):,.0f} at the median."
+    )
+    if not counts.all():
+        note += f" The text never reached {(counts == 0).sum():,} of those {len(counts):,}."
+    return note
 
 
 def some_names(names: Sequence[str]) -> str:

@@ -1,112 +1,139 @@
-"""Compensated rounding of a whole model. Each finished tensor is a file, which a killed run finds again."""
+"""Which tensors are compensated, and the choice between that rounding and ggml's for their rows."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from functools import partial
-from itertools import groupby
-from pathlib import Path
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ...core.events import step
-from ...core.files import write_atomically
 from ...formats.header import TensorInfo
 from ...formats.imatrix import ImportanceMatrix
-from ...formats.mapped import MappedModel, MappedTensor
-from ...formats.moments import Moments
+from ...formats.mapped import MappedModel
+from ...formats.moments import Drift, Moments
 from ...formats.quants import UNQUANTIZED
 from ...runtime import ggml
-from ...runtime.ggml import Bytes
+from ...runtime.ggml import Bytes, Floats
 from .compensated import Factor, grouping, round_rows
 from .coverage import EXEMPT_TENSORS, usable_importance
-from .encode import Quantizer, checked_rows, encode_chunk, require_finite
-from .pool import run_in_order
-from .sampled import SampledKernels
-from .write import Kernels, choose_quantizer
+from .encode import Quantizer
 
 # ggml's quantizers for these take no importance values, and ggufpress does not know their grids.
 PLAIN_TYPES = (*UNQUANTIZED, "MXFP4", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0")
-# With fewer inputs than columns the moments say little, and ggml's own rounding does as well.
-TOKENS_PER_COLUMN = 1
-CHUNKS_AT_ONCE = 4
+# So many rows are rounded both ways, and compared on at least so many held-out tokens.
+COMPARED_ROWS, FEWEST_COMPARED_TOKENS = 64, 8
+CORRECTION_SHARES = np.array([1, 0.6, 0.3, 0], np.float32)
+# Errors that cancel on real inputs are all that tells a compensated tensor from one of another model.
+MOST_UNCANCELLED = 0.85
+TINY = np.float32(1e-30)
 
 
 def compensated_tensors(
-    model: MappedModel, imatrix: ImportanceMatrix, infos: Iterable[TensorInfo]
+    model: MappedModel, imatrix: ImportanceMatrix | None, infos: Iterable[TensorInfo]
 ) -> list[TensorInfo]:
-    """Those that compensated rounding applies to. Embeddings are among them only if they are the head too."""
-    covered = {*usable_importance(model, imatrix).keys() - EXEMPT_TENSORS, model.head}
+    """Those that compensated rounding applies to. Embeddings are among them only if they are the head too.
+
+    Without a matrix, these are the ones that it may turn out to apply to.
+    """
     exact = {tensor.name: tensor.grid_type for tensor in model.tensors}
+    seen = usable_importance(model, imatrix).keys() if imatrix else exact.keys()
+    covered = {*(seen - EXEMPT_TENSORS), model.head}
     return [
         info for info in infos if info.name in covered and info.type not in (*PLAIN_TYPES, exact[info.name])
     ]
 
 
-def moments_size(model: MappedModel) -> int:
-    """The most disk that they take. Tensors that share their inputs need less."""
-    matrices = [tensor for tensor in model.tensors if len(tensor.shape) > 1]
-    return sum(4 * tensor.rows // tensor.rows_per_matrix * tensor.shape[-1] ** 2 for tensor in matrices)
+@dataclass(frozen=True)
+class RoundedRows:
+    data: Bytes
+    weights: int
+    is_compensated: bool
 
 
-def rounded_path(folder: Path, info: TensorInfo) -> Path:
-    return folder / f"{info.name}.{info.type}"
+@dataclass(frozen=True)
+class _Sample:
+    """The rows on which roundings are compared, and their numbers in the matrix."""
+
+    rows: Floats
+    numbers: NDArray[np.intp]
 
 
-def round_tensors(
-    model: MappedModel,
-    infos: Collection[TensorInfo],
-    imatrix: ImportanceMatrix,
-    moments: Moments,
-    *,
-    threads: int,
-    kernels: Kernels,
-) -> None:
-    """Put each one that is not there yet beside the moments."""
-    paths: dict[str, dict[str, Path]] = defaultdict(dict)
-    for info in infos:
-        path = rounded_path(moments.folder, info)
-        if not path.exists():
-            paths[info.name][info.type] = path
-    quantizer = choose_quantizer(model, kernels, SampledKernels())
-    tasks = [
-        partial(_round_tensor, tensor, paths[tensor.name], imatrix, moments, quantizer)
-        for tensor in model.tensors
-        if tensor.name in paths
-    ]
-    with step("Rounding with compensation", len(tasks)) as advance:
-        for _ in run_in_order(tasks, threads):
-            advance(1)
+class Rounder:
+    """For the matrices that share one input. Threads may share it, and each factor is computed once."""
+
+    def __init__(self, moments: Moments, quantizer: Quantizer) -> None:
+        self._moments = moments
+        self._quantizer = quantizer
+        self._factors: dict[tuple[int, int], Factor] = {}
+        self._lock = threading.Lock()
+
+    def round(self, tensor_type: str, rows: Floats, first_row: int, importance: Floats | None) -> RoundedRows:
+        """ggml's own blocks, unless ours give less error on the held-out tokens."""
+        moments = self._moments
+        if len(moments.held_out) >= FEWEST_COMPARED_TOKENS and moments.products.diagonal().any():
+            compared = np.arange(0, len(rows), max(1, len(rows) // COMPARED_ROWS))
+            sample = _Sample(rows[compared], first_row + compared)
+            aim = rows
+            if moments.drift:
+                correction = self._correction(tensor_type, rows, first_row, moments.drift)
+                aim = rows + self._best_share(tensor_type, sample, correction[compared]) * correction
+            data = round_rows(tensor_type, aim, self._factor(tensor_type), self._quantizer)
+            ours = _decoded(tensor_type, data.reshape(len(rows), -1)[compared], sample)
+            theirs = _decoded(tensor_type, self._quantizer(tensor_type, sample.rows, importance), sample)
+            if self._error(ours, sample) < self._error(theirs, sample):
+                return RoundedRows(data, rows.size, is_compensated=True)
+        return RoundedRows(self._quantizer(tensor_type, rows, importance), rows.size, is_compensated=False)
+
+    def _factor(self, tensor_type: str) -> Factor:
+        key = grouping(tensor_type)
+        with self._lock:
+            if key not in self._factors:
+                self._factors[key] = Factor.of(self._moments.products, tensor_type, self._moments.tokens)
+            return self._factors[key]
+
+    def _correction(self, tensor_type: str, rows: Floats, first_row: int, drift: Drift) -> Floats:
+        """What brings the rows' results nearest to the float model's, on the inputs that they will get.
+
+        No row grows or shrinks by it, since a reader of the file could not tell that from a wrong scale.
+        """
+        missed = rows @ drift.of_inputs
+        if drift.of_residual is not None:
+            missed += drift.of_residual[first_row : first_row + len(rows)]
+        factor = self._factor(tensor_type)
+        correction, cheapest_growth = factor.solve(missed), factor.solve(rows)
+        growth = np.vecdot(correction, rows) / np.maximum(np.vecdot(cheapest_growth, rows), TINY)
+        without_growth: Floats = correction - growth[:, None] * cheapest_growth
+        return without_growth
+
+    def _best_share(self, tensor_type: str, sample: _Sample, correction: Floats) -> np.float32:
+        """The share of the correction that does best on held-out text, while the errors still cancel."""
+        aims = np.concatenate([sample.rows + share * correction for share in CORRECTION_SHARES])
+        data = round_rows(tensor_type, aims, self._factor(tensor_type), self._quantizer)
+        errors = {}
+        for share, blocks in zip(CORRECTION_SHARES, np.split(data, len(CORRECTION_SHARES)), strict=True):
+            stored = _decoded(tensor_type, blocks, sample)
+            if not share or self._cancellation(stored - sample.rows) <= MOST_UNCANCELLED:
+                errors[share] = self._error(stored, sample)
+        return min(errors, key=errors.__getitem__)
+
+    def _cancellation(self, changes: Floats) -> float:
+        """The error in the rows' own results, over what independent errors of that size would give."""
+        held_out = self._moments.held_out
+        inputs = held_out / np.maximum(np.linalg.norm(held_out, axis=1, keepdims=True), TINY)
+        independent = np.square(changes) @ np.square(inputs).sum(axis=0)
+        actual = np.square(changes @ inputs.T).sum(axis=1)
+        return float((actual / np.maximum(independent, TINY)).mean())
+
+    def _error(self, stored: Floats, sample: _Sample) -> float:
+        """The squared distance from the float model's results, on the held-out tokens."""
+        errors = self._moments.held_out @ (sample.rows - stored).T
+        drift = self._moments.drift
+        if drift:
+            errors += drift.held_out_inputs @ sample.rows.T
+            if drift.held_out_residual is not None:
+                errors += drift.held_out_residual[:, sample.numbers]
+        return float(np.square(errors).sum(dtype=np.float64))
 
 
-def _round_tensor(
-    tensor: MappedTensor,
-    paths: Mapping[str, Path],
-    imatrix: ImportanceMatrix,
-    moments: Moments,
-    quantizer: Quantizer,
-) -> None:
-    # The head has moments, and no entry in the matrix.
-    width = tensor.shape[-1]
-    seen = imatrix.entries.get(tensor.name)
-    importance = seen.importance().reshape(-1, width) if seen else None
-    pieces: dict[str, list[Bytes]] = {tensor_type: [] for tensor_type in paths}
-    for matrix, spans in groupby(tensor.chunks(), key=lambda span: span[0] // tensor.rows_per_matrix):
-        chunks = list(spans)
-        tokens = seen.counts[matrix] if seen else imatrix.chunk_count * imatrix.chunk_size
-        if tokens < TOKENS_PER_COLUMN * width or not moments.has(tensor.name, matrix):
-            for span in chunks:
-                for tensor_type, data in encode_chunk(tensor, span, paths, importance, quantizer).items():
-                    pieces[tensor_type].append(data)
-            continue
-        for _, alike in groupby(sorted(paths, key=grouping), key=grouping):
-            types = list(alike)
-            factor = Factor.of(moments.read(tensor.name, matrix, width), types[0])
-            for first in range(0, len(chunks), CHUNKS_AT_ONCE):
-                some = chunks[first : first + CHUNKS_AT_ONCE]
-                rows = np.concatenate([ggml.widen(checked_rows(tensor, span, types)) for span in some])
-                for tensor_type in types:
-                    pieces[tensor_type].append(round_rows(tensor_type, rows, factor, quantizer))
-    for tensor_type, path in paths.items():
-        data = np.concatenate(pieces[tensor_type])
-        require_finite(tensor, tensor_type, data)
-        write_atomically(path, data.tobytes())
+def _decoded(tensor_type: str, blocks: Bytes, sample: _Sample) -> Floats:
+    return ggml.dequantize(tensor_type, ggml.as_bytes(blocks)).reshape(sample.rows.shape)

@@ -1,10 +1,16 @@
 """`check`: judge a source without its weights, and say what a build would take."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
+from ...calibrate.duration import calibration_seconds
+from ...calibrate.sampled_text import default_tokens
+from ...calibrate.search import TRIED_MIXES
+from ...convert.quantize.rounding import compensated_tensors
 from ...core.errors import system_errors_explained
 from ...core.files import scratch_folder
+from ...formats.mapped import MappedModel
 from ...formats.outcomes import Forecast
 from ...formats.report import Limit
 from ...recipes.options import PathLike, parse_options
@@ -12,14 +18,16 @@ from ...validate.gate import BEFORE_WEIGHTS, CHECKS, is_installed, make_report, 
 from ...validate.mapping.lengths import source_lengths
 from ...validate.mapping.plan import ProofPlan, plan_proof
 from ..release.artifact import wanted_artifacts
-from ..request import resolve
+from ..release.reuse import tensors_of
+from ..request import Request, resolve
 from ..stages.disk import plan_disk
-from ..stages.headers import expected_headers, file_sizes
+from ..stages.headers import Headers, expected_headers, file_sizes
 from ..stages.model import open_model
 from ..stages.prove import subject_of
 
 # What converting takes, whatever the model's size.
 CONVERSION_MEMORY = 600 << 20
+BYTES_A_TOKEN = 4
 
 
 @system_errors_explained()
@@ -67,10 +75,44 @@ def check(source: PathLike, **options: Any) -> Forecast:
         disk_to_publish=for_publishing.peak(tuple(expected)),
         batches=tuple(tuple(artifact.label for artifact in batch) for batch in batches),
         memory=max(memory_needs),
+        calibration_seconds=_calibration_seconds(request, mapped, expected) if mapped else 0,
         planned_checks=_planned_checks(proof, too_large, streamed=bool(stream)),
         limits=tuple(limits),
         report=report,
     )
+
+
+def _calibration_seconds(request: Request, model: MappedModel, expected: Headers) -> int:
+    """On all of the command's threads."""
+    table = request.recipe.imatrix
+    quants = [artifact for artifact in expected if artifact.uses_imatrix]
+    if not quants or table.file:
+        return 0
+    compensated = [artifact for artifact in quants if artifact.rounding != "ggml"]
+    sampled = 0
+    if model.kind == "causal" and (table.sample or not table.calibration):
+        sampled = table.sampled_tokens or default_tokens(model, for_moments=bool(compensated))
+    read = sampled or default_tokens(model, for_moments=False)
+    if table.calibration and table.calibration.is_file():
+        read = sampled + table.calibration.stat().st_size // BYTES_A_TOKEN
+    if table.chunks:
+        read = min(read, table.chunks * table.chunk_tokens)
+
+    fitted = [artifact for artifact in quants if artifact.mix and artifact.mix.size]
+    rounded_weights = 0
+    for artifact in compensated:
+        infos = compensated_tensors(model, None, tensors_of(expected[artifact]))
+        roundings = TRIED_MIXES if artifact in fitted else 1
+        rounded_weights += roundings * sum(math.prod(info.shape) for info in infos)
+    seconds = calibration_seconds(
+        model,
+        sampled=sampled,
+        read=read,
+        rounded_weights=rounded_weights,
+        shared_passes=1 + 2 * len(fitted),  # A search's probes take about as long as its pass.
+        best_passes=sum(artifact.rounding == "best" for artifact in quants),
+    )
+    return math.ceil(seconds / request.options.thread_count)
 
 
 def _planned_checks(proof: ProofPlan | None, too_large: list[str], *, streamed: bool) -> dict[str, str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from ...convert.checkpoint.adapter import AdaptedFiles
 from ...convert.checkpoint.parts import sees
 from ...convert.quantize.plan import LOW_BIT_TYPES, Mix
+from ...convert.quantize.rounding import PLAIN_TYPES
 from ...formats.manifest import FileEntry, Role
 from ...formats.quants import (
     FILE_TYPES,
@@ -20,6 +21,8 @@ from ..request import Request
 
 # ggml's quantizers for these take no notice of an importance matrix.
 WITHOUT_IMPORTANCE = (*UNQUANTIZED, "Q8_0")
+# These lose next to nothing, or are for models that were trained in them. Calibrating would gain nothing.
+UNCALIBRATED_BY_DEFAULT = (*PLAIN_TYPES, "Q8_0", "MXFP4_MOE")
 
 
 @dataclass(frozen=True)
@@ -101,15 +104,27 @@ def find_artifact(request: Request, label: str) -> Artifact | None:
     return VOCABULARY if label == VOCABULARY.label else None
 
 
+def with_ggml_rounding(request: Request, artifact: Artifact) -> Artifact:
+    """The quant as this command would make it with `--rounding ggml`."""
+    return _quant(request.recipe.model_copy(update={"rounding": "ggml"}), artifact.label)
+
+
 def _quant(recipe: Recipe, name: str) -> Artifact:
     mix = _mix(recipe, name)
     table = recipe.imatrix
-    asked = table.file or table.calibration or table.sample or recipe.rounding == "compensated"
+    rounding = recipe.rounding or _default_rounding(recipe, mix)
+    asked = table.file or table.calibration or table.sample or rounding != "ggml"
     needed = mix.size or mix.base in NEED_IMATRIX or any(kind in LOW_BIT_TYPES for kind in mix.types.values())
     split_size = int(recipe.split_size) if recipe.split_size else None
     if needed or (asked and (mix.types or mix.base not in WITHOUT_IMPORTANCE)):
-        return Artifact("model", name, mix, True, recipe.rounding, split_size)
+        return Artifact("model", name, mix, True, rounding, split_size)
     return Artifact("model", name, mix, split_size=split_size)
+
+
+def _default_rounding(recipe: Recipe, mix: Mix) -> Rounding:
+    """A matrix from a file comes without its text, which compensating needs."""
+    has_nothing_to_gain = {mix.base, *mix.types.values()} <= {*UNCALIBRATED_BY_DEFAULT}
+    return "ggml" if recipe.imatrix.file or has_nothing_to_gain else "compensated"
 
 
 def _mix(recipe: Recipe, name: str) -> Mix:

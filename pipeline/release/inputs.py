@@ -2,17 +2,16 @@
 
 import re
 from dataclasses import asdict
-from pathlib import Path
 
 from ...convert.mapping.vision import image_settings
 from ...convert.script.conversion import script_inputs
 from ...core.digests import digest_of, file_digest
-from ...core.documents import read_user_text
 from ...core.errors import UsageError
+from ...core.text_digests import digest_with_texts
 from ...formats.manifest import FileEntry, Hashes
 from ...recipes.schema import Recipe
 from ...recipes.table import Stale, Target, declared_keys
-from ...text.calibration import ROW_SUFFIXES
+from ...text.rows.texts import ROW_SUFFIXES
 from ...validate.gate import gate_revision
 from ..overrides import replaced_inputs
 from ..request import Request
@@ -54,7 +53,10 @@ def matrix_inputs(request: Request, artifact: Artifact) -> Hashes:
         return matrix_inputs_of(artifact.kept_matrix)
     if not artifact.uses_imatrix:
         return {}
-    return _imatrix_inputs(request.recipe) | recipe_inputs(request.recipe, "tensors")
+    inputs = _imatrix_inputs(request.recipe) | recipe_inputs(request.recipe, "tensors")
+    if artifact.rounding != "ggml":
+        inputs["recipe.rounding"] = digest_with_texts(artifact.rounding)
+    return inputs
 
 
 def matrix_inputs_of(entry: FileEntry) -> Hashes:
@@ -82,7 +84,7 @@ def verdict_inputs(request: Request, artifact: Artifact) -> Hashes:
     recipe, probes, quality = request.recipe, request.gate.probes, request.recipe.quality
     return {
         "file": digest_of(file_inputs(request, artifact)),
-        "thresholds": digest_of(quality.bound("kl", artifact.label), _text(quality.text), recipe.memory),
+        "thresholds": digest_with_texts(quality.bound("kl", artifact.label), quality.text, recipe.memory),
         "depth": str(request.gate.quality_tokens),
         "waivers": digest_of(recipe.waivers),
         "probes": digest_of(probes.seed, probes.deep, probes.corpus),
@@ -109,7 +111,7 @@ def recipe_inputs(recipe: Recipe, target: Target) -> dict[str, str]:
     inputs = {}
     for key, declared, value in declared_keys(recipe):
         if declared == Stale(target) and value is not None:
-            inputs[f"recipe.{key}"] = digest_of(_text(value) if isinstance(value, Path) else value)
+            inputs[f"recipe.{key}"] = digest_with_texts(value)
     return inputs
 
 
@@ -145,10 +147,10 @@ def _imatrix_inputs(recipe: Recipe) -> dict[str, str]:
     table = recipe.imatrix
     if table.file and not table.file.is_file():
         raise UsageError(f"The importance matrix {table.file} is not a file.", "Check the path.")
-    origin = file_digest(table.file) if table.file else _text(table.calibration)
+    origin = file_digest(table.file) if table.file else table.calibration
     suffix = table.calibration.suffix.lower() if table.calibration else ""
     return {
-        "calibration": digest_of(origin, table.chunk_tokens, table.chunks),
+        "calibration": digest_with_texts(origin, table.chunk_tokens, table.chunks),
         **({"calibration_format": suffix} if suffix in ROW_SUFFIXES else {}),
         "imatrix_stage": str(STAGES["imatrix"]),
         **recipe_inputs(recipe, "imatrix"),
@@ -173,7 +175,3 @@ def has_users_text(request: Request, artifact: Artifact) -> bool:
     if settings:
         return "imatrix.file" in settings.values or "imatrix.calibration" in settings.values
     return bool(request.recipe.imatrix.file or request.recipe.imatrix.calibration)
-
-
-def _text(path: Path | None) -> str | None:
-    return read_user_text(path) if path else None

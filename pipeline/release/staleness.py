@@ -26,6 +26,7 @@ CHANGES = {
     "calibration": "the calibration changed, so the importance matrix and its quants are redone",
     "calibration_format": "the calibration is read in another format, so its matrix and quants are redone",
     "imatrix_stage": "this ggufpress computes another importance matrix, so it and its quants are redone",
+    "recipe.rounding": "the rounding changed, so the tensors are redone",
     "mix": "the mix's tensor types changed, so those tensors are redone",
     "config": "the config changed, so headers and whatever it is folded into are redone",
     "template": f"the publisher's chat template changed, so {HEADERS}",

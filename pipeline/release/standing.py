@@ -15,7 +15,7 @@ from ...core.digests import digest_of
 from ...core.errors import UsageError
 from ...formats.manifest import FileEntry, Settings
 from ..request import Request
-from .artifact import VOCABULARY, Artifact, find_artifact, wanted_artifacts
+from .artifact import VOCABULARY, Artifact, find_artifact, wanted_artifacts, with_ggml_rounding
 from .inputs import file_inputs, has_same_matrix, matrix_inputs, matrix_inputs_of, without_rounding
 from .settings import (
     SPLIT_SIZE,
@@ -122,15 +122,17 @@ def settle(
     if request.options.remake:
         return list(artifacts)
     named = {artifact.label for artifact in wanted_artifacts(request)}
-    explicit = {artifact.label for artifact in insisted}
+    to_publish = {artifact.label for artifact in insisted}
+    explicit = set(to_publish)
     if request.options.quants or request.options.fit:
         explicit |= named
     settled = []
     for artifact in artifacts:
-        entries = release.manifest.of_quant(artifact.label)
+        label = artifact.label
+        entries = release.manifest.of_quant(label)
         if entries:
             file = _StandingFile(
-                entries[0], request, place, artifact.label in named, artifact.label in explicit
+                entries[0], request, place, label in named, label in explicit, label in to_publish
             )
             artifact = file.with_its_split(file.with_its_matrix(artifact))
             file.require_same_header(artifact)
@@ -148,6 +150,7 @@ class _StandingFile:
     place: str
     named: bool
     explicit: bool
+    is_to_publish: bool
 
     @property
     def disagreement(self) -> Disagreement:
@@ -172,6 +175,10 @@ class _StandingFile:
             return artifact
         if artifact.kept_matrix:
             raise self._unlike_the_published()
+        if not request.recipe.rounding:
+            as_made = self._with_standing_rounding(artifact)
+            if as_made:
+                return as_made
         differing = self.disagreement.among([*filter(shapes_matrix, self.disagreement.keys)])
         if not differing.omitted and (self.named or not differing.imposed):
             return artifact
@@ -182,6 +189,26 @@ class _StandingFile:
             raise self._refusal(differing, "and must be made again since its source has changed")
         events.note(f"{self.place}: {entry.quant} stays as it was made, with {differing.in_words}.")
         return kept
+
+    def _with_standing_rounding(self, artifact: Artifact) -> Artifact | None:
+        """ggml's rounding stays until another is named, or until the calibration changes anyway."""
+        entry, request = self.entry, self.request
+        follows_the_published = self.is_to_publish and artifact != find_artifact(request, artifact.label)
+        if follows_the_published and entry.rounding != "ggml":
+            raise self._unlike_the_published()
+        plain = with_ggml_rounding(request, artifact)
+        if matrix_inputs_of(entry) != matrix_inputs(request, plain):
+            return None
+        if self.is_to_publish:
+            raise UsageError(
+                f"{entry.quant} in {self.place} was made with --rounding ggml, and this command would make "
+                "it otherwise.",
+                "Pass --rounding ggml to publish it as it is, or --rounding compensated to make it again.",
+            )
+        events.note(
+            f"{self.place}: {entry.quant} keeps ggml's rounding. --rounding compensated has less error."
+        )
+        return plain
 
     def with_its_split(self, artifact: Artifact) -> Artifact:
         """The tensors are the same in any split, so naming the quant is enough to ask for another."""

@@ -1,8 +1,8 @@
 """Stage: gather the statistics that the quants need.
 
 The importance matrix says how much each column of a weight matters. It is read from the user's file, taken
-from an earlier release, or computed from a text. Compensated rounding also needs the second moments of each
-weight's inputs. They are not published, so they are computed again if any tensor must be rounded anew.
+from an earlier release, or computed from a text. The pass that computes it also rounds the tensors of the
+standard mixes with compensation. If other tensors must be rounded later, the text is needed again.
 """
 
 import hashlib
@@ -10,23 +10,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ...calibrate.compensation import Compensation
+from ...convert.quantize.coverage import require_coverage, with_shared_entries
 from ...convert.quantize.rounding import compensated_tensors
+from ...convert.quantize.write import UNWEIGHED_TYPES
 from ...core import events
 from ...core.digests import hash_file
 from ...core.errors import UsageError
 from ...core.files import write_file
 from ...formats.imatrix import ImportanceMatrix, read_imatrix, write_imatrix
 from ...formats.manifest import FileEntry
-from ...formats.moments import Moments
 from ..release.artifact import IMATRIX, Artifact, calibration_name, imatrix_name
 from ..release.contents import SAMPLED_DATASET, UNNAMED_DATASET, may_hold_text
 from ..release.inputs import has_same_matrix, has_users_text
-from ..release.reuse import StoredMatrix, find_earlier, new_tensors
+from ..release.reuse import StoredMatrix, find_earlier, new_tensors, tensors_of
 from ..release.stored import Release
 from ..request import Request
 from .calibration import Calibration
 from .find_work import Work
-from .headers import quant_headers
+from .headers import Headers, quant_headers
 from .kept_types import kept_types
 from .model import Model
 
@@ -36,7 +38,7 @@ class Statistics:
     """`files` are the matrix and, if it may be published, its text. They wait in the scratch folder."""
 
     stored: StoredMatrix | None = None
-    moments: Moments | None = None
+    compensation: Compensation | None = None
     files: Mapping[Path, FileEntry] = field(default_factory=dict)
 
     @property
@@ -51,17 +53,18 @@ class _Found:
     matrix: ImportanceMatrix
     made_from: str | None = None
     text: bytes | None = None
-    moments: Moments | None = None
     former_sha256: str | None = None
 
 
-def calibrate(work: Work, model: Model) -> Statistics:
+def calibrate(work: Work, model: Model, expected: Headers) -> Statistics:
     users = [artifact for artifact in work.artifacts if artifact.uses_imatrix]
     if not model.mapped or not users:
         return Statistics()
     request = work.request
     calibration = Calibration(work, model, model.mapped)
-    found = _from_earlier_release(work, users, calibration) or _from_this_command(request, users, calibration)
+    found = _from_earlier_release(work, users, calibration) or _from_this_command(
+        users, calibration, expected
+    )
     matrix = replace(found.matrix, dataset=_dataset_name(request, users[0], found.matrix))
 
     path = work.scratch / imatrix_name(request)
@@ -73,13 +76,12 @@ def calibrate(work: Work, model: Model) -> Statistics:
         files[text_path] = _entry(text_path, None)
     stored = StoredMatrix(matrix, files[path].sha256, found.former_sha256 or files[path].sha256)
 
-    moments = found.moments
-    if not moments and any(_must_be_rounded(work, model, stored, artifact) for artifact in users):
-        kept = [artifact.label for artifact in users if artifact.kept_matrix and artifact.rounding != "ggml"]
-        if kept:
-            raise _needs_text(f"Tensors of {', '.join(kept)} must be rounded again")
-        _, moments = calibration.compute_matrix_and_moments()
-    return Statistics(stored, moments, files)
+    if not any(_must_be_rounded(work, model, stored, artifact) for artifact in users):
+        return Statistics(stored, None, files)
+    kept = [artifact.label for artifact in users if artifact.kept_matrix and artifact.rounding != "ggml"]
+    if kept:
+        raise _needs_text(f"Tensors of {', '.join(kept)} must be rounded again")
+    return Statistics(stored, calibration.compensation, files)
 
 
 def _from_earlier_release(work: Work, users: Sequence[Artifact], calibration: Calibration) -> _Found | None:
@@ -116,18 +118,25 @@ def _matrix_and_text(release: Release) -> tuple[FileEntry | None, FileEntry | No
     return matrix, text
 
 
-def _from_this_command(request: Request, users: Sequence[Artifact], calibration: Calibration) -> _Found:
+def _from_this_command(users: Sequence[Artifact], calibration: Calibration, expected: Headers) -> _Found:
+    request = calibration.work.request
     kept = [artifact.label for artifact in users if artifact.kept_matrix]
     if kept:
         raise _needs_text(f"The importance matrix of {', '.join(kept)} is missing or damaged")
     if request.recipe.imatrix.file:
-        return _Found(read_imatrix(request.recipe.imatrix.file))
-    moments = None
-    if request.recipe.rounding == "compensated":
-        matrix, moments = calibration.compute_matrix_and_moments()
-    else:
-        matrix = calibration.compute_matrix()
-    return _Found(matrix, calibration.made_from, calibration.text.encode(errors="replace"), moments)
+        matrix = with_shared_entries(calibration.mapped, read_imatrix(request.recipe.imatrix.file))
+        weighed = set()
+        for artifact in users:
+            infos = tensors_of(expected[artifact])
+            weighed |= {info.name for info in infos if info.type not in UNWEIGHED_TYPES}
+        require_coverage(calibration.mapped, matrix, weighed)
+        return _Found(matrix)
+    infos = []
+    for artifact in users:
+        if artifact.rounding == "compensated" and artifact.mix and not artifact.mix.size:
+            infos += tensors_of(expected[artifact])
+    matrix = calibration.compute_matrix(compensated_tensors(calibration.mapped, None, infos))
+    return _Found(matrix, calibration.made_from, calibration.text.encode(errors="replace"))
 
 
 def _must_be_rounded(work: Work, model: Model, stored: StoredMatrix, artifact: Artifact) -> bool:

@@ -1,32 +1,35 @@
-"""A command's own calibration: its text, and the importance matrix and the moments that come from it."""
+"""A command's own calibration: its text, and the importance matrix and rounded tensors that come from it."""
 
+import re
 import shutil
-from contextlib import suppress
+from collections import deque
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...calibrate.importance import compute_imatrix
+from ...calibrate.compensation import Compensation
+from ...calibrate.importance import CalibrationInputs, compute_imatrix
 from ...calibrate.sampled_text import builtin_text, default_tokens, sample_text
 from ...core import events
 from ...core.digests import digest_of
-from ...core.documents import read_user_text
 from ...core.files import write_atomically
+from ...core.text_digests import digest_with_texts
+from ...formats.header import TensorInfo
 from ...formats.imatrix import ImportanceMatrix, read_imatrix, write_imatrix
 from ...formats.mapped import MappedModel
-from ...formats.moments import Moments
 from ...formats.vocab import vocabulary_keys
 from ...recipes.quant_tables import ImatrixTable
-from ...text.calibration import calibration_text
+from ...text.rows.texts import user_text
 from ..release.inputs import STAGES, recipe_inputs
 from ..release.reuse import derivations
 from .find_work import Work
 from .model import Model
 from .unfinished import unfinished_folder
 
-# The matrix is written beside the moments last, and so says that they are whole.
-MOMENTS_DONE = "imatrix.gguf"
 # Texts of separate origins share few runs of so many words.
 PHRASE_WORDS, TOLERATED_OVERLAP = 8, 0.05
+# Tokenizers need some 20 bytes for each character, so only the start of a long text is encoded for its hash.
+HASHED_AS_IDS = 1 << 20
 
 
 @dataclass
@@ -49,15 +52,17 @@ class Calibration:
     def users_text(self) -> str:
         if not self.table.calibration:
             return ""
-        text = calibration_text(self.table.calibration, self.model.text.tokenizer)
-        scored = self.work.request.recipe.quality.text
+        request, tokenizer = self.work.request, self.model.text.tokenizer
+        tokens = self.table.chunks and self.table.chunks * self.table.chunk_tokens
+        text = user_text(self.table.calibration, tokenizer, tokens)
+        scored = request.recipe.quality.text
         if scored:
-            _warn_of_overlap(read_user_text(scored), text)
+            _warn_of_overlap(user_text(scored, tokenizer, request.gate.quality_tokens), text)
         return text
 
     @cached_property
     def sampled_tokens(self) -> int:
-        for_moments = self.work.request.recipe.rounding != "ggml"
+        for_moments = any(artifact.rounding != "ggml" for artifact in self.work.artifacts)
         return self.table.sampled_tokens or default_tokens(self.mapped, for_moments=for_moments)
 
     @cached_property
@@ -75,10 +80,12 @@ class Calibration:
             request.checkpoint.weights_digest,
             {key: value.data for key, value in self.mapped.metadata.items()},
             derivations(self.mapped),
-            self.model.text.encode(known_text),
+            self.model.text.encode(known_text[:HASHED_AS_IDS]),
             [self.table.chunk_tokens, self.table.chunks, STAGES["tensors"], STAGES["imatrix"]],
             *recipe_inputs(request.recipe, "imatrix").items(),
         ]
+        if len(known_text) > HASHED_AS_IDS:
+            parts.append(digest_with_texts(self.table.calibration))
         if self.is_sampled:
             parts.append(self.sampled_tokens)
         return digest_of(*parts)
@@ -104,33 +111,34 @@ class Calibration:
         write_atomically(kept, text.encode(errors="replace"))
         return text
 
-    def compute_matrix(self, moments: Moments | None = None) -> ImportanceMatrix:
-        """The same pass fills `moments`."""
-        return compute_imatrix(
-            self.mapped,
-            vocabulary_keys(self.model.metadata),
-            self.text,
-            self.table,
-            scratch=self.work.scratch,
-            threads=self.work.request.options.thread_count,
-            moments=moments,
-        )
+    @cached_property
+    def inputs(self) -> CalibrationInputs:
+        vocab = vocabulary_keys(self.model.metadata)
+        threads = self.work.request.options.thread_count
+        return CalibrationInputs(self.mapped, vocab, self.text, self.table, self.work.scratch, threads)
 
-    def compute_matrix_and_moments(self) -> tuple[ImportanceMatrix, Moments]:
-        """Those of a run that was killed are taken as they are, if they are whole."""
-        moments = Moments(unfinished_folder(self.work.request) / "rounding" / self.made_from[:16])
-        done = moments.folder / MOMENTS_DONE
-        if not done.is_file():
-            with suppress(FileNotFoundError):
-                shutil.rmtree(moments.folder.parent)
-            moments.folder.mkdir(parents=True)
-            write_imatrix(done, self.compute_matrix(moments))
-        return read_imatrix(done), moments
+    @cached_property
+    def compensation(self) -> Compensation:
+        """It takes over the tensors that a killed run has rounded from the same model and text."""
+        request = self.work.request
+        folder = unfinished_folder(request) / "rounding" / self.made_from[:16]
+        if not folder.is_dir():
+            shutil.rmtree(folder.parent, ignore_errors=True)
+            folder.mkdir(parents=True)
+        return Compensation(self.inputs, folder, request.options.kernels, request.gate.memory)
+
+    def compute_matrix(self, compensated: Collection[TensorInfo]) -> ImportanceMatrix:
+        """The same pass rounds the tensors that are `compensated`."""
+        kept = unfinished_folder(self.work.request) / f"{self.made_from[:16]}.gguf"
+        if not kept.is_file():
+            matrix = self.compensation.round_with_matrix(compensated) if compensated else None
+            write_imatrix(kept, matrix or compute_imatrix(self.inputs))
+        return read_imatrix(kept)
 
 
 def _warn_of_overlap(scored: str, calibration: str) -> None:
-    measured = _phrases(scored)
-    share = len(measured & _phrases(calibration)) / len(measured)
+    measured = set(_phrases(scored))
+    share = len(measured.intersection(_phrases(calibration))) / max(1, len(measured))
     if share > TOLERATED_OVERLAP:
         events.warn(
             f"{share:.0%} of quality.text is in the calibration text too, "
@@ -138,7 +146,9 @@ def _warn_of_overlap(scored: str, calibration: str) -> None:
         )
 
 
-def _phrases(text: str) -> set[str]:
-    words = text.split()
-    starts = range(max(1, len(words) - PHRASE_WORDS + 1))
-    return {" ".join(words[start : start + PHRASE_WORDS]) for start in starts}
+def _phrases(text: str) -> Iterator[tuple[str, ...]]:
+    latest: deque[str] = deque(maxlen=PHRASE_WORDS)
+    for word in re.finditer(r"\S+", text):
+        latest.append(word[0])
+        if len(latest) == PHRASE_WORDS:
+            yield tuple(latest)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ...convert.quantize.rounding import moments_size
+from ...calibrate.search import TRIED_MIXES
+from ...convert.quantize.rounding import compensated_tensors
 from ...convert.script.conversion import SCRIPT_OUTPUT
 from ...core.errors import UsageError
 from ...core.overlay import origin_of
@@ -19,6 +20,7 @@ from ...validate.mapping.lengths import source_lengths
 from ...validate.mapping.plan import plan_proof, proof_plans
 from ...validate.quants.baseline import scratch_bytes
 from ..release.artifact import LORA, PROJECTOR, Artifact
+from ..release.reuse import tensors_of
 from ..request import Request
 from .headers import Headers, file_size, file_sizes
 from .model import Model
@@ -60,8 +62,7 @@ class DiskPlan:
     least_stream: Stream | None = None
 
     def peak(self, batch: tuple[Artifact, ...]) -> int:
-        # Compensated tensors wait in files of their own until their batch is written.
-        written = sum(self.outputs[quant] * (1 if quant.rounding == "ggml" else 2) for quant in batch)
+        written = sum(self.outputs[quant] for quant in batch)
         return self.download + self.held + max(self.alone, self.beside + written)
 
     @property
@@ -94,7 +95,8 @@ class DiskPlan:
                 f"--max-disk is {human_size(max_disk)}, and the smallest disk that works is "
                 f"{human_size(self.smallest, up=True)}.",
                 "Raise it, leave out the largest quant, or lower --memory, which bounds scratch files. "
-                "With a small --split-size, most models can be made and sent one shard at a time.",
+                "With a small --split-size and --rounding ggml, most models can be made and sent one shard "
+                "at a time.",
             )
         batches: list[tuple[Artifact, ...]] = []
         for unit in self._units():
@@ -129,14 +131,32 @@ def plan_disk(request: Request, model: Model, expected: Headers, scratch: Path, 
         alone = plan_proof(mapped, source_lengths(request.checkpoint.files), memory).disk
         quants = [artifact.label for artifact in expected if artifact.mix]
         beside = scratch_bytes(mapped, quants, memory, request.gate.quality_tokens)
-    if any(artifact.rounding != "ggml" for artifact in expected):
-        held += moments_size(mapped)
+    held += _rounded_bytes(mapped, expected)
     if any(artifact.uses_imatrix for artifact in expected) and not request.recipe.imatrix.file:
         weights = sum(math.prod(tensor.shape) for tensor in mapped.tensors)
         alone = max(alone, byte_count("BF16", weights))
     downloads = [files.sizes[name] for files, name in missing_weights(request, model)]
     least_stream = _least_stream(request, mapped, expected, downloads)
     return DiskPlan(outputs, sum(downloads), held, alone, beside, least_stream)
+
+
+def _rounded_bytes(mapped: MappedModel, expected: Headers) -> int:
+    """Compensated tensors wait in files of their own. Standard mixes share those that have the same type."""
+    shared: dict[tuple[str, str], int] = {}
+    total = 0
+    for artifact, files in expected.items():
+        if artifact.rounding == "ggml" or not artifact.mix:
+            continue
+        sizes = {
+            (info.name, info.type): info.size for info in compensated_tensors(mapped, None, tensors_of(files))
+        }
+        if artifact.mix.size:
+            total += TRIED_MIXES * sum(sizes.values())
+        if artifact.rounding == "best":
+            total += sum(sizes.values())
+        elif not artifact.mix.size:
+            shared |= sizes
+    return total + sum(shared.values())
 
 
 def missing_weights(request: Request, model: Model) -> list[tuple[HubFiles, str]]:

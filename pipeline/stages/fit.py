@@ -19,25 +19,22 @@ def fit(work: Work, model: Model, statistics: Statistics) -> FittedTypes:
     options = work.request.options
     fitted = {}
     with scratch_folder(work.scratch) as folder:
-        # Quants with the same rounding share their measurements.
-        searches = {}
-        for rounding, moments in (("ggml", None), ("compensated", statistics.moments)):
-            searches[rounding] = TypeSearch(
-                model.mapped,
-                vocabulary_keys(model.metadata),
-                model.text.encode,
-                statistics.stored.matrix,
-                moments,
-                folder / rounding,
-                options.thread_count,
-                options.kernels,
-            )
+        search = TypeSearch(
+            model.mapped,
+            vocabulary_keys(model.metadata),
+            model.text.encode,
+            statistics.stored.matrix,
+            folder,
+            options.thread_count,
+            options.kernels,
+        )
         for artifact in work.artifacts:
             if not artifact.mix or not artifact.mix.size:
                 continue
             types = kept_types(work, model, statistics.stored, artifact)
             if not types:
                 budget, base = budget_and_base(work.request, model, artifact)
-                types = searches[artifact.rounding].best_types(artifact.label, budget, base)
+                compensation = None if artifact.rounding == "ggml" else statistics.compensation
+                types = search.best_types(artifact.label, budget, base, compensation)
             fitted[artifact.label] = types
     return fitted

@@ -155,15 +155,17 @@ def _quant_files(
     }
     template = _entry(work, artifact, next(iter(headers)), 0).model_copy(update=of_quant)
     readers = earlier.readers(headers, current) if earlier else {}
+    rounded_by_us: set[TensorInfo] = set()
+    if artifact.rounding != "ggml":
+        rounded_by_us = set(compensated_tensors(mapped, statistics.matrix, tensors_of(headers)))
+    if artifact.rounding == "best" and any(info.name not in readers for info in rounded_by_us):
+        readers = {}  # Each tensor makes up for the errors of those before it.
     files = []
     for name, header in headers.items():
         own = {"name": name, "size": file_size(header), "weights": _weights_by_type(header)}
         entry = _with_hash(template.model_copy(update=own), hashes.get(name, ""))
         copied = {info.name: readers[info.name] for info in header.tensors if info.name in readers}
-        compensated = []
-        if artifact.rounding == "compensated" and statistics.matrix:
-            new = [info for info in header.tensors if info.name not in copied]
-            compensated = compensated_tensors(mapped, statistics.matrix, new)
+        compensated = [info for info in header.tensors if info in rounded_by_us and info.name not in copied]
         files.append(PlannedFile(folder / name, entry, header, copied, compensated))
     return files
 

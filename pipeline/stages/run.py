@@ -25,6 +25,7 @@ from .prove import (
     prove_vocabulary,
 )
 from .reserve import reserve
+from .round import round_tensors
 from .stage import stage_step
 from .write import write_step
 
@@ -52,7 +53,7 @@ def _make_files(work: Work) -> Manifest:
             projector = make_projector(work)
             report = prove_projector(work, model, projector, schedule, report)
             report = prove_mapping(work, model, schedule, report)
-            statistics = calibrate(work, model)
+            statistics = calibrate(work, model, expected)
             fitted = fit(work, model, statistics)
 
         # Decide.
@@ -61,8 +62,9 @@ def _make_files(work: Work) -> Manifest:
         # Carry out.
         staged: list[FileEntry] = []
         with weights_within(schedule.weights_room_while_writing, work, model):
+            rounded = round_tensors(statistics, plan)
             for step in plan.steps:
-                written = write_step(work, model, statistics, step)
+                written = write_step(work, model, statistics, rounded, step)
                 report = prove_step(work, model, step, written, report)
                 staged += stage_step(work, step, written, report)
         report = finish_report(work, plan, report)

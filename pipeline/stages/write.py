@@ -10,13 +10,12 @@ from pathlib import Path
 
 from ...convert.checkpoint.adapter import AdaptedFiles
 from ...convert.lora import lora_factors, write_lora
-from ...convert.quantize.rounding import round_tensors, rounded_path
 from ...convert.quantize.write import RangeReader, Written, write_files
 from ...core import events
 from ...core.digests import hash_file
 from ...core.files import write_file
 from ...core.source import read_range
-from ...formats.header import TensorInfo, encode_header
+from ...formats.header import encode_header
 from ...formats.manifest import FileEntry
 from ...formats.mapped import MappedModel
 from ...formats.output import write_header_only
@@ -25,6 +24,7 @@ from .calibrate import Statistics
 from .find_work import Work
 from .model import Model
 from .plan import PlannedFile, Step
+from .round import Rounded
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class WrittenStep:
     notes: tuple[str, ...]
 
 
-def write_step(work: Work, model: Model, statistics: Statistics, step: Step) -> WrittenStep:
+def write_step(work: Work, model: Model, statistics: Statistics, rounded: Rounded, step: Step) -> WrittenStep:
     for file in step.header_only:
         assert file.header
         write_header_only(file.path, file.header)
@@ -43,7 +43,7 @@ def write_step(work: Work, model: Model, statistics: Statistics, step: Step) -> 
     quants = [file for file in step.files if file.must_be_written and file.entry.role == "model"]
     written = Written({})
     if quants and model.mapped:
-        written = _write_quants(model.mapped, statistics, quants, work.request.options)
+        written = _write_quants(model.mapped, statistics, rounded, quants, work.request.options)
 
     entries = {}
     for file in step.files:
@@ -56,38 +56,33 @@ def write_step(work: Work, model: Model, statistics: Statistics, step: Step) -> 
 
 
 def _write_quants(
-    mapped: MappedModel, statistics: Statistics, files: Sequence[PlannedFile], options: Options
+    mapped: MappedModel,
+    statistics: Statistics,
+    rounded: Rounded,
+    files: Sequence[PlannedFile],
+    options: Options,
 ) -> Written:
     headers = {}
     ready: dict[tuple[Path, str], RangeReader] = {}
-    compensated: dict[tuple[Path, str], TensorInfo] = {}
     for file in files:
         assert file.header
         headers[file.path] = file.header
         for name, reader in file.copied.items():
             ready[file.path, name] = reader
-        for info in file.compensated:
-            compensated[file.path, info.name] = info
     if ready:
         total = sum(len(header.tensors) for header in headers.values())
         events.note(f"Reusing the bytes of {len(ready)} of {total} tensors.")
 
-    threads, kernels = options.thread_count, options.kernels
-    rounded = set()
-    if compensated:
-        matrix, moments = statistics.matrix, statistics.moments
-        assert matrix and moments
-        round_tensors(mapped, compensated.values(), matrix, moments, threads=threads, kernels=kernels)
-        for place, info in compensated.items():
-            path = rounded_path(moments.folder, info)
-            ready[place] = partial(read_range, path)
-            rounded.add(path)
-    written = write_files(
-        mapped, headers, threads=threads, kernels=kernels, imatrix=statistics.matrix, reuse=ready
+    for place, path in rounded.items():
+        ready[place] = partial(read_range, path)
+    return write_files(
+        mapped,
+        headers,
+        threads=options.thread_count,
+        kernels=options.kernels,
+        imatrix=statistics.matrix,
+        reuse=ready,
     )
-    for path in rounded:
-        path.unlink()
-    return written
 
 
 def _write_other(work: Work, model: Model, file: PlannedFile) -> str:

@@ -5,7 +5,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from ggufpress.calibrate.importance import compute_imatrix
+from ggufpress.calibrate.importance import CalibrationInputs, compute_imatrix
 from ggufpress.core.errors import UsageError
 from ggufpress.formats.imatrix import read_imatrix, write_imatrix
 from ggufpress.recipes.quant_tables import ImatrixTable
@@ -14,6 +14,10 @@ from support.synthetic import VOCAB, random_llama, stored_tensors, write_quants
 
 MODEL = random_llama(experts=4, dtype=np.float32)
 TEXT = "".join(f"<|turn|>What is {n} times {n}?<|turn|>It is {n * n}.</s>" for n in range(7))
+
+
+def matrix_of(text, table, scratch):
+    return compute_imatrix(CalibrationInputs(MODEL, VOCAB, text, table, scratch, threads=1))
 
 
 def run(name, *arguments):
@@ -28,7 +32,7 @@ def folder(tmp_path_factory):
     write_quants(MODEL, folder, ["F32"])
     (folder / "chats.txt").write_text(TEXT)
     table = ImatrixTable(calibration=folder / "chats.txt", chunk_tokens=64)
-    write_imatrix(folder / "ours.gguf", compute_imatrix(MODEL, VOCAB, TEXT, table, scratch=folder, threads=1))
+    write_imatrix(folder / "ours.gguf", matrix_of(TEXT, table, folder))
     for kind in ("gguf", "dat"):
         options = ["-c", 64, "-b", 64, "-t", 1, "--parse-special", "--no-ppl", "--output-format", kind]
         inputs = ["-m", folder / "model-F32.gguf", "-f", folder / "chats.txt"]
@@ -59,13 +63,13 @@ def test_tensors_equal_llama_quantizes_from_the_same_matrix_file(folder, tmp_pat
 
 def test_the_table_limits_the_chunks_and_a_short_text_is_one_chunk(tmp_path):
     limited = ImatrixTable(chunk_tokens=32, chunks=2)
-    matrix = compute_imatrix(MODEL, VOCAB, TEXT, limited, scratch=tmp_path, threads=1)
+    matrix = matrix_of(TEXT, limited, tmp_path)
     assert matrix.entries["blk.0.attn_q.weight"].counts.tolist() == [64]
-    assert compute_imatrix(MODEL, VOCAB, TEXT, ImatrixTable(), scratch=tmp_path, threads=1).chunk_count == 1
+    assert matrix_of(TEXT, ImatrixTable(), tmp_path).chunk_count == 1
 
 
 @pytest.mark.parametrize("text", [" \n", "Too short."])
 def test_a_text_of_a_few_tokens_is_refused(tmp_path, text):
     with pytest.raises(UsageError, match="at least 32"):
-        compute_imatrix(MODEL, VOCAB, text, ImatrixTable(), scratch=tmp_path, threads=1)
+        matrix_of(text, ImatrixTable(), tmp_path)
     assert not list(tmp_path.iterdir())

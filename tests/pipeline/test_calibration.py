@@ -1,19 +1,23 @@
 """Calibration texts, compensated rounding and ladders, from the command line."""
 
 import json
+import re
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from ggufpress.convert.quantize import rounding
+from ggufpress.calibrate import compensation
 from ggufpress.formats.findings import Quality, beaten_quants
 from ggufpress.formats.header_reader import read_header
-from ggufpress.formats.imatrix import read_imatrix
+from ggufpress.formats.imatrix import read_imatrix, write_imatrix
 from ggufpress.formats.quants import FILE_TYPES, quant_names
-from ggufpress.measure.texts import builtin_prose
+from ggufpress.measure.texts import builtin_prose, builtin_text
 from support.parts import MINILM
 from support.press import run, run_json, tensor_bytes
+from support.small_source import TEMPLATE, edit_json
 from support.synthetic import stored_tensors
 from support.tiny_models import tiny_checkpoint
 
@@ -93,39 +97,93 @@ def test_compensated_files_pass_the_gate_with_less_error_and_say_what_they_are(r
     assert not list(Path("better").glob(".ggufpress-unfinished*"))
 
 
-def test_an_interrupted_run_goes_on_from_its_last_tensor_to_the_same_bytes(recipe, monkeypatch):
-    run("convert", recipe, "--out", "whole")
-    rounded, round_tensor = [], rounding._round_tensor
+@pytest.mark.parametrize("kind", ["compensated", "best"])
+def test_an_interrupted_run_goes_on_from_its_last_tensor_to_the_same_bytes(recipe, kind, monkeypatch):
+    convert = ("convert", recipe, "--rounding", kind, "--out")
+    run(*convert, "whole")
+    rounded, round_rows = [], compensation._round
 
-    def interrupted(tensor, *arguments):
-        rounded.append(tensor.name)
-        if len(rounded) == 6:
+    def interrupted(rounder, wanted, *arguments):
+        rounded.append(wanted.tensor.name)
+        if len(rounded) == 7:
             raise KeyboardInterrupt
-        round_tensor(tensor, *arguments)
+        return round_rows(rounder, wanted, *arguments)
 
-    monkeypatch.setattr(rounding, "_round_tensor", interrupted)
-    run("convert", recipe, "--out", "resumed", "--threads", 1, expect=130)
-    said = run("convert", recipe, "--out", "resumed", "--threads", 1).stderr
-    assert ("Sampling" in said, "Computing the importance" in said) == (False, False)
-    assert [name for name in dict.fromkeys(rounded) if rounded.count(name) > 1] == [rounded[5]]
+    monkeypatch.setattr(compensation, "_round", interrupted)
+    run(*convert, "resumed", "--threads", 1, expect=130)
+    assert "Sampling" not in run(*convert, "resumed", "--threads", 1).stderr
+    assert [name for name in dict.fromkeys(rounded) if rounded.count(name) > 1] == [rounded[6]]
     assert Path("resumed/small-Q4_0.gguf").read_bytes() == Path("whole/small-Q4_0.gguf").read_bytes()
 
 
-@pytest.mark.long
-def test_experts_that_see_few_tokens_get_ggmls_rounding(tmp_path):
+def test_one_pass_serves_a_ladder_and_a_later_quant_gets_the_same_bytes(recipe):
+    said = run(
+        "convert", recipe, "--quant", "Q4_0", "--quant", "Q5_1", "--quant", "IQ4_NL", "--out", "a"
+    ).stderr
+    assert (said.count("Calibrating and rounding..."), "Computing the importance" in said) == (1, False)
+    for quant in ("Q4_0", "Q5_1"):
+        run("convert", recipe, "--quant", quant, "--out", "b")
+    assert Path("a/small-Q5_1.gguf").read_bytes() == Path("b/small-Q5_1.gguf").read_bytes()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has /dev/full.")
+def test_a_disk_that_fills_during_the_pass_is_named(recipe, monkeypatch):
+    open_path = Path.open
+
+    def onto_a_full_disk(path, *arguments, **options):
+        is_rounded = path.name.endswith("Q4_0.partial")
+        return open_path(Path("/dev/full") if is_rounded else path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", onto_a_full_disk)
+    said = run("convert", recipe, expect=4).stderr
+    assert "No space left" in said and "Free some disk space" in said
+
+
+def test_the_sampled_text_has_the_conversations_that_the_template_can_write(recipe, source):
+    Path(recipe).write_text(RECIPE.replace("2048", "8192").replace("compensated", "ggml"))
+    tools = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
+    thinking = "{% if enable_thinking %}<think>{% endif %}"
+    for out, template in (("plain", TEMPLATE), ("rich", tools + TEMPLATE + thinking)):
+        edit_json(source / "tokenizer_config.json", chat_template=template)
+        run("convert", recipe, "--quant", "Q4_0", "--sample-calibration", "--out", out)
+    plain, rich = (Path(out, "small-calibration.txt").read_text() for out in ("plain", "rich"))
+    assert "Vienna" in plain and "kettle" not in plain
+    assert all(part in rich for part in ("Vienna", "find_orders", "held at depot", "assistant\n<think>"))
+
+
+def test_an_entry_serves_each_tensor_with_its_input_and_a_gap_stops_the_build(tmp_path):
     source = tiny_checkpoint(tmp_path / "source", "qwen3_moe")
-    (tmp_path / "text.txt").write_text("The ferry leaves at nine, and the last one is back before dark. " * 6)
-    blocks = []
-    for kind in ("ggml", "compensated"):
-        options = ("--quant", "Q4_0", "--calibration", tmp_path / "text.txt", "--out", tmp_path / kind)
-        run("build", source, *options, "--rounding", kind)
-        _, data = stored_tensors(tmp_path / kind / "source-Q4_0.gguf")["blk.0.ffn_up_exps.weight"]
-        blocks.append(np.frombuffer(data, np.uint8).reshape(8, -1))
-    counts = (
-        read_imatrix(tmp_path / "ggml" / "source-imatrix.gguf").entries["blk.0.ffn_up_exps.weight"].counts
+    (tmp_path / "text.txt").write_text(builtin_prose())
+    convert = ("convert", source, "--quant", "Q4_0", "--out")
+    run(*convert, tmp_path / "own", "--calibration", tmp_path / "text.txt")
+    matrix = read_imatrix(tmp_path / "own" / "source-imatrix.gguf")
+    fused = {re.sub("ffn_(gate|up)_exps", "ffn_gate_up_exps", name): e for name, e in matrix.entries.items()}
+    fused = {re.sub(r"attn_[qkv]\.", "attn_qkv.", name): entry for name, entry in fused.items()}
+    write_imatrix(tmp_path / "fused.gguf", replace(matrix, entries=fused))
+    run(*convert, tmp_path / "fused", "--imatrix", tmp_path / "fused.gguf")
+    assert len({tensor_bytes(tmp_path / out / "source-Q4_0.gguf") for out in ("own", "fused")}) == 1
+
+    del fused["blk.1.ffn_down_exps.weight"]
+    write_imatrix(tmp_path / "gap.gguf", replace(matrix, entries=fused))
+    said = run(*convert, tmp_path / "gap", "--imatrix", tmp_path / "gap.gguf", expect=3).stderr
+    assert "has no values for blk.1.ffn_down_exps.weight." in said
+
+
+@pytest.mark.long
+def test_compensated_experts_pass_the_gate_and_their_coverage_is_reported(tmp_path):
+    source = tiny_checkpoint(tmp_path / "source", "qwen3_moe")
+    (tmp_path / "text.txt").write_text(builtin_text("essays.txt"))
+    options = ("--quant", "Q4_0", "--calibration", tmp_path / "text.txt")
+    plain, better = (
+        run_json("build", source, *options, "--rounding", kind, "--out", tmp_path / kind)
+        for kind in ("ggml", "compensated")
     )
-    assert 0 < (counts < 64).sum() < 8
-    assert (blocks[0] == blocks[1]).all(axis=1).tolist() == (counts < 64).tolist()
+    assert quality(better, "Q4_0") < quality(plain, "Q4_0")
+    entries = read_imatrix(tmp_path / "ggml" / "source-imatrix.gguf").entries
+    counts = np.concatenate([entry.counts for name, entry in entries.items() if "_exps" in name])
+    assert any(
+        f"saw from {counts.min():,.0f} to {counts.max():,.0f} tokens" in note for note in better["notes"]
+    )
 
 
 def test_ladders_name_their_quants_and_a_repeated_file_is_named(source):

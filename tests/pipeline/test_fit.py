@@ -3,14 +3,22 @@
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ggufpress.calibrate.allocation import Option, allocate
+from ggufpress.calibrate.search import TypeSearch
+from ggufpress.formats.header import aligned
 from ggufpress.formats.header_reader import read_header
+from ggufpress.formats.tensor_types import byte_count
+from ggufpress.measure.scratch_model import tensors_in
+from ggufpress.measure.texts import builtin_prose
 from ggufpress.pipeline.stages import headers
 from support.parts import program
 from support.press import run, run_json, statuses
 from support.small_source import TEMPLATE
+from support.synthetic import VOCAB, encode, in_memory, random_imatrix, random_llama, values_of, with_tensor
+from support.tiny_models import with_prediction_layer
 
 RECIPE = 'source = "small"\nimatrix.sampled_tokens = 512\n'
 
@@ -84,3 +92,34 @@ def test_the_chosen_types_are_read_by_llama_quantize_and_by_a_recipe(recipe):
 @pytest.mark.parametrize(("size", "cause"), [("20K", "smallest types"), ("large", "not a size")])
 def test_a_size_that_cannot_be_had_is_named(recipe, size, cause):
     assert cause in run("convert", recipe, "--fit", size, expect=2).stderr
+
+
+def searched(model, folder, base):
+    standard = tensors_in(model, base)
+    imatrix = random_imatrix(model.without_prediction_layers())
+    search = TypeSearch(model, VOCAB, encode, imatrix, folder, threads=2, kernels="ggml")
+    return search.best_types("FIT", sum(aligned(info.size) for info in standard), base, None)
+
+
+def test_a_layer_that_matters_more_gets_more_bits(tmp_path):
+    model = random_llama(layers=3, dtype=np.float32)
+    for tensor in model.tensors:
+        if tensor.name.startswith(("blk.0.", "blk.2.")) and tensor.name.endswith(
+            ("down.weight", "output.weight")
+        ):
+            model = with_tensor(model, in_memory(tensor.name, values_of(tensor) / 30))
+    chosen = searched(model, tmp_path, "Q4_K_M")
+    for kind in ("attn_v", "ffn_up", "ffn_down"):
+        faint, loud, last = (byte_count(chosen[f"blk.{layer}.{kind}.weight"], 256) for layer in range(3))
+        assert loud > max(faint, last)
+
+
+def test_a_prediction_layer_is_not_starved_for_being_unmeasured(tmp_path):
+    source = with_prediction_layer(tmp_path / "source", "glm4_moe")
+    (tmp_path / "text.txt").write_text(builtin_prose())
+    quants = ("--quant", "Q4_K_M", "--quant", "Q4_K_M_FIT")
+    run("convert", source, *quants, "--calibration", tmp_path / "text.txt", "--out", tmp_path / "out")
+    standard, fitted = (types(tmp_path / "out" / f"source-{quant}.gguf") for quant in quants[1::2])
+    of_layer = [name for name in standard if name.startswith("blk.2.")]
+    assert "blk.2.nextn.eh_proj.weight" in of_layer and standard != fitted
+    assert [fitted[name] for name in of_layer] == [standard[name] for name in of_layer]

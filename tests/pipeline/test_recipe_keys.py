@@ -17,6 +17,7 @@ USUAL = {"source": "small", "quants": ["Q4_0"], "imatrix": {"calibration": "a.tx
 CHANGES = {
     "name": "other",
     "mixes": {"OWN": {"base": "Q4_0", "types": {"ffn": "Q8_0"}}},
+    "rounding": "best",
     "split_size": "1G",
     "bare_first_shard": True,
     "memory": "1G",

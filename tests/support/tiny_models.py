@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -253,3 +254,39 @@ def add_pooling(folder, mode="mean_tokens", more_modules=()):
         Path(folder, "1_Pooling", "config.json"),
         {"pooling_mode_max_tokens": False, f"pooling_mode_{mode}": True},
     )
+
+
+def with_prediction_layer(folder, family, width=64):
+    """A model of one more layer, whose last is then made a prediction layer."""
+    import torch
+
+    is_qwen, generator = family.startswith("qwen"), torch.Generator().manual_seed(0)
+    kinds = {"layer_types": [LINEAR, FULL, FULL]} if is_qwen else {}
+    tiny_checkpoint(folder, family, width=width, num_hidden_layers=3, **kinds)
+    config = json.loads((folder / "config.json").read_text())
+    lists = {key: value[:2] for key, value in config.items() if "types" in key and isinstance(value, list)}
+    edit_config(
+        folder,
+        num_hidden_layers=2,
+        **lists,
+        **{"mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers": 1},
+    )
+    names = (
+        ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        if is_qwen
+        else ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+    )
+
+    def change(tensors):
+        prefix = "mtp" if is_qwen else "model.layers.2"
+        tensors = {
+            re.sub(r".*layers\.2\.", "mtp.layers.0.", name) if is_qwen else name: t
+            for name, t in tensors.items()
+        }
+        tensors[f"{prefix}.{names[0]}.weight"] = torch.randn(width, 2 * width, generator=generator) / 11
+        return tensors | {
+            f"{prefix}.{name}.weight": 1 + torch.randn(width, generator=generator) / 5 for name in names[1:]
+        }
+
+    edit_weights(folder, change)
+    return folder

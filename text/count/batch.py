@@ -13,10 +13,10 @@ from ..chat.render import Chat, Rejection, Renderer, Rendering, reasoning_of
 from ..chat.roles import Roles
 from ..chat.server_tools import with_server_tools
 from ..infill import infill_prompts
-from .lines import Line, RowError
+from ..rows.lines import Line, RowError
+from ..rows.request import Gap, Request, read_request
 from .reasoning import reasoning_tokens
 from .replies import Replies
-from .request import Gap, Request, read_request
 
 MAX_TEXT_CHARACTERS = 8 << 20
 

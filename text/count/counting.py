@@ -10,8 +10,8 @@ from ...core.tokenizer import Tokenizer
 from ...formats.usage import Counts, Row
 from ..chat.render import Renderer
 from ..chat.roles import Roles
+from ..rows.lines import Line, split_rows
 from .batch import Counter, Encode
-from .lines import Line, split_rows
 
 BATCH_ROWS = 1000
 BATCH_CHARACTERS = 1 << 20

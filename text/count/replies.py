@@ -9,7 +9,7 @@ from ..chat.dialect import QUESTION, joined
 from ..chat.markup import shared_length
 from ..chat.render import Chat, Message, Rejection, Rendering, reasoning_of
 from ..chat.roles import Roles
-from .lines import RowError
+from ..rows.lines import RowError
 
 
 class Replies:

@@ -70,7 +70,8 @@ def unmeasured(check: Check, quant: str, table: QualityTable) -> Check:
 def _measured(output: Output, distance: Mapping[str, Any], baseline: Baseline) -> Check:
     """The figures of one output, not yet judged."""
     evaluation = baseline.answers.evaluation
-    against = f"against {baseline.quant} over {evaluation.tokens:,} tokens"
+    scored = distance.get("scored_tokens", evaluation.tokens)
+    against = f"against {baseline.quant} over {scored:,} tokens"
     summary = f"{output.quant} has {_in_words(distance)}, {against}."
     if output == baseline.output:
         summary = f"{output.quant} is the baseline that the other quants are measured against."

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ...convert.mapping.families import map_model
 from ...core.child import ChildFailed
-from ...core.documents import read_user_text
 from ...core.errors import SourceError
 from ...core.events import step, warn
 from ...core.files import scratch_folder
@@ -20,6 +19,7 @@ from ...measure.metrics import predicts_prose
 from ...measure.scratch_model import estimated_size, stored_quant, write_scratch_model
 from ...measure.texts import builtin_prose
 from ...runtime.model import BATCH
+from ...text.rows.texts import user_text
 from ..subject import Resources, Source
 from .untrained import before_training
 
@@ -73,9 +73,10 @@ def find_baseline(
 ) -> Baseline | str:
     """The baseline, or the reason why there is none. A `sound` output of its type saves a scratch file."""
     table, threads, memory = source.recipe.quality, resources.threads, resources.memory
-    texts = (
-        {OWN_TEXT: read_user_text(table.text)} if table.text else builtin_texts(model.kind, source.tokenizer)
-    )
+    if table.text:
+        texts = {OWN_TEXT: user_text(table.text, source.tokenizer, resources.quality_tokens)}
+    else:
+        texts = builtin_texts(model.kind, source.tokenizer)
     evaluation = make_evaluation(
         model.kind, Header(model.metadata), texts, source.encode, resources.quality_tokens
     )

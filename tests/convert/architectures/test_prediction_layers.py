@@ -1,13 +1,10 @@
 """Layers that predict a further token are written as llama.cpp's converter writes them, and proved."""
 
-import json
-import re
 import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 from ggufpress.convert.script.conversion import script_model
 from ggufpress.core.source import FolderFiles
@@ -18,42 +15,11 @@ from ggufpress.runtime.script import Script
 from ggufpress.validate.mapping.fused import fused_like
 from support.press import run, run_json, statuses
 from support.proofs import in_this_process, mapped, prove
-from support.tiny_models import FULL, LINEAR, edit_config, edit_weights, tiny_checkpoint
+from support.tiny_models import (
+    edit_weights,
+    with_prediction_layer,
+)
 from tests.support.parts import llama_cpp_tree
-
-
-def with_prediction_layer(folder, family):
-    """A model of one more layer, whose last is then made a prediction layer."""
-    is_qwen, generator = family.startswith("qwen"), torch.Generator().manual_seed(0)
-    kinds = {"layer_types": [LINEAR, FULL, FULL]} if is_qwen else {}
-    tiny_checkpoint(folder, family, num_hidden_layers=3, **kinds)
-    config = json.loads((folder / "config.json").read_text())
-    lists = {key: value[:2] for key, value in config.items() if "types" in key and isinstance(value, list)}
-    edit_config(
-        folder,
-        num_hidden_layers=2,
-        **lists,
-        **{"mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers": 1},
-    )
-    names = (
-        ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
-        if is_qwen
-        else ("eh_proj", "enorm", "hnorm", "shared_head.norm")
-    )
-
-    def change(tensors):
-        prefix = "mtp" if is_qwen else "model.layers.2"
-        tensors = {
-            re.sub(r".*layers\.2\.", "mtp.layers.0.", name) if is_qwen else name: t
-            for name, t in tensors.items()
-        }
-        tensors[f"{prefix}.{names[0]}.weight"] = torch.randn(64, 128, generator=generator) / 11
-        return tensors | {
-            f"{prefix}.{name}.weight": 1 + torch.randn(64, generator=generator) / 5 for name in names[1:]
-        }
-
-    edit_weights(folder, change)
-    return folder
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])

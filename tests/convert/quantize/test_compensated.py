@@ -43,7 +43,7 @@ def test_a_layout_finds_the_levels_and_scales_that_ggml_decodes(tensor_type):
 
 @pytest.mark.parametrize("tensor_type", [*LAYOUTS, "IQ3_S", "IQ3_XXS", "IQ2_XS"])
 def test_unseen_inputs_get_less_error_than_with_ggml_and_its_matrix(tensor_type):
-    ours = round_rows(tensor_type, WEIGHTS, Factor.of(MOMENTS, tensor_type), ggml.quantize)
+    ours = round_rows(tensor_type, WEIGHTS, Factor.of(MOMENTS, tensor_type, len(SEEN)), ggml.quantize)
     theirs = ggml.quantize(tensor_type, WEIGHTS, MOMENTS.diagonal() / len(SEEN))
     ratio = output_error(tensor_type, ours) / output_error(tensor_type, theirs)
     assert ratio < (0.6 if tensor_type in LAYOUTS else 0.85)
@@ -53,7 +53,7 @@ def test_unseen_inputs_get_less_error_than_with_ggml_and_its_matrix(tensor_type)
 def test_rows_of_zeros_and_columns_without_input_stay_finite(tensor_type):
     rows, moments = WEIGHTS.copy(), MOMENTS.copy()
     rows[3], moments[:300], moments[:, :300] = 0, 0, 0
-    data = round_rows(tensor_type, rows, Factor.of(moments, tensor_type), ggml.quantize)
+    data = round_rows(tensor_type, rows, Factor.of(moments, tensor_type, len(SEEN)), ggml.quantize)
     decoded = ggml.dequantize(tensor_type, data).reshape(rows.shape)
     assert not decoded[3].any()
     assert np.square(decoded - rows).mean() < 0.05

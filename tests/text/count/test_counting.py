@@ -8,8 +8,8 @@ from ggufpress.core.child import ChildFailed
 from ggufpress.core.errors import UsageError
 from ggufpress.text.chat.conversations import TIDES, assistant, call, parts, result, user
 from ggufpress.text.count import batch, lines
-from ggufpress.text.count.lines import RowError, split_rows
-from ggufpress.text.count.request import read_request
+from ggufpress.text.rows.lines import RowError, split_rows
+from ggufpress.text.rows.request import read_request
 from support.chats import (
     PLAIN,
     TAGS,

@@ -1,4 +1,4 @@
-"""What a row asks to have counted, checked and put into one form."""
+"""A row in any of its forms, checked and read as a prompt and a completion."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...core.errors import did_you_mean
 from ...core.tokenizer import Ids
 from ..chat.render import REASONING_KEYS, Chat, Message
-from .lines import RowError, refuse_nesting
+from .lines import RowError, is_message, refuse_nesting
 
 PROMPT_KEYS = ("token_ids", "messages", "prompt", "prefix", "suffix")
 # ShareGPT's names for the roles.
@@ -40,6 +40,8 @@ class Request:
 
 
 def read_request(row: Any, vocabulary_size: int) -> Request:
+    if isinstance(row, list) and row and is_message(row[0]):
+        row = {"conversations": row}
     if not isinstance(row, dict):
         raise RowError('the row is not a JSON object, such as {"prompt": "Hello"}')
     warnings: list[str] = []
@@ -50,13 +52,15 @@ def read_request(row: Any, vocabulary_size: int) -> Request:
 
 
 def _from_training_row(row: dict[str, Any]) -> dict[str, Any]:
-    """ShareGPT, TRL's forms and a plain text as prompt and completion. A last answer is the completion."""
+    """ShareGPT, Alpaca, TRL's forms and a text as prompt and completion. A last answer is the completion."""
     row, has_prompt = dict(row), any(row.get(key) not in EMPTY for key in PROMPT_KEYS)
-    if not has_prompt and row.get("conversations"):
-        turns = [_from_sharegpt(turn) for turn in _objects(row, "conversations")]
-        row["messages"] = (
-            [{"role": "system", "content": row["system"]}, *turns] if row.get("system") else turns
-        )
+    if isinstance(row.get("tools"), str):  # Datasets store them so, as their schemas differ by row.
+        row["tools"] = _parsed(row["tools"] or "[]", "tools")
+    turns = [] if has_prompt else _turns(row)
+    if turns:
+        if row.get("system"):
+            turns.insert(0, {"role": "system", "content": row["system"]})
+        row["messages"] = turns
     elif not has_prompt and row.get("text"):
         row["prompt"] = _text(row, "text")
     elif isinstance(row.get("prompt"), list) and not row.get("messages"):
@@ -76,15 +80,31 @@ def _from_training_row(row: dict[str, Any]) -> dict[str, Any]:
     return row
 
 
+def _turns(row: Mapping[str, Any]) -> list[dict[str, Any]]:
+    for key in ("conversations", "conversation"):
+        if row.get(key):
+            return [_from_sharegpt(turn) for turn in _objects(row, key)]
+    if row.get("instruction") and not row.get("text"):
+        question = f"{_text(row, 'instruction')}\n{_text(row, 'input')}".rstrip("\n")
+        return [{"role": "user", "content": question}, {"role": "assistant", "content": _text(row, "output")}]
+    return []
+
+
+def _parsed(text: str, what: str) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        raise RowError(f"{what} is not valid JSON") from None
+    refuse_nesting(value)
+    return value
+
+
 def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
     if "from" not in turn:
         return turn
     speaker = _text(turn, "from")
     if speaker == "function_call":
-        try:
-            calls = json.loads(_text(turn, "value"))
-        except (ValueError, RecursionError):
-            raise RowError("a function_call's value is not valid JSON") from None
+        calls = _parsed(_text(turn, "value"), "a function_call's value")
         return {
             "role": "assistant",
             "content": "",

@@ -19,7 +19,7 @@ ARRAY, SPREAD = re.compile(r"\s*\["), re.compile(r"\s*\{[ \t]*\n")
 
 
 class RowError(Exception):
-    """One row cannot be counted. The others still are."""
+    """One row cannot be read, which says nothing of the others."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +74,23 @@ def split_rows(text: str, name: str) -> list[Line]:
         raise UsageError(
             f"{name} has no rows.", 'Put one JSON object on each line, such as {"prompt": "Hello"}.'
         )
+    if in_array and _is_message(lines[0]):  # Then the array is one chat.
+        return [Line(1, text)]
     return lines
+
+
+def _is_message(line: Line) -> bool:
+    try:
+        return is_message(line.value())
+    except RowError:
+        return False
+
+
+def is_message(value: Any) -> bool:
+    """In OpenAI's form, or in ShareGPT's."""
+    return isinstance(value, dict) and (
+        value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"}
+    )
 
 
 def _is_first_of_lines(text: str) -> bool:

@@ -1,0 +1,95 @@
+"""The nodes of libllama's compute graph, as its eval callback shows them. For use in a child process."""
+
+import ctypes
+from collections.abc import Container
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .ggml import Floats
+from .library import llama
+
+
+def node_at(address: int) -> Any:
+    """A `ggml_tensor`. Its sizes `ne` and its strides `nb` start with the innermost axis."""
+    return llama().ggml_tensor.from_address(address)
+
+
+def array_at(address: int, dtype: type[np.generic]) -> NDArray[Any]:
+    """A tensor with four axes in numpy's order, valid until the graph runs on."""
+    api = llama()
+    node = node_at(address)
+    memory = ctypes.c_char * api.ggml_nbytes(address)
+    if api.ggml_backend_buffer_is_host(node.buffer):
+        data = memory.from_address(node.data)
+    else:
+        data = memory()
+        api.ggml_backend_tensor_get(address, data, 0, len(data))
+    return np.ndarray(node.ne[::-1], dtype, memoryview(data), strides=node.nb[::-1])
+
+
+def weight_name(node: Any) -> str:
+    """The copy that a GPU gets of a weight in main memory is named `CUDA0#name#0`."""
+    name: str = node_at(node.src[0]).name.decode(errors="replace")
+    return name.split("#")[1] if name.count("#") == 2 else name
+
+
+def multiplies_one_of(node: Any, names: Container[str]) -> bool:
+    api = llama()
+    if node.op not in (api.GGML_OP_MUL_MAT, api.GGML_OP_MUL_MAT_ID) or weight_name(node) not in names:
+        return False
+    inputs = node_at(node.src[1])
+    return inputs.type == api.GGML_TYPE_F32 and all(inputs.ne)
+
+
+class Product:
+    """One multiplication of a weight with its inputs. The weight holds a matrix for each expert or head."""
+
+    def __init__(self, address: int) -> None:
+        self._address = address
+        self._node = node_at(address)
+        self.name = weight_name(self._node)
+        self.width, _, self.matrices, _ = node_at(self._node.src[0]).ne
+        self.is_routed = self._node.op == llama().GGML_OP_MUL_MAT_ID
+        self._inputs = array_at(self._node.src[1], np.float32)
+
+    @property
+    def shared_inputs(self) -> Floats | None:
+        """A row for each token, if all experts of a token get the same one."""
+        if self.is_routed and self._inputs.shape[2] == 1:
+            return self._inputs[0, :, 0]
+        return None
+
+    def used_matrices(self) -> list[int]:
+        if self.is_routed:
+            return [int(expert) for expert in np.unique(self._routes)]
+        return list(range(self.matrices))
+
+    def inputs(self, matrix: int) -> Floats:
+        """The rows that this matrix gets."""
+        if not self.is_routed:
+            return self._of_matrix(self._inputs, matrix).reshape(-1, self.width)
+        by_route = np.broadcast_to(self._inputs[0], (*self._routes.shape, self.width))
+        rows: Floats = by_route[self._routes == matrix]
+        return rows
+
+    def write_result(self, matrix: int, rows: Floats) -> None:
+        """Later nodes go on from these."""
+        result = array_at(self._address, np.float32)
+        if self.is_routed:
+            result[0][self._routes == matrix] = rows
+        else:
+            target = self._of_matrix(result, matrix)
+            target[...] = rows.reshape(target.shape)
+
+    @cached_property
+    def _routes(self) -> NDArray[np.int32]:
+        """For each token, the experts that it goes to."""
+        routes: NDArray[np.int32] = array_at(self._node.src[2], np.int32)[0, 0]
+        return routes
+
+    def _of_matrix(self, array: Floats, matrix: int) -> Floats:
+        share = array.shape[1] // self.matrices
+        return array.swapaxes(0, 1)[matrix * share : (matrix + 1) * share]

@@ -1,0 +1,177 @@
+"""A whole calibration text goes through the model a weight at a time. For use in a child process.
+
+All chunks wait at the same weight, so the moments of its inputs are summed in one go, used and forgotten.
+With `twins`, each chunk runs a second time beside the first, through the weights as they have been rounded.
+"""
+
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from ..core.source import read_range
+from ..formats.imatrix import Activations
+from ..formats.moments import Drift, Moments
+from . import ggml
+from .ggml import Floats
+from .graph import Product
+from .importance import SquareSums, as_chunk, loaded_model, squares_of
+from .stepping import SteppedChunk
+from .survey import Stop
+
+# One chunk in so many is held out, to show whether the rounding gains on text that it has not seen.
+HELD_OUT_EVERY = 16
+# Every later token attends to the first, so an error there costs far more than in any other.
+FIRST_TOKEN_WEIGHT = 64
+# An expert with fewer held-out tokens of its own is judged on its layer's.
+FEWEST_HELD_OUT = 16
+# Products are summed in tiles of a fixed size, so that they do not depend on the number of threads.
+TILE = 384
+
+
+class _Pass:
+    def __init__(
+        self, chunks: Sequence[Sequence[int]], names: Collection[str], threads: int, twins: bool
+    ) -> None:
+        self.pool = ThreadPoolExecutor(threads)
+        self.squares = SquareSums()
+        threads_each = max(1, threads // len(chunks))
+        self.floats: list[SteppedChunk] = []
+        self.twins: list[SteppedChunk] = []
+        for ids in map(as_chunk, chunks):
+            self.floats.append(SteppedChunk(loaded_model(), ids, names, threads_each))
+            if twins:
+                self.twins.append(SteppedChunk(loaded_model(), ids, names, threads_each, multiplies=False))
+        numbers = range(len(chunks))
+        self.held_out = list(numbers[HELD_OUT_EVERY // 2 :: HELD_OUT_EVERY] or numbers[1:][-1:])
+        self.seen = [number for number in numbers if number not in self.held_out]
+        self.of_floats: list[Product] = []
+        # The twins' if there are any, since those are the inputs that the rounded weight will get.
+        self.products: list[Product] = []
+        self.of_layer: Moments | None = None
+
+    def advance(self) -> Activations:
+        def advance_float(chunk: SteppedChunk) -> tuple[Product, Activations]:
+            product = chunk.advance()
+            return product, squares_of(product)
+
+        self.of_floats, self.of_layer = [], None
+        for product, squares in self.pool.map(advance_float, self.floats):
+            self.of_floats.append(product)
+            self.squares.add(product.name, squares)
+        self.products = list(self.pool.map(SteppedChunk.advance, self.twins)) or self.of_floats
+        return self.squares.of(self.products[0].name)
+
+    def moments(self, matrix: int) -> Moments:
+        inputs = [product.inputs(matrix) for product in self.products]
+        if self.products[0].is_routed:
+            return self._of_expert(inputs)
+        seen, held_out = self._split(inputs)
+        tokens = sum(len(inputs[number]) for number in self.seen)
+        drift = self._drift(matrix, inputs, seen) if self.twins else None
+        return Moments(self._cross_products(seen, seen), tokens, held_out, drift)
+
+    def multiply_twins(self, matrix: int, weights: Floats) -> None:
+        def multiply(product: Product) -> None:
+            product.write_result(matrix, product.inputs(matrix) @ weights.T)
+
+        list(self.pool.map(multiply, self.products))
+
+    def _of_expert(self, inputs: Sequence[Floats]) -> Moments:
+        """Where experts share their inputs, the layer's moments count as one more token for each column."""
+        own = self._plain_moments(inputs)
+        shared = [rows for product in self.products if (rows := product.shared_inputs) is not None]
+        if not shared:
+            return own
+        layer = self.of_layer = self.of_layer or self._plain_moments(shared)
+        width = len(own.products)
+        products = own.products + layer.products * np.float32(width / layer.tokens)
+        held_out = own.held_out if len(own.held_out) >= FEWEST_HELD_OUT else layer.held_out
+        return Moments(products, own.tokens + width, held_out)
+
+    def _plain_moments(self, inputs: Sequence[Floats]) -> Moments:
+        seen = np.concatenate([inputs[number] for number in self.seen])
+        held_out = np.concatenate([seen[:0], *(inputs[number] for number in self.held_out)])
+        return Moments(self._cross_products([seen], [seen]), len(seen), held_out)
+
+    def _drift(self, matrix: int, inputs: Sequence[Floats], seen: Sequence[Floats]) -> Drift:
+        differences = [
+            _difference(own.inputs(matrix), rows) for own, rows in zip(self.of_floats, inputs, strict=True)
+        ]
+        seen_differences, held_out_differences = self._split(differences)
+        of_inputs = self._cross_products(seen_differences, seen)
+        residuals = []
+        for own, twin in zip(self.floats, self.twins, strict=True):
+            stream, rounded_stream = own.residual(), twin.residual()
+            if stream is None or rounded_stream is None or self.products[0].matrices > 1:
+                return Drift(of_inputs, None, held_out_differences, None)
+            residuals.append(_difference(stream, rounded_stream))
+        seen_residuals, held_out_residuals = self._split(residuals)
+        of_residual = self._cross_products(seen_residuals, seen)
+        return Drift(of_inputs, of_residual, held_out_differences, held_out_residuals)
+
+    def _split(self, by_chunk: Sequence[Floats]) -> tuple[list[Floats], Floats]:
+        """The blocks of rows to sum over, and the rows that are held out.
+
+        First tokens are left out of the latter. They are often all the same, and their activations are huge.
+        """
+        seen = [by_chunk[number] for number in self.seen]
+        first_tokens = np.stack([rows[0] for rows in seen]) * np.float32((FIRST_TOKEN_WEIGHT - 1) ** 0.5)
+        held_out = np.concatenate([seen[0][:0], *(by_chunk[number][1:] for number in self.held_out)])
+        return [*seen, first_tokens], held_out
+
+    def _cross_products(self, left: Sequence[Floats], right: Sequence[Floats]) -> Floats:
+        """The sum of AᵀB over pairs of blocks. Of a symmetric one only half is computed."""
+        is_symmetric = left[0] is right[0]
+        result = np.empty((left[0].shape[1], right[0].shape[1]), np.float32)
+
+        def fill(corner: tuple[int, int]) -> None:
+            rows, columns = (slice(start, start + TILE) for start in corner)
+            tile = np.zeros_like(result[rows, columns])
+            for a, b in zip(left, right, strict=True):
+                tile += a[:, rows].T @ b[:, columns]
+            result[rows, columns] = tile
+            if is_symmetric:
+                result[columns, rows] = tile.T
+
+        corners = []
+        for top in range(0, result.shape[0], TILE):
+            corners += [(top, start) for start in range(top if is_symmetric else 0, result.shape[1], TILE)]
+        list(self.pool.map(fill, corners))
+        return result
+
+
+def _difference(exact: Floats, rounded: Floats) -> Floats:
+    """Without the first token's. Its activations are so huge that making up for it would ruin the others."""
+    difference = exact - rounded
+    difference[0] = 0
+    return difference
+
+
+_pass: _Pass
+
+
+def start(chunks: Sequence[Sequence[int]], names: Collection[str], threads: int, twins: bool) -> list[Stop]:
+    """With the model that `importance` has loaded. Each call of `advance` reaches the next of these stops."""
+    global _pass
+    _pass = _Pass(chunks, set(names), threads, twins)
+    return _pass.floats[0].stops
+
+
+def advance() -> Activations:
+    """Returns the squares of the float model's inputs there."""
+    return _pass.advance()
+
+
+def moments(matrix: int) -> Moments:
+    return _pass.moments(matrix)
+
+
+def multiply_twins(path: Path, tensor_type: str) -> None:
+    """The twins go on with the weight in this file, which holds its rounded blocks and nothing else."""
+    first = _pass.products[0]
+    size = path.stat().st_size // first.matrices
+    for matrix in range(first.matrices):
+        blocks = np.frombuffer(read_range(path, matrix * size, size), np.uint8)
+        _pass.multiply_twins(matrix, ggml.dequantize(tensor_type, blocks).reshape(-1, first.width))

@@ -1,0 +1,123 @@
+"""The pass that rounds a model while it reads its text, held to plain runs of the same model."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ggufpress.calibrate.compensation import Compensation
+from ggufpress.calibrate.importance import CalibrationInputs, compute_imatrix, loaded_model
+from ggufpress.convert.quantize.rounding import Rounder, compensated_tensors
+from ggufpress.formats.header import Header
+from ggufpress.formats.moments import Moments
+from ggufpress.measure.evaluation import make_evaluation
+from ggufpress.measure.figures import compare_answers, keep_answers
+from ggufpress.measure.scratch_model import tensors_in, write_scratch_model
+from ggufpress.measure.texts import builtin_prose, builtin_text
+from ggufpress.recipes.quant_tables import ImatrixTable
+from ggufpress.runtime import ggml, importance, moments
+from support.proofs import mapped
+from support.synthetic import VOCAB, encode, random_llama
+from support.tiny_models import FULL, SLIDING, tiny_checkpoint
+
+TEXT = builtin_text("essays.txt")
+PLENTY = 1 << 34
+
+
+def inputs_for(model, folder, chunks=8, chunk_tokens=128, threads=2):
+    table = ImatrixTable(chunks=chunks, chunk_tokens=chunk_tokens)
+    return CalibrationInputs(model, VOCAB, TEXT, table, folder, threads)
+
+
+def compensation_for(model, folder, **settings):
+    (folder / "rounded").mkdir(parents=True)
+    return Compensation(inputs_for(model, folder, **settings), folder / "rounded", "ggml", PLENTY)
+
+
+def in_q4_0(model):
+    return compensated_tensors(model, None, tensors_in(model, "Q4_0"))
+
+
+def divergence(model, folder, rounded, imatrix):
+    """Of the model in Q4_0 with these tensors, on other text."""
+    texts = {"": builtin_prose().replace(" ", "▁")}  # As libllama spells a space in this vocabulary.
+    evaluation = make_evaluation(model.kind, Header(model.metadata), texts, encode, 512)
+    files = {info.name: path for info, path in rounded.items()}
+    write_scratch_model(model, VOCAB, "F32", folder / "float.gguf", 1)
+    write_scratch_model(model, VOCAB, "Q4_0", folder / "quant.gguf", 1, imatrix=imatrix, rounded=files)
+    baseline = keep_answers(evaluation, evaluation.answers([folder / "float.gguf"], 1), folder)
+    return compare_answers(baseline, evaluation.answers([folder / "quant.gguf"], 1))["kl"]
+
+
+# Late layers that read an early one's cache, recurrent states, a matrix for each head, and two graphs.
+FAMILIES = {
+    "gemma4_text": {"num_hidden_layers": 8, "layer_types": [SLIDING, FULL] * 4, "num_kv_shared_layers": 6},
+    "qwen3_5_text": {},
+    "deepseek_v3": {},
+    "t5": {},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_pass_sees_what_a_plain_run_sees_and_each_rounding_beats_the_last(family, tmp_path):
+    model = mapped(tiny_checkpoint(tmp_path / "source", family, vocab_size=260, **FAMILIES[family]))
+    compensation = compensation_for(model, tmp_path, chunks=16)
+    ours, plain = compensation.round_with_matrix(in_q4_0(model)), compute_imatrix(compensation.inputs)
+    assert ours.entries.keys() == plain.entries.keys()
+    for name, entry in plain.entries.items():
+        assert np.array_equal(ours.entries[name].sums, entry.sums), name
+
+    wanted = compensated_tensors(model, plain, tensors_in(model, "Q4_0"))
+    nearest, compensated, best = (
+        divergence(model, tmp_path, rounded, plain)
+        for rounded in ({}, compensation.round(wanted), compensation.round_best(wanted))
+    )
+    assert best < compensated < nearest
+
+
+def test_the_moments_are_those_of_the_inputs_and_a_rare_expert_gets_its_layers(tmp_path):
+    model = random_llama(width=64, hidden=512, experts=4, dtype=np.float32)
+    up, output = "blk.1.ffn_up_exps.weight", "blk.1.attn_output.weight"
+    write_scratch_model(model, VOCAB, "F32", tmp_path / "model.gguf", 1)
+    with loaded_model(inputs_for(model, tmp_path, chunks=2), may_use_gpu=False) as (child, chunks):
+        seen, held_out = (
+            child.call(importance.inputs_of, tmp_path / "model.gguf", [up, output], ids, 1)
+            for ids in chunks.tolist()
+        )
+        stops = child.call(moments.start, chunks.tolist(), [up, output], 2, False)
+        assert [(stop.name, bool(stop.residual)) for stop in stops] == [(output, True), (up, False)]
+        child.call(moments.advance)
+        dense = child.call(moments.moments, 0)
+        child.call(moments.advance)
+        experts = [child.call(moments.moments, expert) for expert in range(4)]
+
+    rows = seen[output, 0]
+    first = (moments.FIRST_TOKEN_WEIGHT - 1) * np.outer(rows[0], rows[0])
+    np.testing.assert_allclose(dense.products, rows.T @ rows + first, rtol=1e-3, atol=1e-3)
+    assert np.array_equal(dense.held_out, held_out[output, 0][1:])
+    routed = [seen.get((up, expert), np.zeros((0, 64))) for expert in range(4)]
+    of_layer = sum(rows.T @ rows for rows in routed) / 2  # Each token goes to two experts.
+    for rows, found in zip(routed, experts, strict=True):
+        np.testing.assert_allclose(found.products, rows.T @ rows + of_layer * 64 / 128, rtol=1e-3, atol=1e-2)
+
+
+def test_ggmls_rounding_stays_where_ours_loses_on_held_out_text():
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(64, 256)).astype(np.float32)
+    mixing = random.normal(size=(16, 256))
+    seen, alike = (random.normal(size=(2, 2048, 16)) @ mixing).astype(np.float32)
+    unlike = random.normal(size=(2048, 256)).astype(np.float32)
+    on_alike, on_unlike, on_nothing = (
+        Rounder(Moments(seen.T @ seen, len(seen), held_out), ggml.quantize).round("Q4_0", rows, 0, None)
+        for held_out in (alike, unlike, alike[:0])
+    )
+    theirs = ggml.quantize("Q4_0", rows)
+    assert on_alike.is_compensated and not np.array_equal(on_alike.data, theirs)
+    assert np.array_equal(on_unlike.data, theirs) and np.array_equal(on_nothing.data, theirs)
+
+
+def test_a_text_that_the_memory_cannot_hold_gives_no_matrix_of_its_part(tmp_path):
+    model = random_llama(width=64, hidden=64)
+    compensation = replace(compensation_for(model, tmp_path), memory=1 << 20)
+    assert compensation.round_with_matrix(in_q4_0(model)) is None
+    assert len(list(compensation.folder.iterdir())) == len(in_q4_0(model))

@@ -1,0 +1,1 @@
+"""Reading the files of texts, chats and training rows that users give."""
