@@ -20,7 +20,7 @@ import numpy as np
 from ..convert.quantize.coverage import EXEMPT_TENSORS, is_usable
 from ..convert.quantize.encode import Quantizer, checked_rows, require_finite
 from ..convert.quantize.pool import run_in_order
-from ..convert.quantize.rounding import RoundedRows, Rounder
+from ..convert.quantize.rounding import RoundedRows, Rounder, most_uncancelled
 from ..convert.quantize.sampled import SampledKernels
 from ..convert.quantize.write import Kernels, choose_quantizer
 from ..core import events
@@ -30,6 +30,7 @@ from ..core.files import writing
 from ..formats.header import TensorInfo
 from ..formats.imatrix import Activations, ImportanceMatrix
 from ..formats.mapped import MappedModel, MappedTensor
+from ..formats.moments import Moments
 from ..runtime import ggml, moments
 from ..runtime.ggml import Floats
 from ..runtime.importance import Ids
@@ -81,6 +82,7 @@ class Compensation:
         inputs = self.inputs
         tensors = {tensor.name: tensor for tensor in inputs.model.tensors}
         quantizer = choose_quantizer(inputs.model, self.kernels, SampledKernels())
+        make_rounder = partial(Rounder, quantizer=quantizer, most_uncancelled=most_uncancelled(inputs.model))
         entries: dict[str, Activations] = {}
         weights_by_rounding: Counter[bool] = Counter()
         with loaded_model(inputs, may_use_gpu=False) as (child, all_chunks):
@@ -92,7 +94,7 @@ class Compensation:
                     require_finite_inputs(inputs, {stop.name: seen})
                     missing = _missing([tensors[name] for name in stop.siblings], paths)
                     if missing:
-                        tasks = _tasks(child, missing, seen, quantizer)
+                        tasks = _tasks(child, missing, seen, make_rounder)
                         weights_by_rounding += _write(missing, run_in_order(tasks, inputs.threads))
                     if twins and stop != stops[-1]:
                         [(tensor_type, path)] = paths[stop.name].items()
@@ -119,7 +121,8 @@ class Compensation:
                 "More memory would give a little less error."
             )
             count = fitting
-        return chunks.take(np.arange(count) * len(chunks) // count, axis=0)
+        spread: Ids = chunks.take(np.arange(count) * len(chunks) // count, axis=0)
+        return spread
 
 
 def token_memory(model: MappedModel, twins: bool) -> int:
@@ -158,7 +161,7 @@ def _missing(tensors: Sequence[MappedTensor], paths: Paths) -> list[_Wanted]:
 
 
 def _tasks(
-    child: Child, missing: Sequence[_Wanted], seen: Activations, quantizer: Quantizer
+    child: Child, missing: Sequence[_Wanted], seen: Activations, make_rounder: Callable[[Moments], Rounder]
 ) -> Iterator[Callable[[], tuple[_Wanted, RoundedRows]]]:
     """An expert's moments are summed only when its tasks come near."""
     importance = seen.importance() if is_usable(seen, seen.sums.shape[1]) else None
@@ -166,7 +169,7 @@ def _tasks(
         found = child.call(moments.moments, matrix)
         if any(wanted.tensor.name == EMBEDDINGS for wanted in missing):
             found = replace(found, drift=None)  # A head that is looked up too must stay near its own weights.
-        rounder = Rounder(found, quantizer)
+        rounder = make_rounder(found)
         for wanted in missing:
             tensor = wanted.tensor
             # As in llama-quantize, ggml's rounding of the head has no importance values.

@@ -15,7 +15,7 @@ from ..core.files import scratch_folder
 from ..formats.header import Header, Metadata
 from ..formats.imatrix import Activations, ImportanceMatrix
 from ..formats.mapped import MappedModel
-from ..measure.scratch_model import stored_quant, write_scratch_model
+from ..measure.scratch_model import calibration_quant, write_scratch_model
 from ..recipes.quant_tables import ImatrixTable
 from ..runtime import importance
 from ..runtime.library import runtime_child
@@ -63,7 +63,7 @@ def loaded_model(inputs: CalibrationInputs, *, may_use_gpu: bool) -> Iterator[tu
         raise _too_short(inputs.dataset, 0)
     with scratch_folder(inputs.scratch) as folder, runtime_child(may_use_gpu=may_use_gpu) as child:
         path = folder / "unquantized.gguf"
-        write_scratch_model(model, inputs.vocab, stored_quant(model), path, inputs.threads)
+        write_scratch_model(model, inputs.vocab, calibration_quant(model), path, inputs.threads)
         child.call(importance.load, path)
         ids = child.call(importance.tokenize, inputs.text)
         if len(ids) < min(size, FEWEST_TOKENS):

@@ -26,7 +26,7 @@ from ..formats.imatrix import ImportanceMatrix
 from ..formats.mapped import MappedModel, MappedTensor
 from ..measure.evaluation import Encoder, Evaluation, make_evaluation
 from ..measure.figures import MEASURES, KeptAnswers, compare_answers, keep_answers
-from ..measure.scratch_model import stored_quant, write_scratch_model
+from ..measure.scratch_model import calibration_quant, write_scratch_model
 from ..runtime.ggml import Floats
 from ..text.samples import natural_texts
 from .allocation import CANDIDATES, Option, allocate, rounding_errors, stored_size
@@ -131,7 +131,7 @@ class TypeSearch:
 
     @cached_property
     def _unquantized(self) -> Types:
-        return self._types_of(stored_quant(self.model), False)
+        return self._types_of(calibration_quant(self.model), False)
 
     @cached_property
     def _errors(self) -> dict[str, dict[str, float]]:

@@ -17,12 +17,28 @@ from ..runtime.ggml import STORED_TYPES
 
 # Every tensor in F32, even those that the quant F32 keeps in another type. Proofs run this.
 EXACT = "plain F32"
+# Packed weights are decoded to F32, which would take up to eight times their disk.
+LARGEST_F32_TO_CALIBRATE = 1 << 30
 
 
 def stored_quant(model: MappedModel) -> str:
     """F32, F16 or BF16: the type that the source holds its matrices in. This reads one chunk."""
     largest = max(model.tensors, key=lambda tensor: (not tensor.fixed_type, math.prod(tensor.shape)))
     return STORED_TYPES[largest.read(*next(largest.chunks())).dtype.name]
+
+
+def calibration_quant(model: MappedModel) -> str:
+    """The type in which calibration and the search for types run the unquantized model."""
+    stored = stored_quant(model)
+    if stored == "F32" and estimated_size(model, "F32") > LARGEST_F32_TO_CALIBRATE:
+        return "BF16"
+    return stored
+
+
+def calibration_size(model: MappedModel) -> int:
+    """The most that such a file takes. This reads no weight."""
+    wide = estimated_size(model, "F32")
+    return wide if wide <= LARGEST_F32_TO_CALIBRATE else estimated_size(model, "BF16")
 
 
 def estimated_size(model: MappedModel, quant: str) -> int:

@@ -1,5 +1,6 @@
 """Which tensors are compensated, and the choice between that rounding and ggml's for their rows."""
 
+import math
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -23,8 +24,11 @@ PLAIN_TYPES = (*UNQUANTIZED, "MXFP4", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0")
 # So many rows are rounded both ways, and compared on at least so many held-out tokens.
 COMPARED_ROWS, FEWEST_COMPARED_TOKENS = 64, 8
 CORRECTION_SHARES = np.array([1, 0.6, 0.3, 0], np.float32)
-# Errors that cancel on real inputs are all that tells a compensated tensor from one of another model.
-MOST_UNCANCELLED = 0.85
+# Errors that cancel on real inputs are all that tells a compensated tensor from one of another model. So
+# they must cancel clearly, by more where there are few rows to show it, and a correction may use up only a
+# part of that.
+MOST_UNCANCELLED, MOST_UNCANCELLED_IF_CORRECTED = 0.95, 0.85
+CANCELLED_IN_ONE_ROW = 4
 TINY = np.float32(1e-30)
 
 
@@ -41,6 +45,16 @@ def compensated_tensors(
     return [
         info for info in infos if info.name in covered and info.type not in (*PLAIN_TYPES, exact[info.name])
     ]
+
+
+def most_uncancelled(model: MappedModel) -> float:
+    """The share of independent errors' effect that this model's compensated errors may have."""
+    rows = 1
+    for tensor in model.tensors:
+        is_multiplied = tensor.name == model.head or tensor.name not in EXEMPT_TENSORS
+        if len(tensor.shape) > 1 and is_multiplied and not tensor.grid_type:
+            rows += tensor.rows
+    return min(MOST_UNCANCELLED, 1 - CANCELLED_IN_ONE_ROW / math.sqrt(rows))
 
 
 @dataclass(frozen=True)
@@ -61,14 +75,15 @@ class _Sample:
 class Rounder:
     """For the matrices that share one input. Threads may share it, and each factor is computed once."""
 
-    def __init__(self, moments: Moments, quantizer: Quantizer) -> None:
+    def __init__(self, moments: Moments, quantizer: Quantizer, most_uncancelled: float) -> None:
+        self._most_uncancelled = most_uncancelled
         self._moments = moments
         self._quantizer = quantizer
         self._factors: dict[tuple[int, int], Factor] = {}
         self._lock = threading.Lock()
 
     def round(self, tensor_type: str, rows: Floats, first_row: int, importance: Floats | None) -> RoundedRows:
-        """ggml's own blocks, unless ours give less error on the held-out tokens."""
+        """ggml's own blocks, unless on the held-out tokens ours give less error, and their errors cancel."""
         moments = self._moments
         if len(moments.held_out) >= FEWEST_COMPARED_TOKENS and moments.products.diagonal().any():
             compared = np.arange(0, len(rows), max(1, len(rows) // COMPARED_ROWS))
@@ -80,7 +95,8 @@ class Rounder:
             data = round_rows(tensor_type, aim, self._factor(tensor_type), self._quantizer)
             ours = _decoded(tensor_type, data.reshape(len(rows), -1)[compared], sample)
             theirs = _decoded(tensor_type, self._quantizer(tensor_type, sample.rows, importance), sample)
-            if self._error(ours, sample) < self._error(theirs, sample):
+            has_less_error = self._error(ours, sample) < self._error(theirs, sample)
+            if has_less_error and self._cancellation(ours - sample.rows) <= self._most_uncancelled:
                 return RoundedRows(data, rows.size, is_compensated=True)
         return RoundedRows(self._quantizer(tensor_type, rows, importance), rows.size, is_compensated=False)
 
@@ -112,9 +128,9 @@ class Rounder:
         errors = {}
         for share, blocks in zip(CORRECTION_SHARES, np.split(data, len(CORRECTION_SHARES)), strict=True):
             stored = _decoded(tensor_type, blocks, sample)
-            if not share or self._cancellation(stored - sample.rows) <= MOST_UNCANCELLED:
+            if not share or self._cancellation(stored - sample.rows) <= MOST_UNCANCELLED_IF_CORRECTED:
                 errors[share] = self._error(stored, sample)
-        return min(errors, key=errors.__getitem__)
+        return np.float32(min(errors, key=errors.__getitem__))
 
     def _cancellation(self, changes: Floats) -> float:
         """The error in the rows' own results, over what independent errors of that size would give."""

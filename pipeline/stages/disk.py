@@ -16,6 +16,7 @@ from ...formats.header_reader import read_header
 from ...formats.mapped import MappedModel
 from ...formats.tensor_types import byte_count
 from ...hub.files import HubFiles
+from ...measure.scratch_model import calibration_size
 from ...validate.mapping.lengths import source_lengths
 from ...validate.mapping.plan import plan_proof, proof_plans
 from ...validate.quants.baseline import scratch_bytes
@@ -26,6 +27,7 @@ from .headers import Headers, file_size, file_sizes
 from .model import Model
 
 DISK_BLOCK = 4096
+SAMPLED_TEXT_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -132,12 +134,23 @@ def plan_disk(request: Request, model: Model, expected: Headers, scratch: Path, 
         quants = [artifact.label for artifact in expected if artifact.mix]
         beside = scratch_bytes(mapped, quants, memory, request.gate.quality_tokens)
     held += _rounded_bytes(mapped, expected)
-    if any(artifact.uses_imatrix for artifact in expected) and not request.recipe.imatrix.file:
-        weights = sum(math.prod(tensor.shape) for tensor in mapped.tensors)
-        alone = max(alone, byte_count("BF16", weights))
+    if any(artifact.uses_imatrix for artifact in expected):
+        held += _matrix_bytes(mapped)
+        if not request.recipe.imatrix.file:
+            alone = max(alone, calibration_size(mapped))
+        if any(artifact.mix and artifact.mix.size for artifact in expected):
+            alone = max(alone, 2 * calibration_size(mapped))  # A trial's file lies beside that one.
     downloads = [files.sizes[name] for files, name in missing_weights(request, model)]
     least_stream = _least_stream(request, mapped, expected, downloads)
     return DiskPlan(outputs, sum(downloads), held, alone, beside, least_stream)
+
+
+def _matrix_bytes(mapped: MappedModel) -> int:
+    """The matrix lies in the scratch folder, and for a killed run also in another, beside its text."""
+    columns = 0
+    for tensor in mapped.tensors:
+        columns += math.prod(tensor.shape[:-2]) * tensor.shape[-1]
+    return 2 * byte_count("F32", columns) + SAMPLED_TEXT_BYTES
 
 
 def _rounded_bytes(mapped: MappedModel, expected: Headers) -> int:
@@ -147,9 +160,8 @@ def _rounded_bytes(mapped: MappedModel, expected: Headers) -> int:
     for artifact, files in expected.items():
         if artifact.rounding == "ggml" or not artifact.mix:
             continue
-        sizes = {
-            (info.name, info.type): info.size for info in compensated_tensors(mapped, None, tensors_of(files))
-        }
+        infos = compensated_tensors(mapped, None, tensors_of(files))
+        sizes = {(info.name, info.type): info.size + DISK_BLOCK for info in infos}
         if artifact.mix.size:
             total += TRIED_MIXES * sum(sizes.values())
         if artifact.rounding == "best":

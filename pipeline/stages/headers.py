@@ -8,17 +8,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from ...convert.checkpoint.adapter import AdaptedFiles
 from ...convert.lora import lora_header, planned_shapes
 from ...convert.quantize.plan import Mix, plan_types
 from ...convert.quantize.shards import DEFAULT_SPLIT_SIZE, plan_files
 from ...core import events
 from ...formats.header import Header, aligned, encode_header, string
-from ...formats.imatrix import ImportanceMatrix, imatrix_metadata
+from ...formats.imatrix import Activations, ImportanceMatrix, imatrix_metadata
 from ...formats.quants import ROUNDING_KEY
 from ...text.settings import read_settings
 from ...text.templates import read_templates
 from ..release.artifact import LORA, PROJECTOR, VOCABULARY, Artifact, imatrix_name
+from ..release.contents import SAMPLED_DATASET
 from ..release.provenance import commit_key, descriptive_keys
 from ..request import Request
 from .model import Model
@@ -32,6 +35,8 @@ STANDARD_MIXES = (
 LATER_KEYS_BYTES = 1024
 # Room for what each further shard has of its own: a preamble, three keys and padding.
 SHARD_BYTES = 160
+# The keys that name it are as long as those of a real one.
+LIKELY_MATRIX = ImportanceMatrix({"": Activations(np.empty(0, "f"), np.empty(0, "f"))}, SAMPLED_DATASET, 1)
 
 # An artifact's file names, with the header of each.
 Files = Mapping[str, Header]
@@ -89,6 +94,8 @@ def quant_headers(
             metadata |= imatrix_metadata(matrix, imatrix_name(request))
         else:
             tensors = plan_types(model.mapped, list(mixes.values()), uses_imatrix)
+            if uses_imatrix:
+                metadata |= imatrix_metadata(LIKELY_MATRIX, imatrix_name(request))
         for artifact, mix in mixes.items():
             keys = dict(metadata)
             if artifact.rounding != "ggml":

@@ -3,6 +3,7 @@
 What would stop the build at its end stops it here, before any weight is downloaded.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from ...core.files import free_disk, nearest_existing
 from ...core.sizes import human_size
 from ...formats.file_names import resolve_tag
 from ...formats.report import GateError
+from ...validate.quants.baseline import fits, memory_to_run
 from ...validate.quants.streamed import NOTE, PROJECTOR_NOTE
 from ..release.artifact import PROJECTOR, Artifact, calibration_name, imatrix_name
 from ..release.destinations import require_ownership
@@ -44,6 +46,8 @@ def reserve(work: Work, model: Model, expected: Headers) -> Schedule:
     max_disk = work.request.options.max_disk
     disk = plan_disk(work.request, model, expected, work.scratch, gated=work.gated)
     stream = disk.stream(max_disk)
+    if work.gated:
+        _require_memory_to_read_back(work, model, disk.outputs)
     if stream and max_disk:
         _require_space(0, max_disk, work.scratch)
         return _shard_by_shard(work, stream)
@@ -70,6 +74,18 @@ def _shard_by_shard(work: Work, stream: Stream) -> Schedule:
         weights_room_while_writing=stream.source_room_after_proof,
         notes=tuple(notes),
     )
+
+
+def _require_memory_to_read_back(work: Work, model: Model, sizes: Mapping[Artifact, int]) -> None:
+    """`read_back` runs a compensated file. Otherwise it would fail, after hours of calibrating."""
+    memory = work.request.gate.memory
+    for artifact, size in sizes.items():
+        if artifact.rounding != "ggml" and not fits(model.mapped, size, memory):
+            raise UsageError(
+                f"{artifact.label} does not fit in the {human_size(memory)} of memory allowed, and the gate "
+                "must run a compensated quant to judge it.",
+                f"Give it {human_size(memory_to_run(model.mapped, size), up=True)}, or pass --rounding ggml.",
+            )
 
 
 def _require_names(work: Work, expected: Headers) -> None:

@@ -13,10 +13,11 @@ import pytest
 
 from ggufpress import pipeline
 from ggufpress.formats.header_reader import read_header
-from support.press import GGUFPRESS, contents, run, run_json, start, statuses
+from support.press import GGUFPRESS, PLAIN, contents, run, run_json, start, statuses
 from support.small_source import edit_json, write_source
 
 FILES = {
+    "small-imatrix.gguf",
     "Modelfile",
     "README.md",
     "manifest.json",
@@ -127,7 +128,10 @@ def test_check_reads_no_weight_and_its_sizes_are_exact(hub, source, bare_machine
     assert forecast["download"] == (source / "model.safetensors").stat().st_size
     assert "torch is not installed" in forecast["planned_checks"]["source_outputs"]
     run("convert", "lab/small", "--split-size", "100k", "--out", "out")
-    assert forecast["files"] == {path.name: path.stat().st_size for path in (tmp_path / "out").glob("*.gguf")}
+    assert forecast["files"] == {
+        path.name: path.stat().st_size for path in (tmp_path / "out").glob("*Q*.gguf")
+    }
+    assert forecast["calibration_seconds"] > run_json("check", "lab/small", PLAIN)["calibration_seconds"] == 0
     assert max(forecast["files"].values()) <= 100_000
 
 
@@ -138,7 +142,7 @@ def test_a_disk_that_is_too_small_stops_the_build_before_it_writes(source, monke
 
 
 def test_a_write_that_fails_leaves_the_last_build_whole(source, tmp_path):
-    run("convert", source, "--quant", "Q4_0", "--out", "out")
+    run("convert", source, "--quant", "Q8_0", "--out", "out")
     good = contents(tmp_path / "out")
     result = subprocess.run(
         [GGUFPRESS, "convert", write_source(source, seed=1), "--quant", "F32", "--out", "out"],

@@ -16,7 +16,7 @@ from ggufpress.formats.imatrix import read_imatrix, write_imatrix
 from ggufpress.formats.quants import FILE_TYPES, quant_names
 from ggufpress.measure.texts import builtin_prose, builtin_text
 from support.parts import MINILM
-from support.press import run, run_json, tensor_bytes
+from support.press import PLAIN, run, run_json, tensor_bytes
 from support.small_source import TEMPLATE, edit_json
 from support.synthetic import stored_tensors
 from support.tiny_models import tiny_checkpoint
@@ -48,7 +48,7 @@ def quality(report, quant):
 def test_a_quant_that_needs_a_matrix_gets_one_from_the_models_own_text(source, bare_machine):
     Path("own.toml").write_text('source = "small"\n[imatrix]\nsampled_tokens = 1024\npublish_text = true\n')
     for out in ("first", "second"):
-        manifest = run_json("convert", "own.toml", "--quant", "IQ2_M", "--quant", "Q4_0", "--out", out)
+        manifest = run_json("convert", "own.toml", "--quant", "IQ2_M", "--quant", "Q4_0", "--out", out, PLAIN)
     text = Path("first/small-calibration.txt").read_bytes()
     assert (text == Path("second/small-calibration.txt").read_bytes(), b"<|im_start|>user\n" in text) == (
         True,
@@ -56,7 +56,7 @@ def test_a_quant_that_needs_a_matrix_gets_one_from_the_models_own_text(source, b
     )
     assert [entry["quant"] for entry in manifest["files"] if "calibration" in entry["inputs"]] == ["IQ2_M"]
     assert "small-calibration.txt" in Path("first/README.md").read_text()
-    assert "Sampling" not in run("convert", "own.toml", "--quant", "IQ2_XS", "--out", "first").stderr
+    assert "Sampling" not in run("convert", "own.toml", "--quant", "IQ2_XS", "--out", "first", PLAIN).stderr
 
 
 def test_a_model_that_cannot_sample_gets_the_built_in_text(tmp_path):
@@ -154,7 +154,7 @@ def test_the_sampled_text_has_the_conversations_that_the_template_can_write(reci
 def test_an_entry_serves_each_tensor_with_its_input_and_a_gap_stops_the_build(tmp_path):
     source = tiny_checkpoint(tmp_path / "source", "qwen3_moe")
     (tmp_path / "text.txt").write_text(builtin_prose())
-    convert = ("convert", source, "--quant", "Q4_0", "--out")
+    convert = ("convert", source, PLAIN, "--quant", "Q4_0", "--out")
     run(*convert, tmp_path / "own", "--calibration", tmp_path / "text.txt")
     matrix = read_imatrix(tmp_path / "own" / "source-imatrix.gguf")
     fused = {re.sub("ffn_(gate|up)_exps", "ffn_gate_up_exps", name): e for name, e in matrix.entries.items()}

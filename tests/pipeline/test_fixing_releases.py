@@ -116,7 +116,11 @@ def test_what_a_release_leaves_behind_is_named_and_can_be_removed(source):
         )
     assert "part of the release" in publish("", "--remove", PUBLISHED.name, expect=2).stderr
     assert "also holds" not in publish("", "--remove", "small-Q8_0.gguf", "--remove", "renamed.gguf").stderr
-    assert sorted(path.name for path in Path("published").glob("*.gguf")) == ["other.gguf", PUBLISHED.name]
+    assert sorted(path.name for path in Path("published").glob("*.gguf")) == [
+        "other.gguf",
+        PUBLISHED.name,
+        "small-imatrix.gguf",
+    ]
 
 
 def test_another_source_replaces_a_release_whole(source):
@@ -124,5 +128,9 @@ def test_another_source_replaces_a_release_whole(source):
     source.rename("moved")
     assert "--replace-source" in publish(source="moved", expect=2).stderr
     publish("", "--replace-source", source="moved")
-    assert sorted(p.name for p in Path("published").glob("*.gguf")) == ["moved-Q4_0.gguf", "moved-Q8_0.gguf"]
+    assert sorted(p.name for p in Path("published").glob("*.gguf")) == [
+        "moved-Q4_0.gguf",
+        "moved-Q8_0.gguf",
+        "moved-imatrix.gguf",
+    ]
     assert "1 current" in run("watch", "own").stdout

@@ -14,7 +14,7 @@ from ggufpress.hub.card import render_card
 from ggufpress.hub.report_page import render_report
 from ggufpress.pipeline.release.inputs import STAGES
 from support.parts import ROOT
-from support.press import run_json, tensor_bytes
+from support.press import PLAIN, run_json, tensor_bytes
 
 GOLDEN = {
     ("header", 1): "2d874b7435a4bb39",
@@ -46,7 +46,7 @@ def test_a_new_revision_comes_with_a_new_version_and_that_with_its_upgrade_steps
 def test_each_stage_gives_the_output_of_its_revision(source, bare_machine):
     Path("text.txt").write_text("The ferry leaves at nine, and the last one is back before dark. " * 30)
     quants = ("--quant", "F32", "--quant", "Q8_0", "--quant", "Q4_K_M")
-    report = run_json("build", source, *quants, "--calibration", "text.txt", "--out", "out")
+    report = run_json("build", source, *quants, "--calibration", "text.txt", "--out", "out", PLAIN)
     manifest = Manifest.model_validate_json((ROOT / "tests/formats/samples/manifest-1.json").read_bytes())
     mixed = read_header(Path("out/small-Q4_K_M.gguf"))
     # Whatever depends on the processor's rounding is left out, or rounded.

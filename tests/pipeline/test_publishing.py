@@ -9,7 +9,7 @@ import pytest
 
 from ggufpress import pipeline
 from support.loopback_hub import TOKEN
-from support.press import UNPROVED, contents, run, run_json, start
+from support.press import PLAIN, UNPROVED, contents, run, run_json, start
 from support.small_source import write_source
 
 REPO = "me/small-GGUF"
@@ -106,7 +106,7 @@ def test_shards_give_way_to_one_file_in_one_commit_and_a_pull_request_changes_no
 
 
 def test_a_kill_at_each_stage_of_sending_leaves_a_whole_release(hub, source, tmp_path):
-    arguments = ("publish", source, "--to", f"hf://{REPO}")
+    arguments = ("publish", source, PLAIN, "--to", f"hf://{REPO}")
     hub.put(REPO, {"README.md": "old"})
     old = on_hub(hub)
     for request, options in [
@@ -133,6 +133,7 @@ def test_batches_stay_within_the_smallest_disk_that_check_names(hub, source, bar
         for quant in ("F32", "BF16", "F16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K")
         for word in ("--quant", quant)
     ]
+    quants.append(PLAIN)
     deep = run_json("check", source, *quants)["smallest_disk"]
     assert (
         "smallest disk that works"

@@ -4,7 +4,7 @@ import pytest
 from llama_cpp import Llama
 
 from ggufpress.formats.header import flag, string
-from support.press import retyped, rewritten, run, run_json, statuses
+from support.press import PLAIN, retyped, rewritten, run, run_json, statuses
 
 NORMAL = 1
 
@@ -17,7 +17,7 @@ def figures(report, name):
 @pytest.fixture(scope="module")
 def smollm2(tmp_path_factory):
     out = tmp_path_factory.mktemp("smollm2")
-    report = run_json("build", "smollm2-135m-instruct", "--out", out)
+    report = run_json("build", "smollm2-135m-instruct", "--out", out, PLAIN)
     return report, out / "SmolLM2-135M-Instruct-Q8_0.gguf"
 
 
@@ -75,3 +75,21 @@ def test_minilm_embeds_as_transformers_does_and_validate_agrees(tmp_path):
         "Passed"
         in run("validate", tmp_path / "all-MiniLM-L6-v2-Q4_K_M.gguf", "--source", "all-minilm-l6-v2").stdout
     )
+
+
+@pytest.mark.long
+def test_the_default_rounding_and_fitted_types_lose_far_less_than_ggmls(tmp_path, bare_machine):
+    """All three have the same importance matrix, from a quarter of the usual text."""
+    recipe = tmp_path / "own.toml"
+    recipe.write_text(
+        'source = "HuggingFaceTB/SmolLM2-135M-Instruct"\nimatrix = {sample = true, sampled_tokens = 4096}'
+    )
+    build = ("build", recipe, "--quant", "Q4_K_M", "--quality-tokens", 1024, "--out", tmp_path / "out")
+
+    def losses(*options):
+        checks = [check for check in run_json(*build, *options)["checks"] if check["name"] == "quality"]
+        return {check["files"][0].rpartition("-")[2]: check["figures"]["kl"] for check in checks}
+
+    ours = losses("--quant", "Q4_K_M_FIT")
+    theirs = losses(PLAIN)["Q4_K_M.gguf"]
+    assert ours["Q4_K_M.gguf"] < 0.8 * theirs and ours["Q4_K_M_FIT.gguf"] < 0.5 * theirs

@@ -7,7 +7,7 @@ import pytest
 
 from ggufpress.formats.header_reader import read_header
 from ggufpress.measure.texts import builtin_prose
-from support.press import UNPROVED, contents, ggufs, rewritten, run, run_json, statuses, tensor_bytes
+from support.press import PLAIN, UNPROVED, contents, ggufs, rewritten, run, run_json, statuses, tensor_bytes
 from support.small_source import TEMPLATE, write_source
 
 pytestmark = pytest.mark.usefixtures("bare_machine")
@@ -90,15 +90,40 @@ def test_a_quant_is_added_beside_one_that_was_made_otherwise(command):
         command, "--quant", "Q5_0", "--calibration", "other.txt", *FIXED
     )
 
-    said = command("--quant", "Q4_0", "--remake").stderr
+    said = command("--quant", "Q4_0", "--remake", PLAIN).stderr
     assert "Removed small-imatrix.gguf from place." in said
     assert {read_header(path).get("tokenizer.chat_template") for path in Path("place").glob("*.gguf")} == {
         TEMPLATE
     }
 
 
+def roundings(folder="place"):
+    files = json.loads(Path(folder, "manifest.json").read_text())["files"]
+    return {file["quant"]: file["rounding"] for file in files if file["role"] == "model"}
+
+
+@pytest.mark.parametrize("calibration", [(), ("--calibration", "text.txt")])
+def test_ggmls_rounding_stays_until_another_is_named_and_new_quants_are_compensated(source, calibration):
+    publish("--quant", "Q4_0", PLAIN, *calibration)
+    assert "Nothing to do" in publish("--quant", "Q4_0", *calibration).stderr
+    write_source(source, seed=1)
+    publish("--quant", "Q4_0", "--quant", "Q5_0", "--quant", "Q8_0", "--out", "new-runner", *calibration)
+    assert roundings() == {"Q4_0": "ggml", "Q5_0": "compensated", "Q8_0": "ggml"}
+    publish("--quant", "Q4_0", "--rounding", "compensated", "--out", "new-runner", *calibration)
+    assert roundings()["Q4_0"] == "compensated"
+
+
+def test_a_build_folder_and_a_release_do_not_change_each_others_rounding(source):
+    run("convert", "small", "--quant", "Q4_0", PLAIN)
+    assert "Pass --rounding ggml to publish it as it is" in publish("--quant", "Q4_0", expect=2).stderr
+    publish("--quant", "Q4_0", PLAIN)
+    run("convert", "small", "--quant", "Q4_0", "--rounding", "compensated")
+    assert "made otherwise than the published one" in refused(publish, "--quant", "Q4_0", "--seed", 9)
+    assert roundings("dist/small") == {"Q4_0": "compensated"}
+
+
 def test_options_reach_only_the_quants_that_the_command_names():
-    convert("--quant", "Q4_0", "--quant", "Q8_0")
+    convert("--quant", "Q4_0", "--quant", "Q8_0", PLAIN)
     made = ggufs("place")
     convert("--quant", "Q5_0", *CAREFUL, "--split-size", "80k")
     assert ggufs("place").items() > made.items()
@@ -193,19 +218,18 @@ def test_a_repair_replaces_no_other_file():
     repair(*FIXED)
 
 
-def test_chats_are_read_as_chats_under_any_name_or_refused():
+def test_chats_are_read_as_chats_under_any_name():
     chats = [{"messages": [{"role": "user", "content": line}]} for line in builtin_prose()[:3000].split(". ")]
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     run("convert", "small", "--quant", "Q4_0", "--calibration", "chats.jsonl", "--out", "right")
     for name, text in {
         "chats.json": Path("chats.jsonl").read_text(),
+        "chats.txt": Path("chats.jsonl").read_text(),
         "array.JSON": json.dumps(chats, indent=1),
     }.items():
         Path(name).write_text(text)
         convert("--quant", "Q4_0", "--calibration", name)
         assert ggufs("place") == ggufs("right")
-    Path("chats.json").rename("chats.txt")
-    assert "ends with .jsonl" in refused(convert, "--quant", "Q4_0", "--calibration", "chats.txt")
 
 
 def test_a_text_that_is_renamed_to_rows_is_read_again():
@@ -227,6 +251,10 @@ def test_a_check_that_lacked_memory_is_owed_and_a_bound_that_it_would_test_stops
     )
     lines += 'waivers.source_outputs = "No."\nwaivers.chat_server = "No."\nquality.tokens = 16\n'
     lines += 'waivers.loads = "The runner is small."\n'
+    recipe.write_text(lines)
+    [task] = run_json("republish", "--memory", "50k", expect=2)["failed"]
+    assert "must run a compensated quant" in task["error"]
+    lines += 'rounding = "ggml"\n'
     recipe.write_text(lines + "quality.max_kl = 0.001")
     [task] = run_json("republish", "--memory", "50k", expect=1)["failed"]
     assert "quality" in task["error"] and not ggufs("place")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ggufpress.convert.quantize import sink
-from support.press import UNPROVED, run, run_json, start, statuses
+from support.press import PLAIN, UNPROVED, run, run_json, start, statuses
 from support.seeing_models import ROWS, add_processor, seeing_model
 from support.tiny_models import add_tokenizer, tiny_model
 from tests.support.tiny_models import family_settings, randomized
@@ -23,6 +23,7 @@ ARGUMENTS = (
     "Q4_K_M",
     "--split-size",
     "2M",
+    PLAIN,
     "--to",
     f"hf://{REPO}",
     "--out",
@@ -76,7 +77,7 @@ def test_a_third_of_the_sources_size_gives_the_same_files_and_says_what_was_prov
     hub, size, transport, tmp_path
 ):
     limit = size // 3
-    forecast = run_json("check", *ARGUMENTS[:7], "--max-disk", limit)
+    forecast = run_json("check", *ARGUMENTS[:8], "--max-disk", limit)
     assert forecast["smallest_disk"] <= limit == forecast["disk"]
     assert "Will not run" in forecast["planned_checks"]["quality"]
     refusal = run("publish", *ARGUMENTS[:-1], "--max-disk", limit, expect=1).stderr
@@ -97,7 +98,7 @@ def test_a_third_of_the_sources_size_gives_the_same_files_and_says_what_was_prov
     assert "Nothing to do" in run("publish", *ARGUMENTS, "--max-disk", limit).stderr
 
     if transport == "lfs":
-        whole = run_json("build", *ARGUMENTS[:7], "--out", "whole", *UNPROVED)
+        whole = run_json("build", *ARGUMENTS[:8], "--out", "whole", *UNPROVED)
         assert statuses(whole)["loads"] == "passed"
         assert shards_on(hub) == {path.name: path.read_bytes() for path in Path("whole").glob("*.gguf")}
         read_back = [
@@ -142,7 +143,7 @@ def test_a_projector_is_proved_within_the_smallest_disk(hub, tmp_path, tmp_path_
         folder := tmp_path_factory.mktemp("seeing"), max_shard_size="2MB"
     )
     hub.put(SOURCE, add_processor(folder, "qwen3_vl"))
-    forecast = run_json("check", *ARGUMENTS[:7])
+    forecast = run_json("check", *ARGUMENTS[:8])
     with disk_used(tmp_path) as used:
         report = run_json("publish", *ARGUMENTS, "--max-disk", forecast["smallest_disk"])["report"]
     assert max(used) <= forecast["smallest_disk"] < forecast["download"] / 2
@@ -188,3 +189,11 @@ def test_what_needs_a_whole_quant_is_refused_before_any_upload(
     arguments = (*ARGUMENTS, "--max-disk", size // 3, *UNPROVED, *options)
     assert words in run("publish", *arguments, expect=status).stderr
     assert not hub.requests(UPLOADS)
+
+
+def test_a_calibrated_publish_stays_within_the_smallest_disk(size, tmp_path, bare_machine):
+    arguments = (SOURCE, "--quant", "Q4_0", "--quality-tokens", 64)
+    limit = run_json("check", *arguments)["smallest_disk"]
+    with disk_used(tmp_path) as used:
+        run("publish", *arguments, "--to", f"hf://{REPO}", "--max-disk", limit, *UNPROVED)
+    assert limit / 2 < max(used) <= limit

@@ -16,6 +16,8 @@ GGUFPRESS = Path(sys.executable).with_name("ggufpress")
 # What publishing needs on a machine without torch and llama-server.
 WAIVERS = dict.fromkeys(("source_outputs", "chat_server"), "This test is about something else.")
 UNPROVED = tuple(f"--waive={check}:{reason}" for check, reason in WAIVERS.items())
+# For a test that needs no calibration, or llama-quantize's bytes.
+PLAIN = "--rounding=ggml"
 
 
 def run(*arguments, expect=0, stdin=None):

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from ggufpress.core.child import ChildFailed
 from ggufpress.core.errors import UsageError
 from ggufpress.text.chat.conversations import TIDES, assistant, call, parts, result, user
-from ggufpress.text.count import batch, lines
+from ggufpress.text.count import batch
+from ggufpress.text.rows import lines
 from ggufpress.text.rows.lines import RowError, split_rows
 from ggufpress.text.rows.request import read_request
 from support.chats import (

@@ -13,7 +13,7 @@ from ggufpress.measure.texts import builtin_text
 from support.compensated import by_blocks, by_columns, compensate
 from support.gate import read_back
 from support.parts import MINILM, hub_folder, program
-from support.press import run, run_json, statuses
+from support.press import PLAIN, run, run_json, statuses
 from support.proofs import mapped
 from support.synthetic import overwrite
 
@@ -24,7 +24,7 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("distilgpt2")
-    run("convert", DISTILGPT2, "--quant", "F32", "--quant", "Q4_0", "--quant", "Q2_K", "--out", folder)
+    run("convert", DISTILGPT2, "--quant", "F32", "--quant", "Q4_0", "--quant", "Q2_K", "--out", folder, PLAIN)
     return folder
 
 
