@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from ..convert.quantize.coverage import EXEMPT_TENSORS, is_usable
-from ..convert.quantize.encode import Quantizer, checked_rows, require_finite
+from ..convert.quantize.encode import checked_rows, require_finite
 from ..convert.quantize.pool import run_in_order
 from ..convert.quantize.rounding import RoundedRows, Rounder, most_uncancelled
 from ..convert.quantize.sampled import SampledKernels
@@ -58,8 +58,7 @@ class Compensation:
 
     def round_with_matrix(self, infos: Collection[TensorInfo]) -> ImportanceMatrix | None:
         """The same pass gives the importance matrix, unless the text is too long to be in it whole."""
-        names = {tensor.name for tensor in self.inputs.model.tensors} - set(EXEMPT_TENSORS)
-        return self._run(_paths(self.folder, infos), names, twins=False)
+        return self._run(_paths(self.folder, infos), twins=False)
 
     def round(self, infos: Collection[TensorInfo]) -> dict[TensorInfo, Path]:
         """Each tensor by itself, so that all quants can share it. Those that never run are left out."""
@@ -75,12 +74,14 @@ class Compensation:
         files = {info: paths[info.name][info.type] for info in infos}
         if not all(path.exists() for path in files.values()):
             folder.mkdir(parents=True, exist_ok=True)
-            self._run(paths, (), twins)
+            self._run(paths, twins)
         return {info: path for info, path in files.items() if path.exists()}
 
-    def _run(self, paths: Paths, watched: Collection[str], twins: bool) -> ImportanceMatrix | None:
+    def _run(self, paths: Paths, twins: bool) -> ImportanceMatrix | None:
         inputs = self.inputs
         tensors = {tensor.name: tensor for tensor in inputs.model.tensors}
+        # Stopping at a weight changes the last bits of its result, which must not depend on what is wanted.
+        watched = set() if twins else tensors.keys() - EXEMPT_TENSORS
         quantizer = choose_quantizer(inputs.model, self.kernels, SampledKernels())
         make_rounder = partial(Rounder, quantizer=quantizer, most_uncancelled=most_uncancelled(inputs.model))
         entries: dict[str, Activations] = {}

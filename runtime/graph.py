@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .ggml import Floats
+from ..formats.tensor_types import TYPE_NAMES
+from .ggml import STORED_TYPES, Floats, dequantize
 from .library import llama
 
 
@@ -44,6 +45,13 @@ def multiplies_one_of(node: Any, names: Container[str]) -> bool:
     return inputs.type == api.GGML_TYPE_F32 and all(inputs.ne)
 
 
+def has_plain_weight(node: Any) -> bool:
+    """Whether this multiplication's weight is one whole matrix of floats."""
+    weight = node_at(node.src[0])
+    is_one_matrix = node.op == llama().GGML_OP_MUL_MAT and weight.ne[2] == weight.ne[3] == 1
+    return is_one_matrix and not weight.view_src and TYPE_NAMES[weight.type] in STORED_TYPES.values()
+
+
 class Product:
     """One multiplication of a weight with its inputs. The weight holds a matrix for each expert or head."""
 
@@ -61,6 +69,12 @@ class Product:
         if self.is_routed and self._inputs.shape[2] == 1:
             return self._inputs[0, :, 0]
         return None
+
+    def plain_weight(self) -> Floats:
+        address = self._node.src[0]
+        weight = node_at(address)
+        data = (ctypes.c_uint8 * llama().ggml_nbytes(address)).from_address(weight.data)
+        return dequantize(TYPE_NAMES[weight.type], np.ctypeslib.as_array(data)).reshape(-1, self.width)
 
     def used_matrices(self) -> list[int]:
         if self.is_routed:

@@ -4,6 +4,7 @@ All chunks wait at the same weight, so the moments of its inputs are summed in o
 With `twins`, each chunk runs a second time beside the first, through the weights as they have been rounded.
 """
 
+from collections import deque
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -50,6 +51,7 @@ class _Pass:
         # The twins' if there are any, since those are the inputs that the rounded weight will get.
         self.products: list[Product] = []
         self.of_layer: Moments | None = None
+        self.later_stops = deque(self.floats[0].stops)
 
     def advance(self) -> Activations:
         def advance_float(chunk: SteppedChunk) -> tuple[Product, Activations]:
@@ -60,6 +62,9 @@ class _Pass:
         for product, squares in self.pool.map(advance_float, self.floats):
             self.of_floats.append(product)
             self.squares.add(product.name, squares)
+        stop = self.later_stops.popleft()
+        if stop.has_plain_weight and self.later_stops:
+            self.multiply(self.of_floats, 0, self.of_floats[0].plain_weight())
         self.products = list(self.pool.map(SteppedChunk.advance, self.twins)) or self.of_floats
         return self.squares.of(self.products[0].name)
 
@@ -72,11 +77,11 @@ class _Pass:
         drift = self._drift(matrix, inputs, seen) if self.twins else None
         return Moments(self._cross_products(seen, seen), tokens, held_out, drift)
 
-    def multiply_twins(self, matrix: int, weights: Floats) -> None:
+    def multiply(self, products: Sequence[Product], matrix: int, weights: Floats) -> None:
         def multiply(product: Product) -> None:
             product.write_result(matrix, product.inputs(matrix) @ weights.T)
 
-        list(self.pool.map(multiply, self.products))
+        list(self.pool.map(multiply, products))
 
     def _of_expert(self, inputs: Sequence[Floats]) -> Moments:
         """Where experts share their inputs, the layer's moments count as one more token for each column."""
@@ -174,4 +179,4 @@ def multiply_twins(path: Path, tensor_type: str) -> None:
     size = path.stat().st_size // first.matrices
     for matrix in range(first.matrices):
         blocks = np.frombuffer(read_range(path, matrix * size, size), np.uint8)
-        _pass.multiply_twins(matrix, ggml.dequantize(tensor_type, blocks).reshape(-1, first.width))
+        _pass.multiply(_pass.products, matrix, ggml.dequantize(tensor_type, blocks).reshape(-1, first.width))

@@ -25,7 +25,9 @@ LAYERS_OF_GRACE = 2
 
 
 class SteppedChunk:
-    """Unless it `multiplies`, the caller must write the result at each stop."""
+    """The caller must write the result at each stop that has a plain weight, since numpy's BLAS multiplies up
+    to twice as fast as ggml. Unless the chunk `multiplies`, the caller must do so at all stops.
+    """
 
     def __init__(
         self, model: Any, ids: Sequence[int], names: Container[str], threads: int, *, multiplies: bool = True
@@ -85,9 +87,8 @@ class SteppedChunk:
         survey = Survey(names)
         abort = api.ggml_abort_callback(lambda _: True)
         for step in self._watched.steps:
-            if (
-                step == self._watched.steps[-1]
-            ):  # A decoder's graph cannot be built without the encoder's result.
+            # A decoder's graph cannot be built without the encoder's result.
+            if step == self._watched.steps[-1]:
                 api.llama_set_abort_callback(context, abort, None)
             evaluate(step, context, self._ids, 0, all_outputs=True)
             if not self._nodes:
@@ -109,12 +110,13 @@ class SteppedChunk:
     def _on_node(self, address: int, asking: bool) -> bool:
         if asking:
             self._nodes.append(address)
-            is_stop = self._stop is not None and self._stop.place == len(self._nodes) - 1
-            if is_stop:
-                self._operation = node_at(address).op
-                if not self._multiplies or self._stop is self.stops[-1]:
-                    node_at(address).op = llama().GGML_OP_NONE
-            return is_stop
+            stop = self._stop
+            if not stop or stop.place != len(self._nodes) - 1:
+                return False
+            self._operation = node_at(address).op
+            if not self._multiplies or stop.has_plain_weight or stop is self.stops[-1]:
+                node_at(address).op = llama().GGML_OP_NONE
+            return True
         node_at(address).op = self._operation
         product = Product(address)
         if not self._stop or product.name != self._stop.name:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
-from .graph import multiplies_one_of, node_at, weight_name
+from .graph import has_plain_weight, multiplies_one_of, node_at, weight_name
 from .library import llama
 
 # libllama gives this start to the names of each layer's keys, values and recurrent states.
@@ -32,6 +32,7 @@ class Stop:
     layer: int
     siblings: tuple[str, ...]
     residual: Residual | None
+    has_plain_weight: bool
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,9 @@ class Survey:
             self._enter_layer_of(name)
             siblings = self._siblings(address, consumers[node.src[1]])
             residual = _residual(address, consumers, places) if len(siblings) == 1 else None
-            self.stops.append(Stop(places[address], name, self._layer, siblings, residual))
+            self.stops.append(
+                Stop(places[address], name, self._layer, siblings, residual, has_plain_weight(node))
+            )
 
     def _enter_layer_of(self, name: str) -> None:
         layer_name = name.rsplit(".", 2)[0]

@@ -30,10 +30,14 @@ def download(work: Work, model: Model, expected: Headers) -> Model:
     if not mapped:
         return model
     if mapped.scripted and request.converter.script:
+        without_weights = mapped.metadata
         whole = script_model(
             request.converter.script, request.checkpoint.files, work.scratch, header_only=False
         )
         mapped = as_chosen(request, whole)
+        # The converter copies some small tensors into keys, such as Apertus's, and had none to read before.
+        keys = {key: value for key, value in mapped.metadata.items() if value != without_weights.get(key)}
+        model = replace(model, metadata={**model.metadata, **keys})
     if PROJECTOR in expected:
         tower = mapped_projector(request)
         if tower:

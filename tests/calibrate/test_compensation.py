@@ -52,7 +52,7 @@ def divergence(model, folder, rounded, imatrix):
 # Late layers that read an early one's cache, recurrent states, a matrix for each head, and two graphs.
 FAMILIES = {
     "gemma4_text": {"num_hidden_layers": 8, "layer_types": [SLIDING, FULL] * 4, "num_kv_shared_layers": 6},
-    "qwen3_5_text": {},
+    "nemotron_h": {},
     "deepseek_v3": {},
     "t5": {},
 }
@@ -65,16 +65,14 @@ def test_the_pass_sees_what_a_plain_run_sees_and_each_rounding_beats_the_last(fa
     ours, plain = compensation.round_with_matrix(in_q5_0(model)), compute_imatrix(compensation.inputs)
     assert ours.entries.keys() == plain.entries.keys()
     for name, entry in plain.entries.items():
-        assert np.array_equal(ours.entries[name].sums, entry.sums), name
+        np.testing.assert_allclose(ours.entries[name].sums, entry.sums, rtol=0.01, atol=1e-5, err_msg=name)
 
     wanted = compensated_tensors(model, plain, tensors_in(model, "Q5_0"))
     nearest, compensated, best = (
         divergence(model, tmp_path, rounded, plain)
         for rounded in ({}, compensation.round(wanted), compensation.round_best(wanted))
     )
-    assert max(best, compensated) < nearest
-    # Random recurrent layers are chaotic: no correction brings their state back to the float model's.
-    assert best < compensated or family == "qwen3_5_text"
+    assert best < compensated < nearest
 
 
 def test_the_moments_are_those_of_the_inputs_and_a_rare_expert_gets_its_layers(tmp_path):
@@ -96,7 +94,7 @@ def test_the_moments_are_those_of_the_inputs_and_a_rare_expert_gets_its_layers(t
     rows = seen[output, 0]
     first = (moments.FIRST_TOKEN_WEIGHT - 1) * np.outer(rows[0], rows[0])
     np.testing.assert_allclose(dense.products, rows.T @ rows + first, rtol=1e-3, atol=1e-3)
-    assert np.array_equal(dense.held_out, held_out[output, 0][1:])
+    np.testing.assert_allclose(dense.held_out, held_out[output, 0][1:], atol=1e-4)
     routed = [seen.get((up, expert), np.zeros((0, 64))) for expert in range(4)]
     of_layer = sum(rows.T @ rows for rows in routed) / 2  # Each token goes to two experts.
     for rows, found in zip(routed, experts, strict=True):

@@ -76,6 +76,18 @@ def test_cohere2_passes_the_gate_by_way_of_the_script_which_gets_no_code_to_run(
     assert json.loads((tmp_path / "out" / "manifest.json").read_text())["tools"]["convert_hf_to_gguf.py"]
 
 
+def test_keys_that_the_script_takes_from_weights_reach_the_header(tmp_path):
+    import transformers
+
+    source = tmp_path / "source"
+    transformers.ApertusForCausalLM(transformers.ApertusConfig(**SIZES)).float().save_pretrained(source)
+    write_tokenizer(source)
+    run("convert", source, "--quant", "Q8_0", "--out", tmp_path / "out")
+    weights = load_file(source / "model.safetensors")
+    alphas = [weights[name].item() for name in sorted(weights) if name.endswith("alpha_p")]
+    assert list(read_header(tmp_path / "out" / "source-Q8_0.gguf").get("xielu.alpha_p")) == alphas != []
+
+
 def test_a_model_newer_than_the_runtime_is_named_before_any_download(cohere2, hub, tmp_path):
     tree = tmp_path / "newer"
     for part in ("conversion", "gguf-py"):
