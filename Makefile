@@ -93,6 +93,7 @@ bench: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 
 bench-quality: $(JUDGE) $(VENV)/.reference $(VENV)/.test $(VENV)/.bench .cache/llama.cpp
 	$(BIN)/python benchmarks/quality.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python benchmarks/calibration_memory.py
 
 conformance: $(VENV)/.pin $(VENV)/.test .cache/llama.cpp
 	@test -n "$$TOKENIZERS" || { echo 'Name a folder of tokenizers: make conformance TOKENIZERS=DIR' >&2; exit 2; }

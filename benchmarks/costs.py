@@ -23,11 +23,15 @@ MIB = 1 << 20
 
 @dataclass(frozen=True)
 class Cost:
-    """Seconds of a command with all its children, and the largest sum of their resident memory, in MiB."""
+    """Seconds of a command with all its children, and the largest sum of their resident memory, in MiB.
+
+    `own_memory` leaves out the pages of mapped files, which the system can drop.
+    """
 
     cpu: float
     wall: float
     memory: float
+    own_memory: float
 
 
 def run(command, *, watch_memory=False, **environment):
@@ -36,19 +40,27 @@ def run(command, *, watch_memory=False, **environment):
         name: str(value) for name, value in environment.items()
     }
     before, start, memory = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter(), 0
+    own_memory = 0
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
         while watch_memory and process.poll() is None:  # Watching takes CPU, so timed runs go without.
             with suppress(psutil.NoSuchProcess):
                 parent = psutil.Process(process.pid)
                 family = [parent, *parent.children(recursive=True)]
-                memory = max(memory, sum(member.memory_info().rss for member in family))
+                held = [member.memory_info() for member in family]
+                memory = max(memory, sum(each.rss for each in held))
+                own_memory = max(own_memory, sum(each.rss - each.shared for each in held))
             time.sleep(0.05)
         if process.wait():
             log.seek(0)
             sys.exit(f"{command[0]} failed:\n{log.read()[-3000:]}")
     wall, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-    return Cost(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, wall, memory / MIB)
+    return Cost(
+        after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime,
+        wall,
+        memory / MIB,
+        own_memory / MIB,
+    )
 
 
 def cpu_seconds(function, repeats=1):

@@ -75,7 +75,7 @@ def test_the_ladder_is_published_and_then_current(hub, source):
     assert "Disk to publish" in run(*check).stdout
     with in_this_process():
         run(*publish)
-    assert sum(name.endswith(".gguf") for name in hub.repos["you/gpt2-GGUF"].files) == 6  # With the matrix.
+    assert sum(name.endswith(".gguf") for name in hub.repos["you/gpt2-GGUF"].files) == 5
     Path("recipes/mine.toml").write_text(recipe + added_line)
     assert run(*watch).stdout == shown_by_watch
     assert run(*republish).stdout.endswith(shown_by_republish)

@@ -22,7 +22,7 @@ from ggufpress.cli.main import main
 from ggufpress.formats.header import string
 from ggufpress.formats.header_reader import read_header
 from ggufpress.measure.texts import builtin_prose
-from support.press import UNPROVED, WAIVERS, contents, rewritten
+from support.press import PLAIN, UNPROVED, WAIVERS, contents, rewritten
 from support.small_source import TEMPLATE, edit_json, write_source
 
 SEQUENCES, SEED = int(os.environ.get("SEQUENCES", "8")), int(os.environ.get("SEED", "1"))
@@ -34,7 +34,7 @@ SOURCES = (*FOLDERS, "lab/open", f"lab/{MARKER}", "own")
 DESTINATIONS = ("published", "hf://me/open", "hf://me/gated", "hf://me/private")
 SETTINGS = {
     "calibration": ("--calibration", f"{MARKER}.jsonl"),
-    "rounding": ("--rounding", "compensated", "--calibration", f"{MARKER}.jsonl"),
+    "rounding": ("--rounding", "best", "--calibration", f"{MARKER}.jsonl"),
     "template": ("--chat-template", "fixed.jinja"),
     "name": ("--name", "Legal"),
     "split": ("--split-size", "90k"),
@@ -154,7 +154,7 @@ class World:
     def repair_arguments(self, step, source, to):
         """A faulty file is repaired in a public repository, into a new folder, or over a finished file."""
         name, number = "theirs-Q4_0.gguf", next(self.seeds)
-        arguments = ["convert", source, "--quant", "Q4_0", "--out", scratch := f"../scratch-{number}"]
+        arguments = ["convert", source, "--quant", "Q4_0", PLAIN, "--out", scratch := f"../scratch-{number}"]
         CliRunner().invoke(main, arguments, catch_exceptions=False)
         [whole] = Path(scratch).glob("*.gguf")
         # As somebody else made it: with nothing of a private source, and a template that is out of date.
@@ -223,7 +223,7 @@ class World:
         if name not in (self.hub.repos[repo].files if repo != place else contents(Path(place))):
             return made_with
         data = self.hub.read(repo, name) if repo != place else Path(place, name).read_bytes()
-        traces = {"calibration": b"quantize.imatrix", "rounding": b"compensated", "template": b"{# Fixed. #}"}
+        traces = {"calibration": b"\0unpublished", "rounding": b"\0best", "template": b"{# Fixed. #}"}
         return {each for each in made_with if traces.get(each, b"GGUF") not in data}
 
     def require_no_leak(self, arguments):

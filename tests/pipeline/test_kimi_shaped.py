@@ -42,7 +42,9 @@ def test_it_is_trusted_by_hash_gated_split_and_published(tmp_path):
 
     assert {statuses(report)[name] for name in ("source_outputs", "read_back", "loads", "chat")} == {"passed"}
     held = contents(tmp_path / "place")
-    shards = {name: len(data) for name, data in held.items() if name.endswith(".gguf")}
+    shards = {
+        name: len(data) for name, data in held.items() if name.endswith(".gguf") and "imatrix" not in name
+    }
     assert all("-of-" in name and size <= 120_000 for name, size in shards.items())
     assert shards.keys() == set(report["files"])
     assert all(
