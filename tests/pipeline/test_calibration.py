@@ -85,7 +85,11 @@ def test_compensated_files_pass_the_gate_with_less_error_and_say_what_they_are(r
     assert tensor_bytes(Path("plain/small-Q8_0.gguf")) == tensor_bytes(Path("better/small-Q8_0.gguf"))
     heads = [stored_tensors(Path(out, "small-Q4_0.gguf"))["token_embd.weight"] for out in ("plain", "better")]
     assert heads[0] != heads[1]
-    assert Path("plain/small-imatrix.gguf").read_bytes() == Path("better/small-imatrix.gguf").read_bytes()
+    # ggml rounds the inputs of BF16 weights to BF16, and the pass that compensates does not.
+    theirs, ours = (read_imatrix(Path(out, "small-imatrix.gguf")).entries for out in ("plain", "better"))
+    assert ours.keys() == theirs.keys()
+    for name, entry in theirs.items():
+        np.testing.assert_allclose(ours[name].sums, entry.sums, rtol=0.02)
     labels = [
         read_header(Path(name)).get("quantize.rounding")
         for name in ("plain/small-Q4_0.gguf", "better/small-Q4_0.gguf")
