@@ -1,5 +1,6 @@
 """A calibration text that the model writes itself: free text, chats, other languages and code."""
 
+import math
 from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
@@ -29,6 +30,12 @@ USUAL_TOKENS = 16384
 WIDE_ROWS = 2048
 # Those of short rows settle sooner.
 TOKENS_A_COLUMN, FEWEST_TOKENS = 12, 2048
+# These do not follow the machine's memory, since the batches decide what text is sampled.
+MOST_SIDE_BY_SIDE, MOST_CACHE_BYTES = 64, 2 << 30
+# libllama rounds each sequence's cache up to a multiple of so many tokens.
+CACHE_PADDING = 256
+
+Prompts = Sequence[Sequence[int]]
 
 
 def default_tokens(model: MappedModel, *, for_moments: bool) -> int:
@@ -55,15 +62,13 @@ def sample_text(
     tokens -= sum(len(prompt) + count for prompt in conversations)
     prompts = _prompts(tokenizer, choices, tokens, count)
     # Each text of a batch gets as large a cache as the longest, so the conversations go apart.
-    batches = [
-        prompts[at : at + sampling.SIDE_BY_SIDE] for at in range(0, len(prompts), sampling.SIDE_BY_SIDE)
-    ]
+    batches = [*in_batches(model, prompts, count), *in_batches(model, conversations, count)]
     sampled: list[list[int]] = []
     with scratch_folder(scratch) as folder, runtime_child(may_use_gpu=True) as child:
         write_scratch_model(model, vocab, "Q8_0", folder / "sampled.gguf", threads)
         child.call(sampling.load, folder / "sampled.gguf")
         with step("Sampling a calibration text from the model", len(prompts) + len(conversations)) as advance:
-            for batch in filter(None, [*batches, conversations]):
+            for batch in batches:
                 sampled += child.call(sampling.continuations, batch, count, choices, len(sampled), threads)
                 advance(len(batch))
     texts = sampled[: len(prompts)]
@@ -72,6 +77,14 @@ def sample_text(
     end = tokenizer.special_tokens.get("eos_token", "\n\n")
     text = "".join(b"".join(map(tokenizer.token_bytes, ids)).decode(errors="ignore") + end for ids in texts)
     return text.replace("\r", "").replace("\0", "")  # Read back from its file, the text must be the same.
+
+
+def in_batches(model: MappedModel, prompts: Prompts, count: int) -> list[Prompts]:
+    """As many go side by side as have room for `count` more tokens each in a cache of bounded size."""
+    longest = count + max(map(len, prompts), default=0)
+    cache = model.cache_bytes(math.ceil(longest / CACHE_PADDING) * CACHE_PADDING)
+    size = max(1, min(MOST_SIDE_BY_SIDE, MOST_CACHE_BYTES // max(1, cache)))
+    return [prompts[first : first + size] for first in range(0, len(prompts), size)]
 
 
 def _conversations(tokenizer: Tokenizer, tokens: int, count: int, longest: int) -> list[Sequence[int]]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, Literal
 
+import numpy as np
 from numpy.typing import NDArray
 
 from .header import Header, Metadata, u32
@@ -150,6 +151,19 @@ class MappedModel:
         """A hyperparameter, by its key without the architecture's name."""
         value = self.metadata.get(f"{self.architecture}.{key}")
         return default if value is None else value.data
+
+    def cache_bytes(self, tokens: int) -> int:
+        """llama.cpp's KV cache for so many tokens. Sliding windows and shared caches make it smaller."""
+
+        def mean(key: str, default: float) -> float:  # Some settings differ by layer.
+            return float(np.mean(self.setting(key, default)))
+
+        heads = float(np.max(self.setting("attention.head_count", 0)))
+        usual_width = mean("embedding_length", 0) / max(1, heads)
+        width = sum(mean(f"attention.{part}_length", usual_width) for part in ("key", "value"))
+        layers = mean("block_count", 0) / max(1, mean("full_attention_interval", 1))
+        values_a_token = round(layers * mean("attention.head_count_kv", heads) * width)
+        return tokens * values_a_token * np.dtype(np.float16).itemsize
 
 
 def predicts_tokens(kind: ModelKind) -> bool:

@@ -11,8 +11,6 @@ from .batch import Entry, evaluate, evaluate_entries
 from .library import llama
 from .loading import load_model, new_context
 
-SIDE_BY_SIDE = 64
-
 _model: Any = None
 
 

@@ -1,7 +1,5 @@
 """What a downloader needs to know of a model, for the manifest and so for the card."""
 
-import numpy as np
-
 from ...core.tokenizer import Tokenizer
 from ...formats.manifest import Guide
 from ...formats.mapped import MappedModel
@@ -11,7 +9,6 @@ from ..request import Request
 from ..source_text import SourceText
 
 USUAL_CONTEXT = 8192
-CACHE_VALUE_BYTES = 2
 PROMPT = {"role": "user", "content": "{prompt}"}
 SYSTEM = {"role": "system", "content": "{system_prompt}"}
 
@@ -21,24 +18,11 @@ def user_guide(request: Request, text: SourceText, model: MappedModel, left_out:
     is_causal = model.kind == "causal"
     return Guide(
         context=context,
-        cache_bytes=context * _cached_values(model) * CACHE_VALUE_BYTES if is_causal else 0,
+        cache_bytes=model.cache_bytes(context) if is_causal else 0,
         prompt_format=_prompt_format(text.tokenizer) if is_causal else None,
         overrides=overrides_in_words(request.recipe, text.changed_chats),
         left_out=left_out,
     )
-
-
-def _cached_values(model: MappedModel) -> int:
-    """For one token. Sliding windows and shared caches make the true number smaller."""
-
-    def mean(key: str, default: float) -> float:  # Some settings differ by layer.
-        return float(np.mean(model.setting(key, default)))
-
-    heads = float(np.max(model.setting("attention.head_count", 0)))
-    usual_width = mean("embedding_length", 0) / max(1, heads)
-    width = sum(mean(f"attention.{part}_length", usual_width) for part in ("key", "value"))
-    layers = mean("block_count", 0) / max(1, mean("full_attention_interval", 1))
-    return round(layers * mean("attention.head_count_kv", heads) * width)
 
 
 def _prompt_format(tokenizer: Tokenizer) -> str | None:
