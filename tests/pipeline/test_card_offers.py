@@ -10,7 +10,7 @@ from ggufpress.runtime.ollama import running_ollama
 from ggufpress.runtime.server import MODEL_SECONDS, find_server, running_server
 from ggufpress.validate.pictures import as_base64, shapes
 from support.parts import program
-from support.press import PLAIN, run_json
+from support.press import run_json
 
 CAPITAL = {"role": "user", "content": "What is the capital of France? Answer in one sentence."}
 SUM = {"role": "user", "content": "What is 2 + 3? Be brief."}
@@ -31,7 +31,7 @@ MODELS = [
 @pytest.mark.parametrize(("repo", "expected"), MODELS)
 def test_all_that_the_card_offers_works(repo, expected, tmp_path):
     program("llama-server"), program("ollama")
-    run_json("build", repo, "--out", tmp_path, PLAIN)
+    run_json("build", repo, "--out", tmp_path)
     card = (tmp_path / "README.md").read_text()
     offers = dict(re.findall(r"^- \*\*(\w+)\.\*\* (.*)$", card, re.MULTILINE))
     assert offers.keys() == expected
