@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 RECIPES := $(sort $(basename $(notdir $(wildcard recipes/*.toml))))
-PACKAGES := calibrate cli convert core formats hub measure pipeline recipes runtime text validate
+PACKAGES := calibrate cli convert core formats hub measure pipeline recipes reference runtime text validate
 PIN := $(shell grep '^llama.cpp.python==' constraints.txt)
 # The maker of llama-cpp-python publishes wheels here, and only its source on PyPI.
 WHEELS ?= https://abetlen.github.io/llama-cpp-python/whl/cpu/llama-cpp-python/

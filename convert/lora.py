@@ -13,10 +13,11 @@ import numpy as np
 from ..core.errors import SourceError
 from ..core.events import step
 from ..core.files import writing
+from ..core.overlay import AdaptedFiles
 from ..formats.header import Header, Metadata, TensorInfo, aligned, encode_header, f32, lay_out, string
 from ..formats.mapped import MappedModel, MappedTensor
 from ..runtime.ggml import Floats, widen
-from .checkpoint.adapter import AdaptedFiles, Adapter
+from .checkpoint.adapter import Adapter
 from .checkpoint.merged import TOKEN_ROWS
 from .mapping.families import map_model
 

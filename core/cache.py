@@ -18,7 +18,17 @@ import platformdirs
 from .files import write_atomically
 
 # The folders whose code and texts can change a remembered value.
-CODE_FOLDERS = ("convert", "core", "formats", "measure", "pipeline", "runtime", "text", "validate")
+CODE_FOLDERS = (
+    "convert",
+    "core",
+    "formats",
+    "measure",
+    "pipeline",
+    "reference",
+    "runtime",
+    "text",
+    "validate",
+)
 
 
 def cache_folder(kind: str) -> Path:

@@ -22,6 +22,7 @@ import psutil
 
 from . import errors
 from .errors import GgufpressError
+from .parent import QUESTION
 from .processes import end_descendants
 
 P = ParamSpec("P")
@@ -54,6 +55,7 @@ class Child:
     `role` names the child in messages. An `untrusted` one replies in JSON, because unpickling its reply would
     run its code here. After a crash or a timeout, the next call gets a new process without the old state.
     A child is stopped when it is seen to hold more than `memory`, since macOS has no limit to set.
+    `answer` is called here for each `ask_parent` in the child.
     """
 
     def __init__(
@@ -63,9 +65,11 @@ class Child:
         untrusted: bool = False,
         env: Mapping[str, str] | None = None,
         memory: int | None = None,
+        answer: Callable[..., object] | None = None,
     ) -> None:
         self.role = role
         self._memory = memory
+        self._answer = answer
         self._untrusted = untrusted
         self._env = environment_without_secrets() | dict(env or {})
         self._start()
@@ -85,15 +89,14 @@ class Child:
         """A `GgufpressError` in the child is raised again here; anything else is `ChildFailed`."""
         if self._connection.closed:
             self._start()
-        try:
-            self._connection.send((function, args, kwargs))
-            self._await_reply(seconds)
-            data = self._connection.recv_bytes()
-        except (EOFError, ConnectionError):
-            code = int(self._process.wait() or 0)
-            how = f"crashed ({signal.Signals(-code).name})" if code < 0 else f"exited with status {code}"
-            raise self._failure(how) from None
-        kind, value = json.loads(data) if self._untrusted else pickle.loads(data)
+        kind, value = self._exchange((function, args, kwargs), seconds)
+        while kind == QUESTION and self._answer:
+            try:
+                answer = self._answer(*value)
+            except BaseException:
+                self.close()  # It would wait for ever.
+                raise
+            kind, value = self._exchange(answer, seconds)
         if kind == "result":
             return cast(R, value)
         error: Any = getattr(errors, kind, None)
@@ -111,6 +114,17 @@ class Child:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
         self._log.close()
+
+    def _exchange(self, message: object, seconds: float | None) -> Any:
+        try:
+            self._connection.send(message)
+            self._await_reply(seconds)
+            data = self._connection.recv_bytes()
+        except (EOFError, ConnectionError):
+            code = int(self._process.wait() or 0)
+            how = f"crashed ({signal.Signals(-code).name})" if code < 0 else f"exited with status {code}"
+            raise self._failure(how) from None
+        return json.loads(data) if self._untrusted else pickle.loads(data)
 
     def _await_reply(self, seconds: float | None) -> None:
         start = time.monotonic()

@@ -12,6 +12,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from . import parent
 from .errors import GgufpressError
 from .processes import collect_garbage_rarely, end_descendants
 
@@ -49,10 +50,18 @@ def serve(connection: "Connection[Any, Any]", codec: str) -> None:
     os.environ["GGML_NO_BACKTRACE"] = "1"  # ggml would attach a debugger when it aborts.
     threading.Thread(target=_end_with_parent, args=[os.dup(0)], daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def send(message: object) -> None:
+        connection.send_bytes(json.dumps(message).encode() if codec == "json" else pickle.dumps(message))
+
+    def exchange(*question: object) -> Any:
+        send((parent.QUESTION, question))
+        return connection.recv()
+
+    parent.exchange = exchange
     with suppress(EOFError, ConnectionError):
         while True:
-            reply = _answer(connection.recv_bytes())
-            connection.send_bytes(json.dumps(reply).encode() if codec == "json" else pickle.dumps(reply))
+            send(_answer(connection.recv_bytes()))
     _end_group()
 
 

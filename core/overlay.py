@@ -7,6 +7,9 @@ from pathlib import Path
 
 from .source import SourceFiles, require_file
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
 Place = tuple[SourceFiles, str]
 
 
@@ -36,6 +39,18 @@ class OverlaidFiles:
     def _place(self, name: str) -> Place:
         require_file(self, name)
         return self.places[name]
+
+
+@dataclass(frozen=True)
+class AdaptedFiles(OverlaidFiles):
+    """The base's config and weights, with the fine-tune's tokenizer. The adapter itself is in `adapter`."""
+
+    adapter: SourceFiles
+    base: SourceFiles
+
+    @property
+    def adapter_weights(self) -> str:
+        return next(name for name in ADAPTER_WEIGHTS if name in self.adapter.sizes)
 
 
 def places_in(files: SourceFiles, folder: str = "") -> dict[str, Place]:

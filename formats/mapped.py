@@ -39,8 +39,6 @@ class MappedTensor:
     `fixed_type` is the type in every output, where llama.cpp needs one (F32 for a convolution) or the source
     is stored in one (MXFP4). In the second case `read_packed` gives the rows' bytes in that type, and only
     an F32 output gets the decoded values. A `grid_type` holds the source's own levels too, but is optional.
-
-    A tensor that `depends_on_depth` offsets something that llama.cpp infers from the number of layers.
     """
 
     name: str
@@ -49,7 +47,6 @@ class MappedTensor:
     read: RowReader
     fixed_type: str | None = None
     read_packed: RowReader | None = None
-    depends_on_depth: bool = False
     grid_type: str | None = None
 
     @property
@@ -95,8 +92,6 @@ class MappedModel:
     Another converter's file may be right without equal keys: `implied` is what llama.cpp assumes for this
     architecture where a key is absent, the source leaves the value of `free_keys` open, and `spare_tensors`
     may be there to no effect.
-
-    `layer_kinds` tells apart layers that compute differently with tensors of the same names and shapes.
     """
 
     kind: ModelKind
@@ -110,7 +105,6 @@ class MappedModel:
     implied: Metadata = field(default_factory=dict)
     free_keys: frozenset[str] = frozenset()
     spare_tensors: frozenset[str] = frozenset()
-    layer_kinds: tuple[str, ...] = ()
     adapted: bool = False
     scripted: bool = False
 

@@ -10,7 +10,7 @@ SUBJECTS = {
     "that the files load and run": ("loads",),
     "that the files compute what the source model does": (
         "source_rows", "source_outputs", "sentence_embeddings", "lora_outputs", "hyperparameters",
-        "read_back",
+        "read_back", "source_settings", "fine_tuned",
     ),
     "that text becomes the source's tokens": (
         "token_ids", "round_trip", "vocab_entries", "same_vocabulary", "limit_effects",

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..convert.checkpoint.adapter import ADAPTER_CONFIG, AdaptedFiles
 from ..convert.checkpoint.ranking import RANKING_TASK, is_reranker
 from ..convert.checkpoint.select import config_files, weight_files
 from ..convert.mapping.families import map_model
@@ -12,7 +11,7 @@ from ..core import events
 from ..core.digests import digest_of
 from ..core.documents import read_json
 from ..core.errors import SourceError, UsageError
-from ..core.overlay import origin_of
+from ..core.overlay import ADAPTER_CONFIG, AdaptedFiles, origin_of
 from ..core.source import FolderFiles, SourceFiles
 from ..formats.manifest import Origin
 from ..formats.mapped import MappedModel

@@ -8,13 +8,13 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from ..convert.checkpoint.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdaptedFiles, read_adapter_settings
+from ..convert.checkpoint.adapter import read_adapter_settings
 from ..convert.checkpoint.packing import read_packing
 from ..convert.checkpoint.select import has_weights
 from ..core import events
 from ..core.documents import read_json
 from ..core.errors import GgufpressError, SourceError, UsageError
-from ..core.overlay import OverlaidFiles, Place, places_in
+from ..core.overlay import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdaptedFiles, OverlaidFiles, Place, places_in
 from ..core.source import FolderFiles, SourceFiles
 from ..core.tokenizer import Tokenizer
 from ..hub.files import open_repository

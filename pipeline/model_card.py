@@ -3,8 +3,8 @@
 import re
 from dataclasses import replace
 
-from ..convert.checkpoint.adapter import AdaptedFiles
 from ..convert.checkpoint.parts import hears, sees
+from ..core.overlay import AdaptedFiles
 from ..core.source import SourceFiles
 from ..formats.source_card import AUDIO_TAG, SourceCard, joined_licences, read_source_card
 from ..hub.files import HubFiles

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ..convert.checkpoint.adapter import AdaptedFiles
 from ..core.errors import UsageError
+from ..core.overlay import AdaptedFiles
 from ..formats.file_names import file_stem
 from ..formats.source_card import SourceCard
 from ..recipes.catalogue import Found, find_source

@@ -5,11 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..convert.script.conversion import script_model
 from ..convert.vocab.size import list_tokens, tokens_in_use
-from ..core.source import SourceFiles
 from ..core.tokenizer import Tokenizer
-from ..formats.mapped import MappedModel
 from ..formats.report import ChatChange
 from ..recipes.schema import Recipe
 from ..runtime.library import gpu_name
@@ -66,11 +63,6 @@ def open_source_text(request: Request) -> Iterator[SourceText]:
 
 def gate_subject(request: Request, text: SourceText, scratch: Path) -> Subject:
     """What the gate needs to know of this source and this machine. The caller adds the files to judge."""
-
-    def map_excerpt(files: SourceFiles, folder: Path) -> MappedModel:
-        assert request.converter.script
-        return script_model(request.converter.script, files, folder, header_only=True)
-
     checkpoint = request.checkpoint
     source = Source(
         checkpoint.files,
@@ -79,7 +71,6 @@ def gate_subject(request: Request, text: SourceText, scratch: Path) -> Subject:
         text.recipe,
         text.probes,
         base=checkpoint.base.files if checkpoint.base else None,
-        map_excerpt=map_excerpt,
         trust=_trust(request),
     )
     resources = Resources(

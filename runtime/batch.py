@@ -4,6 +4,9 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .library import llama
 
 Step = Literal["encode", "decode"]
@@ -14,6 +17,8 @@ class Entry(NamedTuple):
     position: int
     sequence: int
     is_output: bool
+    # For a prediction layer: the state of the position before.
+    state: NDArray[np.float32] | None = None
 
 
 def evaluate(
@@ -39,6 +44,9 @@ def _process(step: Step, context: Any, entries: Sequence[Entry]) -> int:
             index = api.llama_batch_ext_add_token(batch, entry.sequence, entry.token)
             if index < 0:
                 return int(index)
+            if entry.state is not None:
+                values = entry.state.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+                api.llama_batch_ext_set_embd_state(batch, index, api.llama_embd(values, 1, len(entry.state)))
             api.llama_batch_ext_set_pos(batch, index, ctypes.byref(api.llama_pos(entry.position)))
             api.llama_batch_ext_set_output_logits(batch, index, entry.is_output)
         return int(api.llama_process(context, getattr(api, f"LLAMA_PROCESS_TYPE_{step.upper()}"), batch))

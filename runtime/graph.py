@@ -1,7 +1,7 @@
 """The nodes of libllama's compute graph, as its eval callback shows them. For use in a child process."""
 
 import ctypes
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import cached_property
 from typing import Any
 
@@ -50,6 +50,45 @@ def has_plain_weight(node: Any) -> bool:
     weight = node_at(node.src[0])
     is_one_matrix = node.op == llama().GGML_OP_MUL_MAT and weight.ne[2] == weight.ne[3] == 1
     return is_one_matrix and not weight.view_src and TYPE_NAMES[weight.type] in STORED_TYPES.values()
+
+
+class Watcher:
+    """`callback` is for a context's `cb_eval`. `on_node` is that callback, without its user data."""
+
+    def __init__(self, on_node: Callable[[int, bool], bool]) -> None:
+        self._on_node = on_node
+        self._failure: Exception | None = None
+        self._previewed: list[int] | None = None
+        self.callback = llama().ggml_backend_sched_eval_callback(self._guarded)
+
+    def preview(self, context: Any, run: Callable[[], object], *, aborts: bool = True) -> list[int]:
+        """The nodes of the graph that `run` builds. libllama shows them all before it computes the first."""
+        api = llama()
+        abort = api.ggml_abort_callback(lambda _: aborts)
+        nodes: list[int] = []
+        self._previewed = nodes
+        api.llama_set_abort_callback(context, abort, None)
+        run()
+        api.llama_set_abort_callback(context, api.ggml_abort_callback(), None)
+        self._previewed = None
+        memory = api.llama_get_memory(context)
+        if memory and aborts:
+            api.llama_memory_clear(memory, False)
+        return nodes
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _guarded(self, address: int, asking: bool, _: object) -> bool:
+        if self._previewed is not None:
+            self._previewed.append(address)
+            return False
+        try:
+            return not self._failure and self._on_node(address, asking)
+        except Exception as error:  # It cannot pass through C, and libllama would stop without a word.
+            self._failure = error
+            return True
 
 
 class Product:

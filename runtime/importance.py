@@ -11,7 +11,7 @@ from ..core.errors import SourceError
 from ..formats.imatrix import Activations
 from .batch import Step, evaluate
 from .ggml import Floats
-from .graph import Product, multiplies_one_of, node_at
+from .graph import Product, Watcher, multiplies_one_of, node_at
 from .library import llama
 from .loading import load_model, new_context
 
@@ -22,15 +22,13 @@ PIECE_CHARACTERS = 1 << 20
 
 
 class WatchedContext:
-    """A context for one chunk at a time. `on_node` is libllama's eval callback, without its user data."""
+    """A context for one chunk at a time."""
 
     def __init__(
         self, model: Any, chunk_tokens: int, threads: int, on_node: Callable[[int, bool], bool]
     ) -> None:
         api = llama()
-        self._on_node = on_node
-        self._failure: Exception | None = None
-        self._callback = api.ggml_backend_sched_eval_callback(self._guarded)
+        self.watcher = Watcher(on_node)
         self.context = new_context(
             model,
             threads,
@@ -39,7 +37,7 @@ class WatchedContext:
             n_ubatch=chunk_tokens,
             # This makes every token an output. Otherwise the last layer would see the last token alone.
             embeddings=True,
-            cb_eval=self._callback,
+            cb_eval=self.watcher.callback,
         )
         if not self.context:
             give_up("make a context")
@@ -54,15 +52,7 @@ class WatchedContext:
         for step in self.steps:
             if evaluate(step, self.context, ids, 0, all_outputs=True):
                 give_up("run the model")
-            if self._failure:
-                raise self._failure
-
-    def _guarded(self, address: int, asking: bool, _: object) -> bool:
-        try:
-            return self._on_node(address, asking)
-        except Exception as error:  # It cannot pass through C, and libllama would stop without a word.
-            self._failure = error
-            return True
+            self.watcher.raise_failure()
 
 
 class SquareSums:

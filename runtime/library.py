@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -18,7 +18,7 @@ NO_GPU = {"GGML_DISABLE_VULKAN": "1", "CUDA_VISIBLE_DEVICES": "", GPU_LAYERS: "0
 
 # ggml's threads wait for each other after every operation. OpenMP would spin for milliseconds each time.
 SPINS_BEFORE_SLEEP = 3000
-_logs: list[list[str]] = []
+_log_watchers: list[Callable[[str], object]] = []
 
 
 def runtime_version() -> str:
@@ -26,14 +26,16 @@ def runtime_version() -> str:
     return current_runtime().name
 
 
-def runtime_child(*, may_use_gpu: bool = False) -> Child:
+def runtime_child(
+    *, may_use_gpu: bool = False, numpy_threads: int = 1, answer: Callable[..., object] | None = None
+) -> Child:
     """A process for calls into libllama, which aborts on some inputs."""
     devices = {GPU_LAYERS: str(gpu_layers())} if may_use_gpu and gpu_layers() else NO_GPU
     # numpy would start a thread for each core, which takes longer than many a child lives.
-    threads = {"OPENBLAS_NUM_THREADS": "1"}
+    threads = {"OPENBLAS_NUM_THREADS": str(numpy_threads)}
     if not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}:
         threads["GOMP_SPINCOUNT"] = str(SPINS_BEFORE_SLEEP)
-    return Child("llama.cpp", env={**threads, VARIABLE: current_runtime().place, **devices})
+    return Child("llama.cpp", env={**threads, VARIABLE: current_runtime().place, **devices}, answer=answer)
 
 
 def gpu_name() -> str:
@@ -72,8 +74,8 @@ def llama() -> Any:
 
     def on_log(level: int, data: bytes, _: object) -> None:
         text = data.decode(errors="replace")
-        for log in _logs:
-            log.append(text)
+        for watcher in _log_watchers:
+            watcher(text)
         if level == api.GGML_LOG_LEVEL_ERROR:
             sys.stderr.write(text)  # The parent quotes this if the process then dies.
 
@@ -103,10 +105,18 @@ def _load_backends(api: Binding) -> None:
 
 
 @contextmanager
+def watching_log(watcher: Callable[[str], object]) -> Iterator[None]:
+    """Inside the block, it gets each piece of text that libllama logs."""
+    _log_watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _log_watchers.pop()
+
+
+@contextmanager
 def captured_log() -> Iterator[list[str]]:
     """The pieces of text that libllama logs inside the block."""
-    _logs.append([])
-    try:
-        yield _logs[-1]
-    finally:
-        _logs.pop()
+    log: list[str] = []
+    with watching_log(log.append):
+        yield log

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +17,7 @@ from .library import llama, runtime_child
 from .loading import load_model, new_context
 
 Floats = NDArray[np.float32]
-Purpose = Literal["logits", "skipping", "pooled", "states"]
+Purpose = Literal["logits", "pooled", "states"]
 
 # Positions in one step. With 262,144 tokens in the vocabulary, their logits take 128 MiB.
 BATCH = 128
@@ -49,15 +48,6 @@ class Model:
         for start in range(0, len(inputs), BATCH):
             yield self._child.call(_logits, inputs[start : start + BATCH], start)
 
-    def logits_at(self, ids: Sequence[int], positions: Sequence[int]) -> Iterator[Floats]:
-        """The same at positions with gaps. The first token after a gap attends only to itself."""
-        self._child.call(_begin, list(ids), "skipping")
-        starts = [n for n, position in enumerate(positions) if not n or position != positions[n - 1] + 1]
-        for first, last in pairwise([*starts, len(ids)]):
-            yield self._child.call(_logits_after_gap, ids[first], positions[first])
-            for start in range(first + 1, last, BATCH):
-                yield self._child.call(_logits, list(ids[start : min(last, start + BATCH)]), positions[start])
-
     def answer_logits(self, prompt: Sequence[int], answer: Sequence[int]) -> Floats:
         """One row for each token of a short `answer`: the logits from which it would be drawn."""
         return self._child.call(_answer_logits, list(prompt), list(answer))
@@ -84,7 +74,6 @@ def open_model(
     exact: bool,
     context: int,
     ranks: bool = False,
-    lora: Path | None = None,
 ) -> Iterator[Model]:
     """Load one file, the first of its shards, or all shards in order.
 
@@ -92,16 +81,20 @@ def open_model(
     `ranks` does what llama-server's --reranking does: llama.cpp's script leaves a reranker's pooling unset.
     """
     paths = [path] if isinstance(path, Path) else list(path)
-    with runtime_child(may_use_gpu=not exact) as child:
-        try:
-            child.call(_load, paths, threads, exact, context, ranks)
-            if lora:
-                child.call(_load_lora, lora)
-            yield Model(child)
-        except ChildFailed as failure:
-            if not failure.cause.startswith(child.role):
-                raise
-            raise _with_reason(failure, paths[0].parent) from None
+    with runtime_child(may_use_gpu=not exact) as child, failures_explained(child, paths[0].parent):
+        child.call(_load, paths, threads, exact, context, ranks)
+        yield Model(child)
+
+
+@contextmanager
+def failures_explained(child: Child, folder: Path) -> Iterator[None]:
+    """For calls that load a model from this folder, and run it."""
+    try:
+        yield
+    except ChildFailed as failure:
+        if not failure.cause.startswith(child.role):
+            raise
+        raise _with_reason(failure, folder) from None
 
 
 def _with_reason(failure: ChildFailed, folder: Path) -> ChildFailed:
@@ -126,7 +119,6 @@ class _Session:
         self.has_encoder: bool = llama().llama_model_has_encoder(model)
         self.contexts: dict[Purpose, Any] = {}
         self.context: Any = None
-        self.lora: int | None = None
 
     def fresh_context(self, purpose: Purpose) -> Any:
         if purpose not in self.contexts:
@@ -149,25 +141,22 @@ class _Session:
             settings["pooling_type"] = api.LLAMA_POOLING_TYPE_NONE
         if purpose == "pooled" and self.ranks:
             settings["pooling_type"] = api.LLAMA_POOLING_TYPE_RANK
-        if purpose == "skipping":
-            settings |= {"n_seq_max": 2, "kv_unified": True}
         context = new_context(self.model, self.threads, exact=self.exact, **settings)
         if not context:
             _give_up("could not make a context")
-        if self.lora:
-            api.llama_set_adapters_lora(context, (ctypes.c_void_p * 1)(self.lora), 1, (ctypes.c_float * 1)(1))
         return context
 
-    def run(
-        self, step: Step, context: Any, ids: list[int], position: int, all_outputs: bool, sequence: int = 0
-    ) -> None:
-        status = evaluate(step, context, ids, position, all_outputs, sequence)
-        if status:
-            _give_up(f"could not evaluate {position + len(ids)} tokens (status {status})")
 
-    def decoder_start(self) -> int:
-        token: int = llama().llama_model_decoder_start_token(self.model)
-        return token if token >= 0 else int(llama().llama_vocab_bos(self.vocab))
+def _run(step: Step, context: Any, ids: Sequence[int], position: int, all_outputs: bool) -> None:
+    status = evaluate(step, context, ids, position, all_outputs)
+    if status:
+        _give_up(f"could not evaluate {position + len(ids)} tokens (status {status})")
+
+
+def decoder_start(model: Any) -> int:
+    api = llama()
+    token: int = api.llama_model_decoder_start_token(model)
+    return token if token >= 0 else int(api.llama_vocab_bos(api.llama_model_get_vocab(model)))
 
 
 _session: _Session
@@ -183,51 +172,40 @@ def _load(paths: list[Path], threads: int, exact: bool, length: int, ranks: bool
     _session = _Session(model, threads, exact, length, ranks)
 
 
-def _load_lora(path: Path) -> None:
-    _session.lora = llama().llama_adapter_lora_init(_session.model, bytes(path)) or _give_up(
-        f"could not load {path.name}"
-    )
-
-
 def _floats(pointer: Any, rows: int, width: int) -> Floats:
     return np.ctypeslib.as_array(pointer or _give_up("gave no output"), (rows, width))
 
 
-def _begin(ids: list[int], purpose: Purpose = "logits") -> list[int]:
-    context = _session.fresh_context(purpose)
+def _begin(ids: list[int]) -> list[int]:
+    context = _session.fresh_context("logits")
     if not _session.has_encoder:
         return ids
-    _session.run("encode", context, ids, 0, all_outputs=True)
-    return [_session.decoder_start(), *ids[:-1]]
+    _run("encode", context, ids, 0, all_outputs=True)
+    return [decoder_start(_session.model), *ids[:-1]]
 
 
 def _logits(ids: list[int], position: int, all_outputs: bool = True) -> Floats:
     context = _session.context
-    _session.run("decode", context, ids, position, all_outputs)
+    _run("decode", context, ids, position, all_outputs)
     return _floats(llama().llama_get_logits(context), len(ids) if all_outputs else 1, _session.vocab_size)
 
 
-def _logits_after_gap(token: int, position: int) -> Floats:
-    """llama.cpp allows no gap within a sequence, but a new one may start anywhere, and be copied over."""
-    api = llama()
-    context = _session.context
-    _session.run("decode", context, [token], position, all_outputs=True, sequence=1)
-    api.llama_memory_seq_cp(api.llama_get_memory(context), 1, 0, -1, -1)
-    api.llama_memory_seq_rm(api.llama_get_memory(context), 1, -1, -1)
-    return _floats(api.llama_get_logits(context), 1, _session.vocab_size)
-
-
 def _embeddings(ids: list[int], purpose: Purpose) -> Floats:
+    return embeddings_in(_session.model, _session.fresh_context(purpose), ids)
+
+
+def embeddings_in(model: Any, context: Any, ids: Sequence[int]) -> Floats:
+    """As the context pools them: a row for each id, or one row."""
     api = llama()
-    context = _session.fresh_context(purpose)
-    step: Step = "decode" if api.llama_get_memory(context) and not _session.has_encoder else "encode"
-    _session.run(step, context, ids, 0, all_outputs=True)
+    decodes = api.llama_get_memory(context) and not api.llama_model_has_encoder(model)
+    step: Step = "decode" if decodes else "encode"
+    _run(step, context, ids, 0, all_outputs=True)
     pooling = api.llama_pooling_type(context)
-    width = api.llama_model_n_embd_out(_session.model)
+    width = api.llama_model_n_embd_out(model)
     if pooling == api.LLAMA_POOLING_TYPE_NONE:
         return _floats(api.llama_get_embeddings(context), len(ids), width)
     if pooling == api.LLAMA_POOLING_TYPE_RANK:
-        width = api.llama_model_n_cls_out(_session.model)
+        width = api.llama_model_n_cls_out(model)
         if step == "decode" and width == 2:
             # A decoder gives the chances of yes and no. Their odds are its score.
             chances = _floats(api.llama_get_embeddings_seq(context, 0), 1, width)

@@ -8,9 +8,6 @@ from dataclasses import dataclass
 from .graph import has_plain_weight, multiplies_one_of, node_at, weight_name
 from .library import llama
 
-# libllama gives this start to the names of each layer's keys, values and recurrent states.
-CACHE_PREFIX = b"cache_"
-
 
 @dataclass(frozen=True)
 class Residual:
@@ -24,23 +21,14 @@ class Residual:
 class Stop:
     """A multiplication with a wanted weight. A place is the number of a node, in the order in which they run.
 
-    `layer` counts the layers as they pass. `siblings` are the wanted weights that have this very input.
+    `siblings` are the wanted weights that have this very input.
     """
 
     place: int
     name: str
-    layer: int
     siblings: tuple[str, ...]
     residual: Residual | None
     has_plain_weight: bool
-
-
-@dataclass(frozen=True)
-class CacheTensor:
-    address: int
-    size: int
-    # A later layer may read an earlier one's keys and values.
-    last_layer: int
 
 
 class Survey:
@@ -48,11 +36,8 @@ class Survey:
 
     def __init__(self, names: Container[str]) -> None:
         self.stops: list[Stop] = []
-        self.caches: dict[int, CacheTensor] = {}
         self._names = names
         self._node_count = 0
-        self._layer = 0
-        self._layer_name = ""
 
     def add_graph(self, addresses: Sequence[int]) -> None:
         places = {address: self._node_count + n for n, address in enumerate(addresses)}
@@ -64,24 +49,12 @@ class Survey:
 
         for address in addresses:
             node = node_at(address)
-            if node.view_src and node_at(node.view_src).name.startswith(CACHE_PREFIX):
-                size = llama().ggml_nbytes(node.view_src)
-                self.caches[node.view_src] = CacheTensor(node_at(node.view_src).data, size, self._layer)
             if not multiplies_one_of(node, self._names):
                 continue
             name = weight_name(node)
-            self._enter_layer_of(name)
             siblings = self._siblings(address, consumers[node.src[1]])
             residual = _residual(address, consumers, places) if len(siblings) == 1 else None
-            self.stops.append(
-                Stop(places[address], name, self._layer, siblings, residual, has_plain_weight(node))
-            )
-
-    def _enter_layer_of(self, name: str) -> None:
-        layer_name = name.rsplit(".", 2)[0]
-        if layer_name != self._layer_name:
-            self._layer += 1
-            self._layer_name = layer_name
+            self.stops.append(Stop(places[address], name, siblings, residual, has_plain_weight(node)))
 
     def _siblings(self, address: int, consumers: Sequence[int]) -> tuple[str, ...]:
         own = node_at(address)

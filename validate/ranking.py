@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ..convert.checkpoint.pooling import read_pooling
 from ..convert.script.staging import write_settings
 from ..core.files import scratch_folder
 from ..core.source import SourceFiles
+from ..formats.proof import Input
 from ..measure.texts import builtin_questions
+from ..reference.answers import Variation, load_answers, save_answers
+from ..reference.checkpoint import read_checkpoint, reference_child
 from ..runtime.ggml import Floats
 from ..text.tokenizer_files import tokenizer_files
-from .mapping.inputs import Input
-from .mapping.reference import Variation, load_answers, read_checkpoint, reference_child, save_answers
 from .subject import Resources, Source
 
 CONTEXT = 512
@@ -25,10 +25,10 @@ def source_answers(source: Source, resources: Resources, inputs: Sequence[Input]
     """One row for each input: its embedding, or its scores. A failure is `ChildFailed`."""
     model, files = source.model, source.files
     assert model
-    checkpoint = read_checkpoint(model.kind, files, model.weight_files)
-    with scratch_folder(resources.scratch) as folder, reference_child() as child:
+    checkpoint = read_checkpoint(model.kind, files)
+    with scratch_folder(resources.scratch) as folder, reference_child(files) as child:
         child.call(save_answers, checkpoint, Variation(), inputs, folder, resources.threads)
-        answers = load_answers(folder, len(inputs), read_pooling(files) or "mean", checkpoint.dense)
+        answers = load_answers(checkpoint, folder, len(inputs))
         return np.array([answer.pooled for answer in answers])
 
 
@@ -38,7 +38,7 @@ def question_pairs() -> list[tuple[str, str]]:
 
 def encoded_pairs(files: SourceFiles, scratch: Path) -> list[Input]:
     """As transformers' tokenizer joins two texts, with the place where the second one's type begins."""
-    with scratch_folder(scratch) as folder, reference_child() as child:
+    with scratch_folder(scratch) as folder, reference_child(files) as child:
         write_settings(files, folder)
         for name in tokenizer_files(files.sizes):
             if "/" not in name and not name.endswith(".py") and not (folder / name).exists():

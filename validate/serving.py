@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..core.source import SourceFiles
 from ..formats.output import Output
 from ..formats.report import Check, not_run, of_memory
-from .mapping.unmapped import memory_needed
 from .subject import Results
 
 
@@ -22,16 +20,6 @@ def largest_runnable(outputs: Sequence[Output], memory: int, results: Results, n
         least = min(output.size for output in sound)
         return not_run(name, "No sound file fits in the memory allowed.", shortage=of_memory(least))
     return max(fitting, key=lambda output: output.size)
-
-
-def file_to_serve(
-    files: SourceFiles, outputs: Sequence[Output], memory: int, results: Results, name: str
-) -> Output | Check:
-    """The same for a check that runs the whole source beside it."""
-    needed = memory_needed(files)
-    if needed > memory:
-        return not_run(name, "The source is too large for the memory allowed.", shortage=of_memory(needed))
-    return largest_runnable(outputs, memory, results, name)
 
 
 def context_of(output: Output, wanted: int) -> int:

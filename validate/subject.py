@@ -44,8 +44,8 @@ class Source:
     model: MappedModel | None = None
     # The model that it was trained from, if that is known.
     base: SourceFiles | None = None
-    # Maps a part of a model that only llama.cpp's converter knows. It gets a folder to work in.
-    map_excerpt: Callable[[SourceFiles, Path], MappedModel] | None = None
+    # Otherwise, one that its card names. No more than a sample of that is ever read.
+    named_base: SourceFiles | None = None
     trust: Trust = field(default_factory=lambda: Trust(False, {}))
 
     @property
@@ -83,8 +83,6 @@ class Resources:
     threads: int
     quality_tokens: int = QUALITY_TOKENS
     kernels: Kernels = "numba"
-    # Set if the disk does not hold the source's weights: how much of it the proof of the mapping may take.
-    proof_disk: int | None = None
     # These judge after the runtime in use.
     other_runtimes: Sequence[Runtime] = ()
 

@@ -42,7 +42,7 @@ def map_weights(m: Mapper) -> None:
     for block in m.blocks():
         map_norms(block, heads.width, plus=1)
         query = block.take("self_attn.q_proj.weight", (queries, heads.width))
-        block.put("attn_q.weight", query.times(scale), depends_on_depth=len(m.layer_kinds) == LAYERS_OF_27B)
+        block.put("attn_q.weight", query.times(scale))
         block.copy("attn_k", "self_attn.k_proj", (heads.kv_count * heads.size, heads.width))
         block.copy("attn_v", "self_attn.v_proj", (heads.kv_count * heads.size, heads.width))
         block.copy("attn_output", "self_attn.o_proj", (heads.width, queries))

@@ -37,13 +37,12 @@ def map_weights(m: Mapper) -> None:
     map_decoder_ends(m, plus=1)
 
     scale = gemma2.query_scale(m, heads, LAYERS_OF_27B)
-    is_27b = len(m.layer_kinds) == LAYERS_OF_27B
     for block in m.blocks():
         gemma2.map_norms(block, heads.width, plus=1)
         map_attention(block, heads)
         # The norm would undo a scale on Q itself.
         query_norm = block.take("self_attn.q_norm.weight", (heads.size,)).plus(1)
-        block.put("attn_q_norm.weight", query_norm.times(scale), depends_on_depth=is_27b)
+        block.put("attn_q_norm.weight", query_norm.times(scale))
         block.copy("attn_k_norm", "self_attn.k_norm", (heads.size,), plus=1)
         map_gated(block, heads.width, config.size("intermediate_size"))
     if both_ways and len(set(sliding)) == 1:

@@ -1,7 +1,5 @@
 """Llama 4: attention in chunks, every fourth layer without RoPE, and experts beside a shared one."""
 
-import math
-
 from ...formats.header import u32
 from ..mapping.attention import FULL, map_attention
 from ..mapping.ends import begin_decoder, map_decoder_ends
@@ -33,7 +31,7 @@ def map_weights(m: Mapper) -> None:
     config.require("no_rope_layers", rotating)
     config.require("layer_types", ["chunked_attention" if rotates else FULL for rotates in rotating])
     config.require("moe_layers", list(range(step - 1, len(blocks), step)))
-    m.layer_kinds = [f"place {block.index % math.lcm(4, step)}" for block in blocks]
+
     m.key("feed_forward_length", u32(inner))
     m.key("expert_feed_forward_length", u32(experts.inner))
     m.key("interleave_moe_layer_step", u32(step))

@@ -20,7 +20,7 @@ def map_weights(m: Mapper) -> None:
         map_gated(block, heads.width, m.config.size("intermediate_size"))
 
     m.config.accept("no_rope_layer_interval")
-    m.layer_kinds = [f"place {block.index % RUNTIME_INTERVAL}" for block in blocks]
+
     rotating = [int((block.index + 1) % RUNTIME_INTERVAL != 0) for block in blocks]
     if m.config.per_layer("no_rope_layers", 0, 1) != rotating:
         description = "llama.cpp leaves RoPE out of every fourth layer, and the source out of others."

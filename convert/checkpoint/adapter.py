@@ -3,15 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import regex
 
 from ...core.documents import read_json
 from ...core.errors import SourceError
-from ...core.overlay import OverlaidFiles
+from ...core.overlay import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdaptedFiles
 from ...core.source import SourceFiles, require_file
 from .config import LARGEST_SIZE
 from .containers import container_of
@@ -19,8 +17,6 @@ from .lazy import Lazy
 from .stored import Stored
 from .weights import plain_name
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MERGE_ADAPTER = (
     "Merge the adapter into its 16-bit base with peft's merge_and_unload(), and convert the result."
 )
@@ -34,33 +30,7 @@ UNDERSTOOD = re.compile(
 )
 # The others, such as PiSSA and LoftQ, change the base model's weights too.
 HARMLESS_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
-LAYER = re.compile(r"\b(layers|layer|h|block)\.(\d+)\.")
 WRAPPED = re.compile(r"\.(token_adapter\.)?(base_layer|original_module)(?=\.)|\.token_adapter(?=\.)")
-
-
-@dataclass(frozen=True)
-class AdaptedFiles(OverlaidFiles):
-    """The base's config and weights, with the fine-tune's tokenizer. The adapter itself is in `adapter`.
-
-    Of an excerpt, `layers` are the adapter's layers that the base still has.
-    """
-
-    adapter: SourceFiles
-    base: SourceFiles
-    layers: tuple[int, ...] | None = None
-
-    @property
-    def adapter_weights(self) -> str:
-        return next(name for name in ADAPTER_WEIGHTS if name in self.adapter.sizes)
-
-
-def in_excerpt(name: str, layers: Sequence[int] | None) -> str | None:
-    """A tensor's name where only these layers are left, if it is still there."""
-    if layers is None or not (layer := LAYER.search(name)):
-        return name
-    if int(layer[2]) not in layers:
-        return None
-    return LAYER.sub(f"{layer[1]}.{layers.index(int(layer[2]))}.", name, count=1)
 
 
 def read_adapter_settings(files: SourceFiles) -> dict[str, Any]:
@@ -91,10 +61,10 @@ class Adapter:
         self.tensors: dict[str, Stored] = {}
         self.files.fetch(name := files.adapter_weights)
         for tensor in container_of(name).read_headers(self.files, [name]):
-            kept = in_excerpt(tensor.name.removeprefix("base_model.model."), files.layers)
+            kept = tensor.name.removeprefix("base_model.model.")
             # A module that was trained whole is saved under its own name, and may be saved beside its
             # original.
-            if kept and ".original_module." not in kept and ".modules_to_save." not in kept:
+            if ".original_module." not in kept and ".modules_to_save." not in kept:
                 self.tensors[plain_name(WRAPPED.sub("", kept))] = tensor
 
     def get(self, name: str) -> Lazy | None:

@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from ...core.source import SourceFiles
 from .pickle_header import read_pickle_headers
@@ -19,11 +17,10 @@ PARALLEL_HEADERS = 16
 
 @dataclass(frozen=True)
 class Container:
-    """`file_name` is that of a checkpoint in one file. `load_in_torch` serves the proof's reference."""
+    """`file_name` is that of a checkpoint in one file."""
 
     file_name: str
     read_headers: Callable[[SourceFiles, Sequence[str]], list[Stored]]
-    load_in_torch: Callable[[Path], dict[str, Any]]
     needs_torch: bool = False
 
     @property
@@ -40,18 +37,10 @@ def _read_safetensors_headers(files: SourceFiles, names: Sequence[str]) -> list[
         return list(chain.from_iterable(pool.map(partial(read_safetensors_header, files), names)))
 
 
-def _load_safetensors(path: Path) -> Any:
-    return import_module("safetensors.torch").load_file(path)
-
-
-def _load_pickle(path: Path) -> Any:
-    return import_module("torch").load(path, "cpu", weights_only=True)
-
-
 # In the order in which transformers looks for them.
 CONTAINERS = (
-    Container("model.safetensors", _read_safetensors_headers, _load_safetensors),
-    Container("pytorch_model.bin", read_pickle_headers, _load_pickle, needs_torch=True),
+    Container("model.safetensors", _read_safetensors_headers),
+    Container("pytorch_model.bin", read_pickle_headers, needs_torch=True),
 )
 
 

@@ -3,10 +3,11 @@
 from ...core.documents import read_json
 from ...core.errors import SourceError
 from ...core.source import SourceFiles
-from ...formats.header import Value
+from ...formats.header import Value, i32
 from ...formats.sampling import LARGEST_SETTING, SAMPLING_PREFIX, sampling_value
 
 GENERATION_CONFIG = "generation_config.json"
+SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 SAMPLING = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -28,4 +29,12 @@ def sampling_defaults(files: SourceFiles) -> dict[str, Value]:
                 f"generation_config.json: {name} is {value!r}.", "Make it a number, or remove it."
             )
         keys[SAMPLING_PREFIX + key] = sampling_value(key, value)
+    suppressed = config.get("suppress_tokens")
+    if suppressed:
+        if not isinstance(suppressed, list) or not all(type(n) is int and 0 <= n < 2**31 for n in suppressed):
+            raise SourceError(
+                f"generation_config.json: suppress_tokens is {suppressed!r:.80}.",
+                "Make it a list of token ids, or remove it.",
+            )
+        keys[SUPPRESSED] = i32(suppressed)
     return keys

@@ -1,7 +1,7 @@
 """Weights as whole-number levels with a scale for each group, and the GGUF types that hold them so."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,16 +38,6 @@ def numbers(words: Array, bits: int) -> Array:
     return np.packbits(stream, axis=-1, bitorder="little")[..., 0]
 
 
-def numbers_in_torch(words: Any, bits: int) -> Any:
-    import torch
-
-    words = words.contiguous().view(torch.int32).long() & 0xFFFFFFFF
-    starts = torch.arange(0, words.shape[-1] * 32, bits)
-    word, shift = starts // 32, starts % 32
-    following = (word + 1).clamp(max=words.shape[-1] - 1)
-    return (words[..., word] >> shift | words[..., following] << 32 - shift) & 2**bits - 1
-
-
 def grid_type(bits: int, width: int, groups: int, symmetric: bool) -> str | None:
     """The GGUF type with the same levels, if its blocks lie within the groups."""
     if bits != 4 or width // groups % BLOCK:
@@ -64,12 +54,6 @@ def checked_groups(order: Lazy, count: int) -> Array:
     groups = order.whole()
     require_fit(groups.min() >= 0 and groups.max() < count, order.derivation)
     return groups
-
-
-def even_groups_in_torch(values: Any, scales: Any) -> Any:
-    import torch
-
-    return torch.arange(values.shape[-1]) * scales.shape[-1] // values.shape[-1]
 
 
 def on_grid(

@@ -7,9 +7,10 @@ from functools import cache
 import numpy as np
 
 from ...core.errors import SourceError
+from ...core.overlay import AdaptedFiles
 from ...core.source import SourceFiles
 from ...formats.mapped import CHUNK_WEIGHTS
-from .adapter import LAYER, AdaptedFiles, Adapter
+from .adapter import Adapter
 from .lazy import Array, Lazy
 from .packing import Packing
 from .select import COMPLETE_COPY
@@ -52,13 +53,6 @@ class MergedWeights(Weights):
         if base and f"{self._embedding}.{TOKEN_ROWS}" in self.adapter.tensors:
             return max(base.shape[0], 1 + max(self.adapter.trained_tokens(self._embedding), default=0))
         return None
-
-    def layer_kinds(self, count: int) -> list[str]:
-        """What the adapter holds for each layer."""
-        names = [
-            [LAYER.sub("", name) for name in self.adapter.tensors if f".{n}." in name] for n in range(count)
-        ]
-        return [" ".join(sorted(held)) for held in names]
 
     def has(self, name: str) -> bool:
         return super().has(name) or (self._unties and name == f"{HEAD}.weight")

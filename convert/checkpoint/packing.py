@@ -44,10 +44,7 @@ class Packing:
     """One way of storing quantized weights.
 
     A packed weight shows by a tensor of its name with `suffix` in place of the ending `replaces`, in one of
-    `dtypes` if the name alone does not tell.
-
-    `decode_in_torch` takes a weight's tensors out of a state dict, and returns the weight in float32. It is
-    the proof's reference, so it shares no arithmetic with `decode`. `scheme` is that of one source.
+    `dtypes` if the name alone does not tell. `scheme` is that of one source.
     """
 
     name: str
@@ -56,7 +53,6 @@ class Packing:
     dtypes: tuple[str, ...]
     declared_by: Callable[[Scheme], bool]
     decode: Callable[[StoredTensors, str], Lazy]
-    decode_in_torch: Callable[[dict[str, Any], str, Scheme], Any]
     replaces: str = ""
     scheme: Scheme = field(default_factory=lambda: Scheme("", {}))
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from ...core.documents import read_json
 from ...core.source import SourceFiles
-from .adapter import LAYER
 from .containers import read_stored
 from .select import weight_files
 from .weights import NOT_TEXT, plain_name
 
+LAYER = re.compile(r"\b(layers|layer|h|block)\.(\d+)\.")
 VISION_SETTINGS = re.compile(r"(vision|visual)(_encoder|_tower)?_config|mm_vision_tower|img_processor")
 AUDIO_SETTINGS = re.compile(r"(audio|speech|sound)(_encoder|_tower)?_config|audio_(model_id|processor)")
 

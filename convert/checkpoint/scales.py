@@ -1,7 +1,6 @@
 """What the packings share: values of four bits, and scales for blocks of weights."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -50,17 +49,6 @@ def _with_scales(values: Lazy, scales: Lazy, block: tuple[int, int]) -> Lazy:
         return rows
 
     return Lazy(values.shape, f"{values.derivation}, scaled in blocks of {block[0]} by {block[1]}", read)
-
-
-def scaled_in_torch(values: Any, scales: Any, blocks: Blocks) -> Any:
-    *outer, height, width = values.shape
-    scales = scales.float()
-    for rows, columns in blocks:
-        if tuple(scales.shape) == (*outer, -(-height // rows), -(-width // columns)):
-            scales = scales.repeat_interleave(min(rows, height), -2)
-            scales = scales.repeat_interleave(min(columns, width), -1)
-            return values.mul_(scales[..., :height, :width])
-    return values.mul_(scales.reshape(*outer, -1, 1))
 
 
 def nibbles(pairs: Array) -> Array:

@@ -4,7 +4,6 @@ import pkgutil
 import re
 from collections.abc import Sequence
 from importlib import import_module
-from itertools import zip_longest
 from pathlib import Path
 from types import ModuleType
 from typing import Any, cast
@@ -45,9 +44,6 @@ def map_model(files: SourceFiles) -> MappedModel:
     if packing and weights.decoded:
         weights.skip_zero_biases()
         m.notes.append(_packing_note(packing, m.tensors))
-    if isinstance(weights, MergedWeights):
-        adapted = weights.layer_kinds(config.size("num_hidden_layers"))
-        m.layer_kinds = list(map("".join, zip_longest(m.layer_kinds, adapted, fillvalue="")))
     if "AutoModel" in str(written.get("auto_map")):
         m.notes.append(
             f"The source's own model code was not run. It was read as transformers' {config.type}."

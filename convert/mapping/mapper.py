@@ -48,9 +48,7 @@ class Block:
             raise _wrong_shape(tensor, shape, self.model.config)
         return tensor
 
-    def put(
-        self, name: str, tensor: Lazy, fixed_type: str | None = None, depends_on_depth: bool = False
-    ) -> None:
+    def put(self, name: str, tensor: Lazy, fixed_type: str | None = None) -> None:
         if self.model.weights is None:
             return
         self.model.tensors.append(
@@ -62,7 +60,6 @@ class Block:
                 fixed_type="MXFP4" if tensor.packed and not tensor.grid_type else fixed_type,
                 grid_type=tensor.grid_type,
                 read_packed=tensor.packed.read if tensor.packed else None,
-                depends_on_depth=depends_on_depth,
             )
         )
 
@@ -156,7 +153,6 @@ class Mapper(Block):
             implied=self.implied,
             free_keys=frozenset(self.free_keys),
             spare_tensors=frozenset(self.spare_tensors),
-            layer_kinds=tuple(self.layer_kinds),
             adapted=isinstance(self.weights, MergedWeights),
         )
 

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from ...core import events
 from ...core.digests import digest_of
-from ...core.documents import read_json
 from ...core.errors import SourceError
 from ...core.files import scratch_folder
 from ...core.overlay import OverlaidFiles, places_in
@@ -24,7 +23,6 @@ from ...runtime.script import Script
 from ..checkpoint.parts import has_prediction_layers
 from ..checkpoint.pooling import refuse_dense_modules
 from ..checkpoint.select import weight_files
-from ..mapping.families import text_config
 from .staging import lossless_type, settings_files, stage
 
 SCRIPT_OUTPUT = "script.gguf"
@@ -64,7 +62,6 @@ def script_model(script: Script, files: SourceFiles, scratch: Path, *, header_on
         embedding_rows=embedding.shape[0],
         scripted=True,
         weight_files=weight_files(files),
-        layer_kinds=tuple(map(str, _settings(files).get("layer_types") or ())),
         notes=(f"The tensors were mapped by llama.cpp's convert_hf_to_gguf.py ({script.version}).",),
     )
 
@@ -92,10 +89,6 @@ def _run(script: Script, files: SourceFiles, path: Path, *options: str, header_o
         )
         (folder / "mmproj-out.gguf").replace(path)
     return read_header(path)
-
-
-def _settings(files: SourceFiles) -> dict[str, Any]:
-    return text_config(read_json(files, "config.json"))[1]
 
 
 def _mapped(path: Path, header: Header, info: TensorInfo, stored: str, origin: str) -> MappedTensor:

@@ -14,8 +14,8 @@ from ...formats.mapped import MappedModel
 from ...formats.outcomes import Forecast
 from ...formats.report import Limit
 from ...recipes.options import PathLike, parse_options
+from ...reference.lengths import source_lengths
 from ...validate.gate import BEFORE_WEIGHTS, CHECKS, is_installed, make_report, run_checks, with_unreached
-from ...validate.mapping.lengths import source_lengths
 from ...validate.mapping.plan import ProofPlan, plan_proof
 from ..release.artifact import wanted_artifacts
 from ..release.reuse import tensors_of
@@ -50,8 +50,7 @@ def check(source: PathLike, **options: Any) -> Forecast:
     mapped, proof = model.mapped, None
     limits: list[Limit] = []
     if mapped:
-        proof_room = stream.proof_room if stream else None
-        proof = plan_proof(mapped, source_lengths(request.checkpoint.files), memory, proof_room)
+        proof = plan_proof(mapped, source_lengths(request.checkpoint.files), memory)
         limits += mapped.limits
     for result in checks:
         limits += result.limits

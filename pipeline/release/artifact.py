@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from ...convert.checkpoint.adapter import AdaptedFiles
 from ...convert.checkpoint.parts import sees
 from ...convert.quantize.plan import LOW_BIT_TYPES, Mix
 from ...convert.quantize.rounding import PLAIN_TYPES
+from ...core.overlay import AdaptedFiles
 from ...formats.manifest import FileEntry, Role
 from ...formats.quants import (
     FILE_TYPES,

@@ -5,10 +5,9 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from urllib.parse import unquote, urljoin, urlsplit
 
-from ...convert.checkpoint.adapter import AdaptedFiles
 from ...core.documents import MAX_DOCUMENT_BYTES
 from ...core.errors import UsageError
-from ...core.overlay import Place
+from ...core.overlay import AdaptedFiles, Place
 from ...core.source import SourceFiles
 from ...formats.source_card import README, SourceCard
 from ..request import Request

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...convert.checkpoint.adapter import AdaptedFiles
 from ...core.errors import AccessError, UsageError
+from ...core.overlay import AdaptedFiles
 from ...core.source import FolderFiles, SourceFiles
 from ...hub.destination import Destination
 from ...hub.files import HubFiles, visibility_of

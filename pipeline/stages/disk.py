@@ -17,8 +17,8 @@ from ...formats.mapped import MappedModel
 from ...formats.tensor_types import byte_count
 from ...hub.files import HubFiles
 from ...measure.scratch_model import calibration_size
-from ...validate.mapping.lengths import source_lengths
-from ...validate.mapping.plan import plan_proof, proof_plans
+from ...reference.lengths import source_lengths
+from ...validate.mapping.plan import plan_proof
 from ...validate.quants.baseline import scratch_bytes
 from ..release.artifact import LORA, PROJECTOR, Artifact
 from ..release.reuse import tensors_of
@@ -79,14 +79,11 @@ class DiskPlan:
         return max(map(self.peak, self._units()))
 
     def stream(self, max_disk: int | None) -> Stream | None:
-        """None unless only streaming fits.
-
-        Spare room lets the proof run a larger part, and saves downloads.
-        """
+        """None unless only streaming fits. Spare room holds more of the source, which saves downloads."""
         if not (max_disk and self.least_stream and self.smallest <= max_disk < self._for_whole_quants):
             return None
-        proof_room = self.least_stream.proof_room + max_disk - self.smallest
-        return replace(self.least_stream, proof_room=proof_room, for_whole_quants=self._for_whole_quants)
+        source_room = self.least_stream.source_room + max_disk - self.smallest
+        return replace(self.least_stream, source_room=source_room, for_whole_quants=self._for_whole_quants)
 
     def batches(self, max_disk: int | None) -> list[tuple[Artifact, ...]]:
         """Few batches, as each reads the source again: the largest quant goes to the first that has room."""
@@ -131,7 +128,7 @@ def plan_disk(request: Request, model: Model, expected: Headers, scratch: Path, 
     if gated:
         memory = request.gate.memory
         alone = plan_proof(mapped, source_lengths(request.checkpoint.files), memory).disk
-        quants = [artifact.label for artifact in expected if artifact.mix]
+        quants = {artifact.label: size for artifact, size in outputs.items() if artifact.mix}
         beside = scratch_bytes(mapped, quants, memory, request.gate.quality_tokens)
     held += _rounded_bytes(mapped, expected)
     if any(artifact.uses_imatrix for artifact in expected):
@@ -187,21 +184,18 @@ def _least_stream(
     """Streaming runs no quant, so it is only for quants that come in shards anyway."""
     if mapped.kind != "causal" or mapped.scripted or not can_stream(request, expected):
         return None
-    proofs = proof_plans(mapped, source_lengths(request.checkpoint.files))
-    partial_proofs = [proof.disk for proof in proofs if proof.part and proof.memory <= request.gate.memory]
-    has_shards = any(len(files) > 1 for files in expected.values())
-    if not partial_proofs or not has_shards:
+    if all(len(files) == 1 for files in expected.values()):
         return None
 
+    proof = plan_proof(mapped, source_lengths(request.checkpoint.files), request.gate.memory)
     projector = sum(map(file_size, expected.get(PROJECTOR, {}).values()))
     headers = 0
     for files in expected.values():
         headers += sum(len(encode_header(header)) + DISK_BLOCK for header in files.values())
-    towers = 4 * projector  # The projector's proof copies their tensors, which may be F32 where it is Q8_0.
     largest_shard = max(file_sizes(expected).values())
     return Stream(
         source_room=sum(sorted(downloads)[-2:]),  # Threads that work side by side may read two source files.
-        proof_room=max(min(partial_proofs), largest_shard, towers),
+        proof_room=max(proof.disk, largest_shard),
         largest_shard=largest_shard,
         held=headers + projector,
     )

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ...convert.checkpoint.adapter import AdaptedFiles
 from ...convert.lora import lora_header, planned_shapes
 from ...convert.quantize.plan import Mix, plan_types
 from ...convert.quantize.shards import DEFAULT_SPLIT_SIZE, plan_files
 from ...core import events
+from ...core.overlay import AdaptedFiles
 from ...formats.header import Header, aligned, encode_header, string
 from ...formats.imatrix import Activations, ImportanceMatrix, imatrix_metadata
 from ...formats.quants import ROUNDING_KEY

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ...convert.checkpoint.adapter import MERGE_ADAPTER, AdaptedFiles
+from ...convert.checkpoint.adapter import MERGE_ADAPTER
 from ...convert.checkpoint.config import UnmappedSettingError
 from ...convert.checkpoint.ranking import RANKING_TASK
 from ...convert.checkpoint.select import embedding_rows
@@ -23,6 +23,7 @@ from ...core import events
 from ...core.background import in_background
 from ...core.documents import read_json
 from ...core.errors import GgufpressError, SourceError
+from ...core.overlay import AdaptedFiles
 from ...formats.header import Metadata, string
 from ...formats.mapped import MappedModel
 from ...formats.ollama import OllamaSettings

@@ -6,7 +6,6 @@ For `convert`, which has no gate, each returns the report as it was.
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +47,8 @@ from .write import WrittenStep
 FAILED = "failed"
 
 
-def subject_of(request: Request, model: Model, scratch: Path, proof_room: int | None = None) -> Subject:
+def subject_of(request: Request, model: Model, scratch: Path) -> Subject:
     subject = gate_subject(request, model.text, scratch)
-    subject = replace(subject, resources=replace(subject.resources, proof_disk=proof_room))
     return subject.with_model(model.mapped).with_built(metadata=model.metadata, planned=True)
 
 
@@ -63,24 +61,18 @@ def prove_vocabulary(work: Work, model: Model, schedule: Schedule) -> Report:
     return _add_checks(report, work, [*_vocabulary_checks(subject), *run_checks(subject, ["chat"])])
 
 
-def prove_projector(
-    work: Work, model: Model, projector: Path | None, schedule: Schedule, report: Report
-) -> Report:
+def prove_projector(work: Work, model: Model, projector: Path | None, report: Report) -> Report:
     if not projector:
         return report
-    subject = subject_of(work.request, model, work.scratch, schedule.proof_room).with_built(
-        projector=projector
-    )
+    subject = subject_of(work.request, model, work.scratch).with_built(projector=projector)
     with or_left_out():
         return _run(report, work, subject, ["vision"])
 
 
-def prove_mapping(work: Work, model: Model, schedule: Schedule, report: Report) -> Report:
+def prove_mapping(work: Work, model: Model, report: Report) -> Report:
     if not model.mapped:
         return report.model_copy(update={"checks": with_unreached(report.checks, "The file has no tensors.")})
-    report = _run(
-        report, work, subject_of(work.request, model, work.scratch, schedule.proof_room), ["mapping"]
-    )
+    report = _run(report, work, subject_of(work.request, model, work.scratch), ["mapping"])
     if work.gated and isinstance(work.request.converter.native_refusal, UnmappedSettingError):
         # The converter passes over many a setting in silence.
         require_pass(report.model_copy(update={"checks": with_required(report.checks, ["source_outputs"])}))

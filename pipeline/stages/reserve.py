@@ -35,7 +35,6 @@ class Schedule:
 
     batches: tuple[tuple[Artifact, ...], ...] = ()
     stream: Stream | None = None
-    proof_room: int | None = None
     weights_room_while_proving: int | None = None
     weights_room_while_writing: int | None = None
     notes: tuple[str, ...] = ()
@@ -69,7 +68,6 @@ def _shard_by_shard(work: Work, stream: Stream) -> Schedule:
         notes.append(PROJECTOR_NOTE)
     return Schedule(
         stream=stream,
-        proof_room=stream.proof_room,
         weights_room_while_proving=stream.source_room,
         weights_room_while_writing=stream.source_room_after_proof,
         notes=tuple(notes),

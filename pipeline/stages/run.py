@@ -51,8 +51,8 @@ def _make_files(work: Work) -> Manifest:
         with weights_within(schedule.weights_room_while_proving, work, model):
             model = download(work, model, expected)
             projector = make_projector(work)
-            report = prove_projector(work, model, projector, schedule, report)
-            report = prove_mapping(work, model, schedule, report)
+            report = prove_projector(work, model, projector, report)
+            report = prove_mapping(work, model, report)
             statistics = calibrate(work, model, expected)
             fitted = fit(work, model, statistics)
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ...convert.checkpoint.adapter import AdaptedFiles
 from ...convert.lora import lora_factors, write_lora
 from ...convert.quantize.write import RangeReader, Written, write_files
 from ...core import events
 from ...core.digests import hash_file
 from ...core.files import write_file
+from ...core.overlay import AdaptedFiles
 from ...core.source import read_range
 from ...formats.header import encode_header
 from ...formats.manifest import FileEntry

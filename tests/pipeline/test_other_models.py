@@ -10,15 +10,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from ggufpress import pipeline
-from ggufpress.convert.script.conversion import script_model
-from ggufpress.core.source import FolderFiles
 from ggufpress.formats.header_reader import read_header
 from ggufpress.formats.output import Output
 from ggufpress.runtime.converter import converter_tree
 from ggufpress.runtime.install import find_runtime
 from ggufpress.runtime.script import Script
-from ggufpress.validate.mapping import plan
-from ggufpress.validate.mapping.lengths import source_lengths
 from support.parts import llama_cpp_tree, program
 from support.press import contents, run, run_json, statuses
 from support.proofs import in_this_process
@@ -199,20 +195,6 @@ def test_a_runtimes_own_converter_is_used_where_there_is_no_mapping(cohere2, sou
 def test_the_pins_converter_is_fetched_from_the_package_index(tmp_path, monkeypatch):
     monkeypatch.setenv("GGUFPRESS_CACHE", str(tmp_path))
     assert Script(converter_tree(find_runtime("pin"))).version == Script(llama_cpp_tree()).version
-
-
-def test_a_model_too_large_for_memory_is_proved_in_part(tmp_path):
-    from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
-
-    source = saved(
-        GPTNeoXForCausalLM(GPTNeoXConfig(**SIZES | {"num_hidden_layers": 6}, **TOKENS)), tmp_path / "neox"
-    )
-    with in_this_process(), patch.object(plan, "BASE_MEMORY", 4 << 30):
-        model = script_model(Script(llama_cpp_tree()), FolderFiles(source), tmp_path, header_only=True)
-        memory = plan.plan_proof(model, source_lengths(FolderFiles(source)), 8 << 30).memory - 1
-        report = run_json("build", source, "--quant", "Q8_0", "--memory", memory, "--out", tmp_path / "out")
-    [proof] = [check for check in report["checks"] if check["name"] == "source_outputs"]
-    assert (proof["status"], proof["figures"]["layers"]) == ("passed", [0, 1, 2, 3])
 
 
 def test_the_converter_takes_over_a_refused_setting_and_the_proof_judges_it(tmp_path):

@@ -25,14 +25,19 @@ from ggufpress.core.child import Child
 PLAIN = ("ggufpress.core.child_main", "ggufpress.text.chat.sandbox", "ggufpress.text.chat.exploration")
 LLAMA = (
     *(f"ggufpress.runtime.{name}" for name in ("model", "mixes", "keys", "importance", "sampling", "vision")),
-    *(f"ggufpress.runtime.{name}" for name in ("server", "ollama", "vocab_child")),
+    *(f"ggufpress.runtime.{name}" for name in ("server", "ollama", "vocab_child", "exact")),
     "tokenizers",
 )
 TORCH = ("transformers.models.llama.modeling_llama", "transformers.models.auto.modeling_auto", "peft")
 IMPORTS = {
     "plain": PLAIN,
     "llama": LLAMA,
-    "torch": (*TORCH, "sentence_transformers", "ggufpress.validate.mapping.reference"),
+    "torch": (
+        *TORCH,
+        "sentence_transformers",
+        "ggufpress.reference.prediction",
+        "ggufpress.reference.answers",
+    ),
     "tokenizer classes": ("transformers.models.auto.tokenization_auto",),
 }
 

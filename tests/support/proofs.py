@@ -1,15 +1,16 @@
 """Running the mapping's proof on a folder, with the transformers that the tests have already imported."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 from tokenizers import Tokenizer
 
 from ggufpress.convert.mapping.families import map_model
+from ggufpress.core import parent
 from ggufpress.core.source import FolderFiles
 from ggufpress.pipeline.fine_tune import as_trained
-from ggufpress.validate.mapping import reference
+from ggufpress.reference import checkpoint
 from support.gate import PLENTY, checks_of, subject_of, tokenizer_of
 
 
@@ -22,9 +23,14 @@ def mapped(folder):
 
 
 def in_this_process():
-    """Each child would import its model's classes anew. A full garbage collection is slow here."""
-    child = SimpleNamespace(call=lambda function, *arguments: function(*arguments))
-    return patch.multiple(reference, Child=lambda *_, **__: nullcontext(child), gc=Mock())
+    """Each child would import its model's classes anew."""
+
+    @contextmanager
+    def child(*_, answer, **__):
+        with patch.object(parent, "exchange", answer):
+            yield SimpleNamespace(call=lambda function, *arguments: function(*arguments))
+
+    return patch.object(checkpoint, "Child", child)
 
 
 def prove(folder, scratch, model=None, memory=PLENTY, own_child=False, name="source_outputs"):

@@ -48,7 +48,7 @@ def family_settings(family, width):
     latent = decoder | routed | {"num_key_value_heads": 4, "q_lora_rank": width // 2, "kv_lora_rank": width}
     latent |= {"v_head_dim": head, "qk_nope_head_dim": 2 * head, "qk_rope_head_dim": head // 2}
     indexed = latent | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
-    indexed |= {"index_n_heads": 8, "index_head_dim": 64, "index_topk": 640}
+    indexed |= {"index_n_heads": 8, "index_head_dim": 64, "index_topk": 1024}
     yarn = {"factor": 4.0, "original_max_position_embeddings": 256}
     mamba = {
         "mamba_num_heads": 8,

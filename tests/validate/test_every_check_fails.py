@@ -69,6 +69,16 @@ def rows_moved(name):
     return plant
 
 
+def mapped_context(tokens):
+    def plant(subject, _):
+        model = subject.source.model
+        return subject.with_model(
+            replace(model, metadata=model.metadata | {"llama.context_length": u32(tokens)})
+        )
+
+    return plant
+
+
 def other_file_than_probed(subject, path):
     return keys({id_key("bos"): u32(1)})(subject, path).with_built(metadata=subject.built.metadata)
 
@@ -102,6 +112,7 @@ FAULTS = {
     "source_outputs": rows_moved("blk.1.ffn_up.weight"),
     "same_vocabulary": other_file_than_probed,
     "hyperparameters": keys({"llama.rope.freq_base": f32(10000.0)}),
+    "source_settings": mapped_context(4096),
     "file_type": keys({"general.file_type": u32(1)}),
     "generation_defaults": keys({"general.sampling.temp": f32(2.0)}),
     "loads": keys({"llama.block_count": u32(3)}),
@@ -119,6 +130,7 @@ ELSEWHERE = (
     "projector_outputs",
     "prediction_outputs",
     "fitted_size",
+    "fine_tuned",
     "tool_calls",
     "thinking",
     "printed_tokens",

@@ -8,10 +8,11 @@ tensors up or down.
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ...core.child import Child, ChildFailed
+from ...core.documents import read_json
 from ...core.errors import SourceError
 from ...core.files import scratch_folder
 from ...formats.file_names import quant_tag
@@ -21,11 +22,10 @@ from ...formats.quants import FILE_TYPES
 from ...formats.report import Check, not_run
 from ...formats.tensor_types import byte_count
 from ...recipes.quant_tables import MixTable
-from ...recipes.schema import Recipe
 from ...runtime import mixes
 from ...runtime.library import runtime_child
 from ..definition import CheckDefinition
-from ..subject import HeadersByFile
+from ..subject import HeadersByFile, Source
 
 NAME = "file_type"
 # Publishers move some tensors up or down. The layers must keep this share of the promised size.
@@ -34,12 +34,19 @@ LEAST_SIZE = 0.9
 FALLBACKS = {"Q4_0", "IQ4_NL"}
 
 
-def file_type(recipe: Recipe, by_file: HeadersByFile) -> Iterator[Check]:
+def file_type(source: Source, by_file: HeadersByFile) -> Iterator[Check]:
     with_tensors = {names: found for names, found in by_file.items() if any(h.tensors for h in found)}
     if with_tensors:
         with runtime_child() as child, scratch_folder() as folder:
             for names, headers in with_tensors.items():
-                yield _judge(child, folder / "shapes.gguf", names, headers, recipe.mixes)
+                yield _judge(
+                    child,
+                    folder / "shapes.gguf",
+                    names,
+                    headers,
+                    source.recipe.mixes,
+                    _packed_in_source(source),
+                )
 
 
 def _judge(
@@ -48,6 +55,7 @@ def _judge(
     names: tuple[str, ...],
     headers: Sequence[Header],
     own: Mapping[str, MixTable],
+    copied: Callable[[str], bool],
 ) -> Check:
     first = headers[0]
     tensors = [tensor for header in headers for tensor in header.tensors]
@@ -62,7 +70,7 @@ def _judge(
     }
     mixes.write_shapes(shapes_file, settings, {tensor.name: tensor.shape for tensor in tensors})
     overridden = own[tag].types if tag in own else ()
-    layers = [tensor for tensor in tensors if _follows_the_mix(tensor, overridden)]
+    layers = [tensor for tensor in tensors if _follows_the_mix(tensor, overridden, copied)]
     for quant, how in {quant: how for how, quant in claims.items()}.items():
         try:
             planned = child.call(mixes.mix_types, shapes_file, quant, has_imatrix(first))
@@ -77,13 +85,17 @@ def _judge(
     )
 
 
-def _follows_the_mix(tensor: TensorInfo, overridden: Iterable[str]) -> bool:
-    """A source's MXFP4 is copied into every quant."""
-    return (
-        "blk." in tensor.name
-        and tensor.type != "MXFP4"
-        and not any(re.search(p, tensor.name) for p in overridden)
-    )
+def _packed_in_source(source: Source) -> Callable[[str], bool]:
+    """Whether the source holds a tensor in MXFP4, which is copied into every quant."""
+    if source.model:
+        return {t.name for t in source.model.tensors if "MXFP4" in (t.fixed_type, t.grid_type)}.__contains__
+    packing = str(read_json(source.files, "config.json").get("quantization_config")).lower()
+    return lambda name: "fp4" in packing and "_exps" in name
+
+
+def _follows_the_mix(tensor: TensorInfo, overridden: Iterable[str], copied: Callable[[str], bool]) -> bool:
+    is_copied = tensor.type == "MXFP4" and copied(tensor.name)
+    return "blk." in tensor.name and not is_copied and not any(re.search(p, tensor.name) for p in overridden)
 
 
 def _broken_promise(quant: str, tensors: Sequence[TensorInfo], planned: Mapping[str, str]) -> str | None:
@@ -113,7 +125,7 @@ CHECK = CheckDefinition(
     name=NAME,
     stage="header",
     order=3,
-    revision=1,
+    revision=2,
     in_each_runtime=False,
-    run=lambda subject, _: file_type(subject.source.recipe, subject.built.headers),
+    run=lambda subject, _: file_type(subject.source, subject.built.headers),
 )

@@ -8,17 +8,18 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ...convert.checkpoint.generation import GENERATION_CONFIG, SAMPLING, sampling_defaults
+from ...convert.checkpoint.generation import GENERATION_CONFIG, SAMPLING, SUPPRESSED, sampling_defaults
 from ...core.documents import read_json
 from ...core.source import SourceFiles
 from ...formats.header import Metadata
 from ...formats.report import Check
 from ...formats.sampling import SAMPLING_PREFIX, sampling_keys
+from ...text.chat.stops import describe
 from ..definition import CheckDefinition
 from ..subject import HeadersByFile, Source
+from ..vocab.entries import array
 
 NAME = "generation_defaults"
-SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 
 def generation_defaults(source: Source, by_file: HeadersByFile) -> Iterator[Check]:
@@ -26,7 +27,12 @@ def generation_defaults(source: Source, by_file: HeadersByFile) -> Iterator[Chec
     for names, headers in by_file.items():
         metadata = headers[0].metadata
         wrong = _wrong_keys(source.files, own, metadata)
-        if wrong:
+        silenced = set(array(headers[0], SUPPRESSED)).intersection(source.roles.stops.reasons)
+        if silenced and not wrong:
+            tokens = describe(source.tokenizer, silenced)
+            summary = f"{SUPPRESSED} holds {tokens}, which must end the model's answers."
+            yield Check(name=NAME, status="failed", summary=summary, files=names, effect="chat")
+        elif wrong:
             found = "; ".join(
                 f"{key} is {_shown(metadata[key].data) if key in metadata else 'missing'}" for key in wrong
             )
@@ -54,7 +60,7 @@ def repaired_generation_defaults(source: Source, metadata: Metadata) -> Metadata
         for key, value in metadata.items()
         if key not in wrong or key in sources
     }
-    return repaired | own
+    return repaired | {key: sources[key] for key in wrong if key in sources} | own
 
 
 def _generation_keys(metadata: Metadata) -> list[str]:
@@ -64,10 +70,10 @@ def _generation_keys(metadata: Metadata) -> list[str]:
 def _wrong_keys(files: SourceFiles, own: Metadata, metadata: Metadata) -> list[str]:
     missing = [key for key in own if key not in metadata]
     keys = _generation_keys(metadata)
-    if not keys:
-        return missing
-    # llama.cpp's script also takes settings that a source gives under llama.cpp's own names.
     config = read_json(files, GENERATION_CONFIG)
+    if config.get("suppress_tokens") and SUPPRESSED not in metadata:
+        missing.append(SUPPRESSED)
+    # llama.cpp's script also takes settings that a source gives under llama.cpp's own names.
     given = config | {SAMPLING[name]: config[name] for name in SAMPLING if config.get(name) is not None}
     given |= {key.removeprefix(SAMPLING_PREFIX): value.data for key, value in own.items()}
     return missing + [key for key in keys if not _same(metadata[key].data, given.get(key.rpartition(".")[2]))]
@@ -75,7 +81,7 @@ def _wrong_keys(files: SourceFiles, own: Metadata, metadata: Metadata) -> list[s
 
 def _same(stored: Any, given: Any) -> bool:
     if isinstance(stored, tuple):
-        return set(stored) <= set(given if isinstance(given, list) else ())
+        return set(stored) == set(given if isinstance(given, list) else ())
     if isinstance(stored, int | float) and isinstance(given, int | float):
         return math.isclose(stored, int(given) if isinstance(stored, int) else given, rel_tol=1e-6)
     return bool(stored == given)
@@ -89,7 +95,7 @@ CHECK = CheckDefinition(
     name=NAME,
     stage="header",
     order=4,
-    revision=2,
+    revision=3,
     in_each_runtime=False,
     run=lambda subject, _: generation_defaults(subject.source, subject.built.headers),
 )

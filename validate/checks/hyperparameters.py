@@ -16,6 +16,7 @@ from ...formats.report import Check
 from ...runtime.keys import keys_read
 from ..definition import CheckDefinition
 from ..mapping.fused import fused_like
+from ..mapping.sections import SECTIONS, sections_agree
 from ..subject import HeadersByFile
 
 NAME = "hyperparameters"
@@ -105,7 +106,7 @@ def _wrong_keys(model: MappedModel, metadata: Metadata) -> Iterator[tuple[str, s
         theirs = found.get(short)
         if key in model.free_keys:
             continue
-        if not _same(value, theirs):
+        if not _same(value, theirs) and not (short == SECTIONS and sections_agree(model, value, theirs)):
             yield key, f"{key} {_how(key in metadata, theirs)}, not {_shown(value)}"
         elif key in metadata and key in model.metadata:
             ours, given = model.metadata[key], metadata[key]
@@ -245,7 +246,7 @@ CHECK = CheckDefinition(
     name=NAME,
     stage="header",
     order=2,
-    revision=2,
+    revision=3,
     run=lambda subject, _: hyperparameters(subject.source.model, subject.built.headers),
     always_listed=True,
 )

@@ -20,14 +20,14 @@ from ...formats.mapped import MappedModel
 from ...formats.output import Output
 from ...formats.report import Check, not_run
 from ...measure.metrics import log_softmax
+from ...reference.checkpoint import read_checkpoint, reference_child
+from ...reference.vision import answer_logits
 from ...runtime.ggml import Floats
 from ...runtime.server import MODEL_SECONDS, Refusal, find_server, running_server
 from ..definition import CheckDefinition
 from ..effects import ANSWER_TOKENS, MATERIAL_KL, is_untrained
-from ..mapping.reference import read_checkpoint, reference_child
-from ..mapping.reference_vision import answer_logits
 from ..pictures import Pixels, as_base64, shapes
-from ..serving import context_of, file_to_serve
+from ..serving import context_of, largest_runnable
 from ..subject import Built, Resources, Results, Source
 from .projector_outputs import OTHER_SHAPES
 
@@ -46,7 +46,7 @@ def image_answers(source: Source, built: Built, resources: Resources, results: R
     names = (projector.name,)
     if is_untrained(source.model, results):
         return []
-    output = file_to_serve(source.files, built.outputs, resources.memory, results, NAME)
+    output = largest_runnable(built.outputs, resources.memory, results, NAME)
     if isinstance(output, Check):
         return [output.model_copy(update={"files": names})]
     images = [shapes(*size) for size in OTHER_SHAPES]
@@ -101,9 +101,9 @@ def _divergences(
     source: Source, scratch: Path, images: Sequence[Pixels], answers: Sequence[Steps]
 ) -> list[float]:
     assert source.model
-    checkpoint = read_checkpoint(source.model.kind, source.files, source.model.weight_files)
+    checkpoint = read_checkpoint(source.model.kind, source.files)
     found = []
-    with scratch_folder(scratch) as folder, reference_child() as child:
+    with scratch_folder(scratch) as folder, reference_child(source.files) as child:
         write_settings(source.files, folder)
         for image, steps in zip(images, answers, strict=True):
             rows = child.call(

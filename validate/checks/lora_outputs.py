@@ -5,8 +5,6 @@ llama.cpp applies an adapter at run time, with a scale and a layout of its own. 
 published loaded on top.
 """
 
-from dataclasses import replace
-
 from ...convert.mapping.families import map_model
 from ...formats.report import Check
 from ..definition import CheckDefinition
@@ -18,8 +16,8 @@ NAME = "lora_outputs"
 
 def lora_outputs(source: Source, built: Built, resources: Resources) -> list[Check]:
     assert source.model and source.base and built.lora
-    base = replace(map_model(source.base), layer_kinds=source.model.layer_kinds, adapted=True)
-    check = prove_mapping(source, built.metadata, resources, base, built.lora)
+    base = map_model(source.base)
+    check = prove_mapping(source, built.metadata, resources, base, lora=built.lora)
     summary = (
         check.summary if check.status == "not_run" else f"With the LoRA file on its base: {check.summary}"
     )

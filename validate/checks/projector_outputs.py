@@ -24,14 +24,13 @@ from ...formats.header import Header, Metadata
 from ...formats.output import Output, write_header_only
 from ...formats.report import Check, Example, Limit, not_run
 from ...measure.metrics import cosines
+from ...reference.checkpoint import read_checkpoint, reference_child
+from ...reference.vision import Expected, expected
 from ...runtime.choice import using
 from ...runtime.library import runtime_child
 from ...runtime.vision import EncodedImage, Multimodal, encode_image, find_multimodal
 from ..definition import CheckDefinition
 from ..limits.jobs import IMAGE_PREPROCESSING, IMAGE_TOKENS
-from ..mapping.excerpt import write_towers
-from ..mapping.reference import read_checkpoint, reference_child
-from ..mapping.reference_vision import Expected, expected
 from ..pictures import picture
 from ..subject import Built, Resources, Source
 
@@ -154,17 +153,13 @@ def _trials(
 ) -> Iterator[Callable[[Size], Trial]]:
     files, model = source.files, source.model
     assert model
-    checkpoint = read_checkpoint(model.kind, files, () if resources.proof_disk else model.weight_files)
+    checkpoint = read_checkpoint(model.kind, files)
     with (
         scratch_folder(resources.scratch) as folder,
-        reference_child() as reference,
+        reference_child(files) as reference,
         using(multimodal.runtime),
         runtime_child() as runtime,
     ):
-        if resources.proof_disk:
-            checkpoint = replace(
-                checkpoint, paths=(write_towers(model, files, folder / "towers.safetensors"),)
-            )
         write_settings(files, folder / "settings")
         # libmtmd needs the text model's vocabulary and width, and none of its weights.
         write_header_only(

@@ -2,9 +2,10 @@
 
 `read_back` shows that a file was rounded from the right weights. This check measures what the rounding costs:
 the KL divergence of the next-token probabilities, or for other kinds of model the cosine or the score. The
-figure is held to the recipe's bound or to the table in `quants/allowed.py`, and goes on the card.
+figure is held to a right quant's of the same types and to any bound in the recipe, and goes on the card.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,8 +17,8 @@ from ...measure.figures import MEASURES
 from ...recipes.quant_tables import QUALITY_TOKENS, QualityTable
 from ..definition import CheckDefinition
 from ..effects import has_random_weights
-from ..quants.allowed import default_bound, nominal_bits
 from ..quants.baseline import Baseline
+from ..quants.right_quant import bound_from
 from ..quants.runs import run_outputs
 from ..quants.samples import sample_answer, sample_prompt
 from ..subject import Results, SharedWork, Source
@@ -27,6 +28,7 @@ NAME = "quality"
 # Right files are not ordered by size: a quant can have nearly twice the KL of a smaller one.
 SMALLER_FILE_FACTOR = 3
 SMALLER_FILE_SLACK = 0.01
+RUINED_SHARE = 0.5
 MISREAD = (
     "The model predicts no prose, although its weights are not random. So the source is damaged, or its "
     "packing, adapter or config was misread."
@@ -41,11 +43,18 @@ def quality(
     checks, fresh = [], []
     for output in outputs:
         run = work.get(run_outputs)[output]
-        if run.baseline:
+        if run.baseline and source.model:
             sample = {}
             if run.baseline.predicts_prose and run.baseline.answers.evaluation.kind == "causal":
                 sample = sample_answer(output, *work.get(sample_prompt), threads)
-            fresh.append(_measured(output, {**run.distance, **sample}, run.baseline))
+            fresh.append(
+                _measured(
+                    output,
+                    {**run.distance, **sample, **_of_right_quant(run.right)},
+                    run.baseline,
+                    source.model.embedding_rows,
+                )
+            )
         else:
             skipped = not_run(NAME, run.unmeasured, output.names, run.shortage)
             checks.append(unmeasured(skipped, output.quant, source.recipe.quality))
@@ -67,7 +76,13 @@ def unmeasured(check: Check, quant: str, table: QualityTable) -> Check:
     return check
 
 
-def _measured(output: Output, distance: Mapping[str, Any], baseline: Baseline) -> Check:
+def _of_right_quant(right: Mapping[str, Any]) -> dict[str, float]:
+    for measure in right.keys() & MEASURES:
+        return {"right_quant": right[measure], "bound": round(bound_from(measure, right), 6)}
+    return {}
+
+
+def _measured(output: Output, distance: Mapping[str, Any], baseline: Baseline, rows: int) -> Check:
     """The figures of one output, not yet judged."""
     evaluation = baseline.answers.evaluation
     scored = distance.get("scored_tokens", evaluation.tokens)
@@ -87,7 +102,6 @@ def _measured(output: Output, distance: Mapping[str, Any], baseline: Baseline) -
         **training,
         "quant": output.quant,
         "size": output.size,
-        "bits": nominal_bits(output),
         **distance,
         "tokens": evaluation.tokens,
         "inputs": digest_of([window.ids for window in evaluation.windows])[:12],
@@ -95,6 +109,7 @@ def _measured(output: Output, distance: Mapping[str, Any], baseline: Baseline) -
         "baseline_perplexity": round(baseline.answers.perplexity(), 3)
         if evaluation.predicts_tokens
         else None,
+        "vocabulary": rows,
         "trained": baseline.predicts_prose,
         "with_imatrix": output.with_imatrix,
     }
@@ -156,12 +171,25 @@ def _verdict(
         return _failed(check, f"The recipe's {RECIPE_KEYS[measure]} is {own_bound:g}.")
     if figures["trained"] is False:
         return _of_unpredicting(check, source_trained, within_own_bound=own_bound is not None)
-    usual_bound = default_bound(measure, figures["bits"])
-    if own_bound is None and _exceeds(figures, measure, usual_bound):
+    if _exceeds(figures, measure, figures["bound"]):
+        return _failed(
+            check,
+            f"With ggml's own rounding, a right quant of these types has {figures['right_quant']:.3g}, "
+            f"so the bound is {figures['bound']:.3g}.",
+        )
+    if own_bound is None and _is_ruined(figures):
         advice = f"Leave it out, or set {RECIPE_KEYS[measure]} in the recipe's [quality] table."
-        return _failed(check, f"The bound for this quant is {usual_bound:g}. {advice}")
+        return _failed(check, f"These types ruin this model. {advice}")
     reason = _outdone(figures, others)
     return _failed(check, reason) if reason else check
+
+
+def _is_ruined(figures: Mapping[str, Any]) -> bool:
+    """Whether most of what the model knows is gone. Knowing nothing gives all tokens the same chance."""
+    if "kl" in figures:
+        known = math.log(figures["vocabulary"] / figures["baseline_perplexity"])
+        return bool(figures["kl"] > RUINED_SHARE * known)
+    return bool(figures.get("cosine", 1) < 1 - RUINED_SHARE)
 
 
 def _of_unpredicting(check: Check, source_trained: bool | None, within_own_bound: bool) -> Check:
@@ -210,7 +238,7 @@ CHECK = CheckDefinition(
     name=NAME,
     stage="weights",
     order=3,
-    revision=4,
+    revision=5,
     run=lambda subject, work: quality(
         subject.source, subject.built.outputs, subject.resources.threads, subject.results, work
     ),

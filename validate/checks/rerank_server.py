@@ -15,6 +15,7 @@ from ...core.child import ChildFailed
 from ...core.events import step
 from ...formats.mapped import TOKEN_TYPES
 from ...formats.output import Output
+from ...formats.proof import Input
 from ...formats.report import Check, Example, Limit
 from ...formats.vocab import RERANK_TEMPLATE
 from ...measure.texts import builtin_questions
@@ -23,9 +24,8 @@ from ...runtime.model import open_model
 from ...runtime.server import MODEL_SECONDS, Refusal, find_server, running_server
 from ..definition import CheckDefinition
 from ..effects import MATERIAL_SCORE, is_untrained
-from ..mapping.inputs import Input
 from ..ranking import CONTEXT, encoded_pairs, question_pairs, source_answers, wrong_tops
-from ..serving import context_of, file_to_serve
+from ..serving import context_of, largest_runnable
 from ..subject import Resources, Results, Source
 
 NAME = "rerank_server"
@@ -36,7 +36,7 @@ LARGEST_LOG_ODDS = 12
 def rerank_server(
     source: Source, outputs: Sequence[Output], resources: Resources, results: Results
 ) -> list[Check]:
-    output = file_to_serve(source.files, outputs, resources.memory, results, NAME)
+    output = largest_runnable(outputs, resources.memory, results, NAME)
     if isinstance(output, Check):
         return [output]
     try:

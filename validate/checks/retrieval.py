@@ -13,6 +13,7 @@ from ...convert.checkpoint.sentences import default_prompt
 from ...core.child import ChildFailed
 from ...core.events import step
 from ...formats.output import Output
+from ...formats.proof import Input
 from ...formats.report import Check, Example
 from ...measure.metrics import cosines
 from ...measure.texts import builtin_questions
@@ -21,9 +22,8 @@ from ...runtime.model import open_model
 from ...runtime.server import MODEL_SECONDS, Refusal, find_server, running_server
 from ..definition import CheckDefinition
 from ..effects import MATERIAL_COSINE, is_untrained
-from ..mapping.inputs import Input
 from ..ranking import CONTEXT, question_pairs, source_answers, wrong_tops
-from ..serving import context_of, file_to_serve
+from ..serving import context_of, largest_runnable
 from ..subject import Resources, Results, Source
 
 NAME = "retrieval"
@@ -32,7 +32,7 @@ NAME = "retrieval"
 def retrieval(
     source: Source, outputs: Sequence[Output], resources: Resources, results: Results
 ) -> list[Check]:
-    output = file_to_serve(source.files, outputs, resources.memory, results, NAME)
+    output = largest_runnable(outputs, resources.memory, results, NAME)
     if isinstance(output, Check):
         return [output]
     try:

@@ -21,15 +21,15 @@ from ...formats.mapped import MappedModel
 from ...formats.report import Check, not_run, of_memory
 from ...formats.vocab import vocabulary_keys
 from ...measure.metrics import cosines
-from ...measure.scratch_model import EXACT, write_scratch_model
+from ...measure.scratch_model import EXACT, estimated_size, write_scratch_model
 from ...measure.texts import builtin_prose
+from ...reference.checkpoint import reference_child
 from ...runtime.ggml import Floats
 from ...runtime.model import open_model
 from ...text.tokenizer_files import tokenizer_files
 from ..definition import CheckDefinition
 from ..mapping.distance import MIN_COSINE
-from ..mapping.reference import reference_child
-from ..mapping.unmapped import memory_needed
+from ..mapping.plan import BASE_MEMORY
 from ..subject import Resources, Source
 
 NAME = "sentence_embeddings"
@@ -46,7 +46,9 @@ def sentence_embeddings(source: Source, metadata: Metadata, resources: Resources
         return [absent.model_copy(update={"needs": "sentence_transformers"})]
     if model.packing or model.adapted:
         return [not_run(NAME, "The source is packed, or an adapter.")]
-    needed = memory_needed(files)
+    needed = (
+        BASE_MEMORY + estimated_size(model, "F32") * 3 // 2
+    )  # The library reads all weights, and widens them.
     if needed > resources.memory:
         return [not_run(NAME, "The source is too large for the memory allowed.", shortage=of_memory(needed))]
     context = min(model.setting("context_length"), sentence_length(files) or LONGEST, LONGEST)
@@ -89,7 +91,7 @@ def _encoded_by_library(files: SourceFiles, model: MappedModel, texts: Sequence[
     for name in (name for name in names if not name.endswith(".py")):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).symlink_to(files.fetch(name).resolve())
-    with reference_child() as child:
+    with reference_child(files) as child:
         return child.call(_encode, folder, list(texts))
 
 

@@ -1,49 +1,51 @@
 """The converted model computes in llama.cpp what the source computes in transformers.
 
 This is the proof of the mapping. It runs in F32, apart from any quant, because a right 4-bit file can lie
-further from the source than a wrong F32 one. A model that is too large for the memory is proved on a part of
-its layers. If ggufpress has no mapping for somebody else's file, that file itself is run.
+further from the source than a wrong F32 one. Both sides hold one weight at a time, so every layer and every
+expert runs whatever the model's size. If ggufpress has no mapping for somebody else's file, that file itself
+is run.
 """
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ...convert.checkpoint.adapter import AdaptedFiles
-from ...convert.checkpoint.pooling import read_pooling
 from ...convert.checkpoint.select import embedding_rows
-from ...convert.mapping.families import map_model
 from ...core.child import ChildFailed
-from ...core.errors import SourceError
+from ...core.errors import OldRuntimeError, SourceError
 from ...core.events import step
 from ...core.files import scratch_folder
+from ...core.overlay import AdaptedFiles
 from ...formats.header import Metadata
 from ...formats.mapped import MappedModel
 from ...formats.output import Output
+from ...formats.proof import TOKENS, Input
 from ...formats.report import Check, Status, not_run, of_memory
 from ...formats.vocab import vocabulary_keys
 from ...measure.metrics import predicts_prose
+from ...reference.checkpoint import read_checkpoint
+from ...reference.lengths import source_lengths
+from ...reference.own_code import own_model_code, staged_code
 from ..definition import CheckDefinition
-from ..mapping.comparison import Comparison, Proof
+from ..mapping.comparison import Comparison, NoReference, Proof
 from ..mapping.distance import Distance
-from ..mapping.excerpt import bound_to, lora_excerpt, write_excerpt
 from ..mapping.ignored import limit_of, unmeasured_limits
-from ..mapping.inputs import Input, describe, make_inputs, prose_tokens
-from ..mapping.lengths import source_lengths
-from ..mapping.own_code import own_model_code, staged_code
-from ..mapping.plan import TOKENS, ProofPlan, plan_proof
-from ..mapping.reference import read_checkpoint
-from ..mapping.unmapped import NOISE_MARGIN, compare_file, memory_needed, source_kind
+from ..mapping.inputs import describe, make_inputs, prose_tokens, through_every_expert
+from ..mapping.plan import ProofPlan, plan_proof
+from ..mapping.unmapped import NOISE_MARGIN, compare_file, source_kind
 from ..subject import Built, Resources, Source
 
 NAME = "source_outputs"
 NO_TORCH = "torch is not installed. Install the `reference` extra: pip install 'ggufpress[reference]'."
-# A layer with a state of its own cannot skip positions.
-RECURRENT = re.compile(r"ssm_|shortconv|time_mix")
+# The makers' libraries with which the reference unpacks weights, by the names of the packings.
+UNPACKED_BY = {
+    "bitsandbytes 4-bit": "bitsandbytes",
+    "bitsandbytes int8": "bitsandbytes",
+    "int4": "compressed_tensors",
+}
 
 
 def source_outputs(source: Source, built: Built, resources: Resources) -> list[Check]:
@@ -58,41 +60,45 @@ def source_outputs(source: Source, built: Built, resources: Resources) -> list[C
 
 
 def prove_mapping(
-    source: Source, metadata: Metadata, resources: Resources, model: MappedModel, lora: Path | None = None
+    source: Source,
+    metadata: Metadata,
+    resources: Resources,
+    model: MappedModel,
+    *,
+    lora: Path | None = None,
+    prediction_layer: int | None = None,
 ) -> Check:
-    model = whole = model.without_prediction_layers()
-    files = source.files
-    vocab = vocabulary_keys(metadata)
-    lengths = source_lengths(source.files)
+    """Of the model's own output, or of one of its prediction layers."""
+    files, lengths = source.files, source_lengths(source.files)
+    library = UNPACKED_BY.get(model.packing or "")
+    if library and not find_spec(library):
+        return not_run(NAME, NO_TORCH.replace("torch", library))
     try:
         code = own_model_code(files, source.trust)
     except SourceError as error:
         return not_run(NAME, f"{error.cause} {error.advice}")
-    if code or any(RECURRENT.search(tensor.name) for tensor in model.tensors):
-        lengths = replace(lengths, takes_positions=False)
-    plan = plan_proof(model, lengths, resources.memory, resources.proof_disk)
+    if code:
+        lengths = replace(lengths, takes_positions=False, takes_image_positions=False)
+    plan = plan_proof(model, lengths, resources.memory)
     if not plan.fits:
         return not_run(NAME, plan.description, shortage=of_memory(plan.memory))
+    inputs = make_inputs(source, model.kind, plan.lengths, plan.tokens, model.embedding_rows)
+    if prediction_layer is None:
+        model = model.without_prediction_layers()
+    else:  # llama.cpp drafts without the indexer, which only costs some accepted tokens in a long text.
+        inputs = [Input(inputs[0].ids[: min(TOKENS, lengths.indexed_tokens or TOKENS)])]
+    if model.setting("expert_count"):
+        inputs.insert(1, through_every_expert(inputs[0], model.setting("expert_count")))
     with scratch_folder(resources.scratch) as folder, step("Proving the mapping against transformers"):
-        if plan.part:
-            files = write_excerpt(model, files, plan.part, folder / "excerpt")
-            vocab = {}
-            lora = lora and lora_excerpt(lora, model, plan.part, folder / "lora.gguf")
-            try:
-                by_script = source.map_excerpt if model.scripted else None
-                model = bound_to(
-                    model, by_script(files, folder) if by_script else map_model(files), plan.part
-                )
-            except SourceError as error:
-                reason = f"The model is too large for memory, and a part of it is not valid: {error.cause}"
-                return not_run(NAME, reason, shortage=of_memory(memory_needed(source.files)))
-        inputs = make_inputs(source, model.kind, lengths, plan.tokens, model.embedding_rows)
-        checkpoint = read_checkpoint(model.kind, files, model.weight_files)
+        checkpoint = read_checkpoint(model.kind, files)
         if code:
-            checkpoint = replace(checkpoint, code=staged_code(source.files, code, files, folder / "code"))
-        proof = Proof(checkpoint, read_pooling(files) or "mean", vocab, folder, resources.threads, lora)
+            checkpoint = replace(checkpoint, code=staged_code(files, code, folder / "code"))
+        vocab = vocabulary_keys(metadata)
+        proof = Proof(files, checkpoint, vocab, folder, resources.threads, lora, prediction_layer)
         try:
             comparison = proof.compare(model, inputs)
+        except (NoReference, OldRuntimeError) as error:
+            return not_run(NAME, error.cause)
         except ChildFailed as failure:
             summary = f"The F32 conversion could not be compared with the source: {failure.cause}"
             return Check(name=NAME, status="failed", summary=summary, effect="weights")
@@ -101,63 +107,48 @@ def prove_mapping(
         reference = "peft"
     elif code:
         reference = "the source's own code"
-    return _verdict(comparison, plan, inputs, whole, reference)
+    scope = "the whole model" if prediction_layer is None else f"prediction layer {prediction_layer + 1}"
+    return _verdict(comparison, plan, inputs, model, f"{scope} gives {{}} against {reference}")
 
 
 def _verdict(
-    comparison: Comparison, plan: ProofPlan, inputs: Sequence[Input], model: MappedModel, reference: str
+    comparison: Comparison, plan: ProofPlan, inputs: Sequence[Input], model: MappedModel, finding: str
 ) -> Check:
-    proved = comparison.proved
-    ignored = comparison.ignored
-    tokens = prose_tokens(inputs)
-    summary = f"In F32, {plan.scope} gives {proved.text} against {reference}"
+    """`finding` has a place for the distance."""
+    proved, ignored, usage = comparison.proved, comparison.ignored, comparison.usage
+    summary = f"In F32, {finding.format(proved.text)}"
     summary += " run with llama.cpp's settings." if ignored else "."
     summary += f" It ran on {describe(inputs)}."
     figures = _figures(proved) | (_figures(comparison.true, "true_") if ignored else {})
-    routed = comparison.routed
-    if routed:
-        figures |= _figures(routed, "routed_")
-        summary += (
-            " That is with every expert switched on. With the router choosing, rounding tips some close "
-            f"choices, which gives {routed.text} and a median of {routed.figures['median_kl']:.2g}."
-        )
-    if comparison.experts:
-        proved = comparison.experts
-        figures |= _figures(proved, "experts_")
-        summary += f" With random routers on both sides, to reach every expert, it gives {proved.text}."
+    figures |= {"tokens": prose_tokens(inputs), "whole_model": True}
+    figures |= _training(comparison.perplexity, model.embedding_rows)
+    if usage.ties:
+        summary += f" At {usage.ties:,} ties between experts, llama.cpp was given the source's choice."
+    if usage.other_routes:
+        summary += f" It chose other experts than the source {usage.other_routes:,} times without a tie."
+    if model.setting("expert_count"):
+        figures |= {"tied_routes": usage.ties, "other_routes": usage.other_routes}
     if not proved.close:
         summary += f" A right mapping is {proved.bound}."
-    figures |= {"tokens": tokens, "whole_model": plan.part is None}
-    if plan.part:
-        figures |= {"layers": list(plan.part.layers), "experts": plan.part.experts}
-        figures |= {
-            "all_layers": model.setting("block_count"),
-            "all_experts": model.setting("expert_count", 0),
-        }
-    else:
-        figures |= _training(comparison.perplexity, model.embedding_rows)
-    status: Status = "passed"
-    if not proved.close:
-        status = "failed"
-    elif ignored:
-        status = "limited"
-    return Check(
-        name=NAME,
-        status=status,
-        summary=summary,
-        figures=figures,
-        limits=tuple(limit_of(setting, model, comparison, plan) for setting in ignored if proved.close),
-        effect=None if proved.close else "weights",
-    )
+        return Check(name=NAME, status="failed", summary=summary, figures=figures, effect="weights")
+
+    unreached = 0
+    for tensor in model.tensors:
+        experts = usage.weights.get(tensor.name)
+        unreached = max(unreached, tensor.shape[0] - len(experts) if experts else 0)
+    if unreached:
+        return not_run(NAME, f"{summary} But {unreached:,} experts of a layer were never reached.")
+    if model.setting("expert_count"):
+        summary += " Every expert ran."
+    figures["unread_tensors"] = [tensor.name for tensor in model.tensors if tensor.name not in usage.weights]
+    status: Status = "limited" if ignored else "passed"
+    limits = tuple(limit_of(setting, model, comparison, plan) for setting in ignored)
+    return Check(name=NAME, status=status, summary=summary, figures=figures, limits=limits)
 
 
 def _prove_file(source: Source, resources: Resources, output: Output) -> Check:
     files = source.files
     try:
-        needed = memory_needed(files)
-        if needed > resources.memory:
-            reason = f"transformers needs {needed / 2**30:.1f} GiB for the source. Raise --memory."
-            return not_run(NAME, reason, output.names, of_memory(needed))
         lengths = replace(source_lengths(files), takes_positions=False)
         rows = embedding_rows(files)
         rows = rows or len(source.tokenizer.definition.tokens)
@@ -209,7 +200,7 @@ CHECK = CheckDefinition(
     name=NAME,
     stage="mapping",
     order=2,
-    revision=3,
+    revision=4,
     run=lambda subject, _: source_outputs(subject.source, subject.built, subject.resources),
     applies=lambda subject: subject.source.model or subject.built.outputs,
     also_needs=("torch",),

@@ -17,9 +17,9 @@ from ...convert.checkpoint.weights import NOT_TEXT, Weights
 from ...core.documents import read_json
 from ...formats.mapped import MappedModel, MappedTensor, predicts_tokens
 from ...formats.report import Check, not_run
+from ...reference.lengths import source_lengths
 from ...runtime.ggml import widen
 from ..definition import CheckDefinition
-from ..mapping.lengths import source_lengths
 from ..subject import Source
 
 NAME = "source_rows"

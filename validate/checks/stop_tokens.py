@@ -4,10 +4,14 @@ GGUF has no list of stop tokens. llama.cpp derives one from a few slots in the h
 that it knows, so the only way to know the list is to load the file and ask.
 """
 
+from collections.abc import Sequence
+
 from ...formats.report import Check, Example
+from ...text.chat.render import Renderer
 from ...text.chat.stops import STOP_SPELLINGS, describe
 from ...text.infill import EXTRAS
 from ..chat.pair import ChatPair, Finding, compare_pair, status_of
+from ..chat.replies import call_text, reply_ids, thinking_text
 from ..definition import CheckDefinition
 from ..limits.chat import STOP_BY_SPELLING, STOP_SLOTS
 
@@ -36,6 +40,10 @@ def check_stop_tokens(pair: ChatPair) -> Check | None:
         for token in extra
         if token not in by_spelling and token not in markup
     ]
+    faults += [
+        _example(pair, token, "stops generation, but the model writes it in the middle of a reply")
+        for token in _inside_replies(pair, [token for token in extra if token in markup])
+    ]
     limits: list[Finding] = [(STOP_SLOTS, _example(pair, token)) for token in missing if excused]
     limits += [(STOP_BY_SPELLING, _example(pair, token)) for token in by_spelling if token not in markup]
 
@@ -60,6 +68,17 @@ def check_stop_tokens(pair: ChatPair) -> Check | None:
     )
 
 
+def _inside_replies(pair: ChatPair, tokens: Sequence[int]) -> list[int]:
+    """Those that stand before the end of a reply with reasoning or a tool call, in the source's template."""
+    source, behaviour = pair.source, pair.roles.behaviour
+    if not tokens or not source.templates:
+        return []
+    with Renderer(source.templates, source.special_tokens) as renderer:
+        texts = [call_text(renderer, behaviour), behaviour.reasoning and thinking_text(renderer, behaviour)]
+    written = {token for text in texts if text for token in reply_ids(source, pair.roles, text)}
+    return [token for token in tokens if token in written]
+
+
 def _example(pair: ChatPair, token: int, fault: str = "") -> Example:
     known = pair.source if token < len(pair.source.definition.tokens) else pair.file.tokenizer
     text = known.definition.tokens[token]
@@ -71,7 +90,7 @@ CHECK = CheckDefinition(
     name=NAME,
     stage="chat",
     order=3,
-    revision=1,
+    revision=2,
     run=lambda subject, work: compare_pair(
         NAME, work, check_stop_tokens, source_has_it=subject.source.roles.stops.reasons
     ),

@@ -40,6 +40,6 @@ CHECK = CheckDefinition(
     name=NAME,
     stage="vocabulary",
     order=3,
-    revision=2,
+    revision=3,
     run=lambda _, work: compare_entries(work.get(vocab_file)),
 )

@@ -1,139 +1,131 @@
 """Running a mapped model in llama.cpp and its source in transformers, one after the other."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from ...convert.checkpoint.lazy import Array
-from ...formats.header import Metadata, u32
-from ...formats.mapped import (
-    TOKEN_TYPES,
-    IgnoredSetting,
-    MappedModel,
-    MappedTensor,
-    ModelKind,
-    predicts_tokens,
-)
+from ...convert.quantize.encode import checked_rows
+from ...core.child import ChildFailed
+from ...core.errors import SourceError
+from ...core.source import SourceFiles
+from ...formats.header import Header, Metadata
+from ...formats.mapped import TOKEN_TYPES, IgnoredSetting, MappedModel, ModelKind, predicts_tokens
+from ...formats.output import write_header_only
+from ...formats.proof import TOKENS, Answer, Input
 from ...measure.metrics import log_softmax, perplexity
-from ...measure.scratch_model import EXACT, write_scratch_model
-from ...runtime.model import open_model
-from .distance import Answer, Distance, measure, runtime_answer
-from .inputs import Input, without_token_types
-from .plan import TOKENS
-from .reference import Checkpoint, Variation, load_answers, reference_child, save_answers
+from ...measure.scratch_model import EXACT, bare_vocabulary, tensors_in
+from ...reference.answers import Variation, load_answers, save_answers
+from ...reference.checkpoint import Checkpoint, reference_child
+from ...runtime import exact
+from ...runtime.exact import ExactRun, Usage
+from ...runtime.library import runtime_child
+from ...runtime.model import failures_explained
+from .distance import Distance, measure
+from .inputs import without_token_types
 
 CONTEXT_STEP = 256  # llama.cpp rounds a context up to this.
-ROUTER, ROUTER_BIAS = "ffn_gate_inp.weight", "ffn_gate_inp.bias"
-# With rows this long, each token goes mostly to one expert, so that a single wrong one shows.
-ROUTER_ROW_LENGTH = 4
-USED_EXPERTS_KEYS = ("num_experts_per_tok", "top_k_experts")
 
 Settings = tuple[IgnoredSetting, ...]
+
+
+class NoReference(SourceError):
+    """The source cannot be run, so nothing is known of the conversion."""
 
 
 @dataclass(frozen=True)
 class Comparison:
     """`proved` is against transformers with llama.cpp's values for the `ignored` settings, `true` without.
 
-    `perplexity` is the source's own, on prose. If `proved` had every expert switched on, `routed` is the same
-    with the router choosing. In `experts`, both sides had random routers, to reach them all.
+    `perplexity` is the source's own, on prose.
     """
 
     proved: Distance
     true: Distance
     ignored: Settings
     perplexity: float | None
-    routed: Distance | None = None
-    experts: Distance | None = None
+    usage: Usage
 
 
 @dataclass(frozen=True)
 class Proof:
     """Needs nothing of the architecture but its keys and tensors. A crash of either side is `ChildFailed`."""
 
+    files: SourceFiles
     source: Checkpoint
-    pooling: str
     vocab: Metadata
     scratch: Path
     threads: int
     lora: Path | None = None
+    prediction_layer: int | None = None
 
     def compare(self, model: MappedModel, inputs: Sequence[Input]) -> Comparison:
-        first = self._run(model, inputs, Variation())
-        experts = model.setting("expert_count")
-        assert first
-        if not experts or not (first.proved.close or first.proved.mostly_close):
-            return first
-        settings = dict.fromkeys(USED_EXPERTS_KEYS, experts) | {"n_group": 1, "topk_group": 1}
-        keys = {"expert_used_count": experts, "expert_group_count": 1, "expert_group_used_count": 1}
-        metadata = {f"{model.architecture}.{key}": u32(count) for key, count in keys.items()}
-        model = replace(model, metadata={**model.metadata, **metadata})
-        # Where two experts all but tie, rounding picks the other one, and that token's logits jump. The
-        # median has shown that the choice is made rightly. With no choice left, the mean must show the rest.
-        if not first.proved.close and (all_on := self._run(model, inputs, Variation(settings))):
-            first = replace(first, proved=all_on.proved, routed=first.proved)
-        if first.proved.close and self._can_switch_experts_on:
-            return replace(first, experts=self._with_random_routers(model, inputs[0], settings))
-        return first
-
-    def _with_random_routers(
-        self, model: MappedModel, prose: Input, settings: Mapping[str, int]
-    ) -> Distance | None:
-        """The worse of two runs. An expert that one router shuns for all tokens, its negative prefers."""
-        router = _random_router(model.setting("expert_count"), model.setting("embedding_length"))
-        inputs = [Input(prose.ids[:TOKENS])]
-        found = []
-        for rows in (router, -router):
-            comparison = self._run(_with_router(model, rows), inputs, Variation(settings, rows))
-            if not comparison:
-                return None
-            found.append(comparison.proved)
-        return max(found, key=lambda distance: (not distance.close, distance.error))
-
-    @property
-    def _can_switch_experts_on(self) -> bool:
-        return not self.source.settings.keys().isdisjoint(USED_EXPERTS_KEYS)
-
-    def _run(self, model: MappedModel, inputs: Sequence[Input], variation: Variation) -> Comparison | None:
-        """None if the routers cannot be replaced on both sides alike."""
         contexts = _contexts(model, inputs)
+        folders = self._run_source(model, [(), *contexts.values()], inputs)
+        true = load_answers(self.source, folders[()], len(inputs))
         path = self.scratch / "proof.gguf"
-        saved, routers = self._references(variation, [(), *contexts.values()], inputs)
-        if variation.router is not None and routers != sum(t.name.endswith(ROUTER) for t in model.tensors):
-            return None
-        write_scratch_model(model, self.vocab, EXACT, path, self.threads)
+        keys = {**(self.vocab or bare_vocabulary(model)), **model.metadata}
+        write_header_only(path, Header(keys, tensors_in(model, EXACT)))
+        tensors = {tensor.name: tensor for tensor in model.tensors}
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+
+        def read_rows(name: str, start: int, stop: int) -> object:
+            return checked_rows(tensors[name], (start, stop), ["F32"])
+
+        used: dict[str, set[int]] = {}
         for context, ignored in contexts.items():
             # transformers takes LongRoPE's long factors at far positions, and llama.cpp in a long context.
             given = [each for each in inputs if context == max(contexts) or not each.positions]
-            references = [saved[names] for names in dict.fromkeys([_names(ignored), ()])]
-            with open_model(
-                path, threads=self.threads, exact=True, context=context, lora=self.lora
-            ) as running:
-                found = (runtime_answer(model.kind, running, each) for each in given)
-                distances = measure(model.kind, given, found, references)
-            if not distances[0].close:
+            folder = folders[_names(ignored)]
+            run = ExactRun(
+                (path,), model.kind, self.threads, shapes, context, self.lora, self.prediction_layer, folder
+            )
+            found, usage = runtime_answers(run, given, self.scratch / "runtime", read_rows)
+            used = usage.weights = used | usage.weights
+            proved = measure(model.kind, given, found, load_answers(self.source, folder, len(inputs)))
+            if not proved.close:
                 break
-        perplexity = prose_perplexity(model.kind, inputs[0], saved[()][0])
-        return Comparison(distances[0], distances[-1], ignored, perplexity)
+        of_true = measure(model.kind, given, found, true) if ignored else proved
+        return Comparison(proved, of_true, ignored, prose_perplexity(model.kind, inputs[0], true[0]), usage)
 
-    def _references(
-        self, variation: Variation, variants: Sequence[Settings], inputs: Sequence[Input]
-    ) -> tuple[dict[tuple[str, ...], list[Answer]], int]:
-        """transformers' answers when it ignores each set of settings, and how many routers it replaced."""
-        saved: dict[tuple[str, ...], list[Answer]] = {}
+    def _run_source(
+        self, model: MappedModel, variants: Sequence[Settings], inputs: Sequence[Input]
+    ) -> dict[tuple[str, ...], Path]:
+        """For each set of settings, the folder with transformers' answers when it ignores them."""
+        folders: dict[tuple[str, ...], Path] = {}
         has_types = any(TOKEN_TYPES in _names(ignored) for ignored in variants)
-        with reference_child(self.source.code) as child:
+        experts = None
+        if model.setting("expert_count"):
+            experts = model.setting("expert_count"), int(np.max(model.setting("expert_used_count", 0)))
+        with reference_child(self.files, self.source.code) as child:
             for names, ignored in {_names(ignored): ignored for ignored in variants}.items():
-                folder = self.scratch / f"answers-{len(saved)}"
+                folder = folders[names] = self.scratch / f"source-{len(folders)}"
                 values = {key: value for setting in ignored for key, value in setting.runtime_values.items()}
-                changed = replace(variation, settings={**values, **variation.settings})
+                variation = Variation(values, experts=experts, prediction_layer=self.prediction_layer)
                 given = inputs if has_types and TOKEN_TYPES not in names else without_token_types(inputs)
-                routers = child.call(save_answers, self.source, changed, given, folder, self.threads)
-                saved[names] = load_answers(folder, len(inputs), self.pooling, self.source.dense)
-        return saved, routers
+                try:
+                    child.call(save_answers, self.source, variation, given, folder, self.threads)
+                except (ChildFailed, SourceError) as failure:
+                    if self.prediction_layer is None:
+                        raise
+                    raise NoReference(
+                        f"The source's prediction layer does not run. {failure.cause}"
+                    ) from None
+        return folders
+
+
+def runtime_answers(
+    run: ExactRun, inputs: Sequence[Input], folder: Path, read_rows: Callable[..., object] | None = None
+) -> tuple[list[Answer], Usage]:
+    """`read_rows` gives the weights that the run wants supplied."""
+    with (
+        runtime_child(numpy_threads=run.threads, answer=read_rows) as child,
+        failures_explained(child, run.paths[0].parent),
+    ):
+        usage = child.call(exact.save_answers, run, inputs, folder)
+    return exact.load_answers(folder, len(inputs)), usage
 
 
 def prose_perplexity(kind: ModelKind, prose: Input, answer: Answer) -> float | None:
@@ -147,28 +139,16 @@ def prose_perplexity(kind: ModelKind, prose: Input, answer: Answer) -> float | N
 
 
 def _contexts(model: MappedModel, inputs: Sequence[Input]) -> dict[int, Settings]:
-    """The contexts at which llama.cpp computes different things, each with the settings that it ignores."""
+    """The least contexts at which llama.cpp computes different things, with the settings that it ignores."""
     shortest = math.ceil(max(len(each.ids) for each in inputs) / CONTEXT_STEP) * CONTEXT_STEP
-    contexts = sorted({shortest, *(max(shortest, setting.above_context + 1) for setting in model.ignored)})
-    return {context: tuple(s for s in model.ignored if context > s.above_context) for context in contexts}
+    limits = sorted({setting.above_context for setting in model.ignored} - {0})
+    contexts = {} if limits and limits[0] < shortest else {0: 0}
+    contexts |= {limit + 1: limit for limit in limits}
+    return {
+        context: tuple(setting for setting in model.ignored if setting.above_context <= limit)
+        for context, limit in contexts.items()
+    }
 
 
 def _names(settings: Sequence[IgnoredSetting]) -> tuple[str, ...]:
     return tuple(setting.name for setting in settings)
-
-
-def _random_router(experts: int, width: int) -> Array:
-    rows = np.random.default_rng(0).standard_normal((experts, width), np.float32)
-    return rows * np.float32(ROUTER_ROW_LENGTH / math.sqrt(width))
-
-
-def _with_router(model: MappedModel, router: Array) -> MappedModel:
-    def replaced(tensor: MappedTensor) -> MappedTensor:
-        if tensor.name.endswith(ROUTER_BIAS):
-            return replace(tensor, read=lambda *_: np.zeros((1, len(router)), np.float32))
-        is_router = tensor.name.endswith(ROUTER) and tensor.shape == router.shape
-        if is_router:
-            return replace(tensor, read=lambda start, stop: router[start:stop])
-        return tensor
-
-    return replace(model, tensors=tuple(map(replaced, model.tensors)))

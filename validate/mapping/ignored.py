@@ -20,7 +20,7 @@ def limit_of(setting: IgnoredSetting, model: MappedModel, comparison: Comparison
         return Limit(name=setting.name, description=" ".join(sentences))
     effect, is_material = _effect(comparison.true, far=setting.agrees_up_to >= plan.tokens)
     cause = "This gives" if len(comparison.ignored) == 1 else "This and the other settings give"
-    sentences.append(f"{cause} {effect}{' in the part that was run' if plan.part else ''}.")
+    sentences.append(f"{cause} {effect}.")
     predicts = comparison.perplexity and predicts_prose(comparison.perplexity, model.embedding_rows)
     is_material = is_material and bool(predicts or not has_random_weights(model))
     return Limit(

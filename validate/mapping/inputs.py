@@ -1,14 +1,13 @@
 """The token ids on which the two sides are compared."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
 from ...formats.mapped import ModelKind, predicts_tokens
+from ...formats.proof import Input
 from ...measure.texts import builtin_prose
+from ...reference.lengths import Lengths
 from ..subject import Source
-from .lengths import Lengths
-from .plan import TOKENS
 
 QUERY = "How did the town protect itself from the river?"
 PASSAGES = 4
@@ -16,33 +15,9 @@ SHORT_TOKENS = 256
 STRETCH_TOKENS = 32
 # Past this, rounding the angles of RoPE in F32 outweighs all else.
 FARTHEST = 1 << 17
-# A fault in a layer shows in any logits. `source_rows` judges each row of the head.
-FEW_LOGITS = 4096
-
-Topic = Literal["prose", "chat", "added", "far"]
-
-
-@dataclass(frozen=True)
-class Input:
-    """`second_text_from` is where a passage starts after its query, if token types are to tell them apart.
-
-    `positions` are given where they skip. The first token after each gap attends only to itself.
-    """
-
-    ids: tuple[int, ...]
-    topic: Topic = "prose"
-    second_text_from: int | None = None
-    positions: tuple[int, ...] = ()
-
-    @property
-    def compared_rows(self) -> list[int]:
-        """Of a long input, the start and the end."""
-        count = len(self.ids)
-        return [n for n in range(count) if n < TOKENS // 2 or n >= count - TOKENS // 2]
-
-    @property
-    def compared_logits(self) -> slice:
-        return slice(None if self.topic == "prose" else FEW_LOGITS)
+# An image of so many tokens a side, with some text before it and after it.
+IMAGE_SIDE, TOKENS_AROUND_IMAGE = 6, 14
+TOKENS_AN_EXPERT, FEWEST_TOKENS = 2, 32
 
 
 def make_inputs(
@@ -51,7 +26,7 @@ def make_inputs(
     """The first has `tokens` ids of prose. A model that answers once for each input gets short ones too."""
 
     def fitted(ids: Sequence[int], count: int = tokens) -> tuple[int, ...]:
-        # An excerpt lacks the later rows. Their ids go to its upper half, away from the special tokens.
+        # A tokenizer may have more ids than the model has rows. Those go to its upper half.
         half = vocabulary // 2
         ids = ids if len(ids) <= count else [*ids[: count - 1], ids[-1]]
         return tuple(token if token < vocabulary else half + token % half for token in ids)
@@ -70,10 +45,17 @@ def make_inputs(
         inputs.append(Input(fitted(chat, short), "chat"))
     added = [token.id for token in source.tokenizer.added_tokens if token.id < vocabulary]
     inputs += _after_first(inputs[0].ids[0], [token for token in added if token != lengths.padding], short)
+    if kind == "causal" and lengths.takes_image_positions:
+        inputs.append(_around_an_image(inputs[0].ids))
     if kind == "causal" and lengths.takes_positions and lengths.context > tokens:
         positions = _far_positions(lengths)[:tokens]
         inputs.append(Input(inputs[0].ids[: len(positions)], "far", positions=positions))
     return inputs
+
+
+def through_every_expert(prose: Input, experts: int) -> Input:
+    count = max(FEWEST_TOKENS, TOKENS_AN_EXPERT * experts)
+    return Input((prose.ids * count)[: min(count, max(experts, len(prose.ids)))], "experts")
 
 
 def without_token_types(inputs: Sequence[Input]) -> list[Input]:
@@ -87,6 +69,7 @@ def describe(inputs: Sequence[Input]) -> str:
     added = sum(len(each.ids) - 1 for each in inputs if each.topic == "added")
     if added:
         parts.append(f"{added:,} added token{'s' * (added > 1)}")
+    parts += ["the positions of an image" for each in inputs if each.image_positions]
     parts += [f"positions up to {each.positions[-1]:,}" for each in inputs if each.positions]
     return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
@@ -106,6 +89,18 @@ def _after_first(first: int, added: Sequence[int], tokens: int) -> Iterator[Inpu
     """Models treat their first position apart, so none of the added tokens stands there."""
     for start in range(0, len(added), tokens - 1):
         yield Input((first, *added[start : start + tokens - 1]), "added")
+
+
+def _around_an_image(ids: Sequence[int]) -> Input:
+    """An image's tokens share one time, and the text goes on after its longer side."""
+    start, after = TOKENS_AROUND_IMAGE, TOKENS_AROUND_IMAGE + IMAGE_SIDE
+    places = [(n, n, n) for n in range(start)]
+    places += [
+        (start, start + row, start + column) for row in range(IMAGE_SIDE) for column in range(IMAGE_SIDE)
+    ]
+    places += [(n, n, n) for n in range(after, after + TOKENS_AROUND_IMAGE)]
+    places = places[: len(ids)]
+    return Input(tuple(ids[: len(places)]), "image", image_positions=tuple(zip(*places, strict=True)))
 
 
 def _far_positions(lengths: Lengths) -> tuple[int, ...]:

@@ -3,28 +3,26 @@
 Its bound comes from the source: transformers also runs with as much noise as the file's types add.
 """
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...convert.checkpoint.containers import read_stored
 from ...convert.checkpoint.pooling import read_pooling
-from ...convert.checkpoint.select import weight_files
 from ...core.child import ChildFailed
 from ...core.documents import read_json
 from ...core.errors import SourceError
 from ...core.source import SourceFiles
 from ...formats.mapped import ModelKind
 from ...formats.output import Output
-from ...runtime.model import open_model
+from ...formats.proof import Answer, Input
+from ...reference.answers import Variation, load_answers, save_answers
+from ...reference.checkpoint import read_checkpoint, reference_child
+from ...runtime.exact import ExactRun
 from ..quants.bounds import TYPICAL_ERROR
-from .comparison import prose_perplexity
-from .distance import Answer, Distance, measure, runtime_answer
-from .inputs import Input, without_token_types
-from .plan import BASE_MEMORY, F32_BYTES
-from .reference import Variation, load_answers, read_checkpoint, reference_child, save_answers
+from .comparison import prose_perplexity, runtime_answers
+from .distance import Distance, measure
+from .inputs import without_token_types
 
 # Real rounding is not quite noise, and one draw of noise is not its mean.
 NOISE_MARGIN = 5
@@ -53,22 +51,15 @@ def source_kind(files: SourceFiles) -> ModelKind:
     return "seq2seq" if config.get("is_encoder_decoder") else "causal"
 
 
-def memory_needed(files: SourceFiles) -> int:
-    """transformers reads 16-bit weights beside the F32 ones."""
-    weights = sum(math.prod(tensor.shape) for tensor in read_stored(files, weight_files(files)))
-    return BASE_MEMORY + F32_BYTES * weights * 3 // 2
-
-
 def compare_file(
     output: Output, files: SourceFiles, inputs: Sequence[Input], scratch: Path, threads: int
 ) -> FileComparison:
     kind = source_kind(files)
-    pooling = read_pooling(files) or "mean"
     inputs = without_token_types(inputs)
-    source = read_checkpoint(kind, files, weight_files(files))
+    source = read_checkpoint(kind, files)
     error = _rounding_error(output)
     answers: dict[float, list[Answer]] = {}
-    with reference_child() as child:
+    with reference_child(files) as child:
         for rounding_error in {0.0, error}:
             folder = scratch / f"answers-{len(answers)}"
             variation = Variation(rounding_error=rounding_error)
@@ -76,13 +67,10 @@ def compare_file(
                 child.call(save_answers, source, variation, inputs, folder, threads)
             except ChildFailed as failure:
                 raise SourceError(failure.cause) from None
-            answers[rounding_error] = load_answers(folder, len(inputs), pooling)
-    context = max(len(each.ids) for each in inputs)
-    with open_model(
-        output.paths, threads=threads, exact=True, context=context, ranks=kind == "reranker"
-    ) as file:
-        [found] = measure(kind, inputs, (runtime_answer(kind, file, each) for each in inputs), [answers[0]])
-    noise = measure(kind, inputs, answers[error], [answers[0]])[0] if error else None
+            answers[rounding_error] = load_answers(source, folder, len(inputs))
+    of_file, _ = runtime_answers(ExactRun(output.paths, kind, threads), inputs, scratch / "file")
+    found = measure(kind, inputs, of_file, answers[0])
+    noise = measure(kind, inputs, answers[error], answers[0]) if error else None
     return FileComparison(found, noise, prose_perplexity(kind, inputs[0], answers[0][0]))
 
 

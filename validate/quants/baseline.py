@@ -1,6 +1,6 @@
 """The answers that quants are compared with: the unquantized model's, or Q8_0's if that is all that fits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from ...core.errors import SourceError
 from ...core.events import step, warn
 from ...core.files import scratch_folder
 from ...formats.header import Header, Metadata
+from ...formats.imatrix import Activations
 from ...formats.mapped import MappedModel, predicts_tokens
 from ...formats.output import Output
 from ...formats.vocab import vocabulary_keys
@@ -20,13 +21,16 @@ from ...measure.scratch_model import estimated_size, stored_quant, write_scratch
 from ...measure.texts import builtin_prose
 from ...runtime.model import BATCH
 from ...text.rows.texts import user_text
+from ...text.samples import natural_texts
 from ..subject import Resources, Source
+from .right_quant import own_importance
 from .untrained import before_training
 
 # A batch of logits exists in libllama, in the pipe, here, and once more as the baseline's.
 LOGIT_COPIES = 4
 # Enough to tell a trained model from a random one.
 PROSE_TOKENS = 64
+IMPORTANCE_TOKENS, CHARACTERS_OF_EACH_TEXT = 512, 200
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Baseline:
     output: Output | None
     answers: KeptAnswers
     predicts_prose: bool | None
+    # Of the tensors whose types need that, for the right quants.
+    importance: Mapping[str, Activations]
     # How far a fine-tune's base lies from it, on the same inputs.
     fine_tune_kl: float | None = None
 
@@ -54,13 +60,14 @@ def memory_for_baseline(model: MappedModel) -> int:
     return memory_to_run(model, estimated_size(model, "Q8_0"))
 
 
-def scratch_bytes(model: MappedModel, quants: Sequence[str], memory: int, tokens: int) -> int:
-    """The most disk that the checks of these quants use. No weight is read, so the source may be F32."""
+def scratch_bytes(model: MappedModel, sizes: Mapping[str, int], memory: int, tokens: int) -> int:
+    """The most disk that the checks of quants of these sizes use. The source may be F32, for all it knows."""
     quant = _first_fitting(model, ("F32", "BF16", "Q8_0"), memory)
     if quant is None:
         return 0
     answers = _logit_bytes(model, tokens + WINDOWS[model.kind]) // 2
-    return answers + (0 if quant in quants else estimated_size(model, quant))
+    right_quants = [size for name, size in sizes.items() if name != quant and fits(model, size, memory)]
+    return answers + max([0 if quant in sizes else estimated_size(model, quant), *right_quants])
 
 
 def find_baseline(
@@ -69,6 +76,7 @@ def find_baseline(
     resources: Resources,
     model: MappedModel,
     sound: Sequence[Output],
+    weighed: set[str],
     folder: Path,
 ) -> Baseline | str:
     """The baseline, or the reason why there is none. A `sound` output of its type saves a scratch file."""
@@ -95,12 +103,22 @@ def find_baseline(
                 if evaluation.predicts_tokens
                 else None
             )
+            importance = (
+                own_importance(paths[0], weighed, _other_ids(source, model), threads) if weighed else {}
+            )
     except (ChildFailed, BadResults) as error:
         return f"The {quant} baseline does not run: {error.cause}"
     distance = _distance_of_base(
         source, metadata, resources.threads, model, quant, answers, folder / "baseline.gguf"
     )
-    return Baseline(built.quant if built else quant, built, answers, predicts, distance)
+    (folder / "baseline.gguf").unlink(missing_ok=True)  # The right quants need its room.
+    return Baseline(built.quant if built else quant, built, answers, predicts, importance, distance)
+
+
+def _other_ids(source: Source, model: MappedModel) -> list[int]:
+    """The starts of several texts that no quant is scored on."""
+    text = "\n\n".join(text[:CHARACTERS_OF_EACH_TEXT] for text in natural_texts().values())
+    return source.encode(text)[: min(IMPORTANCE_TOKENS, model.setting("context_length"))]
 
 
 def _output_in(outputs: Sequence[Output], quant: str) -> Output | None:

@@ -18,7 +18,7 @@ from ...formats.quants import UNQUANTIZED
 from ...formats.tensor_types import block_weights
 from ...runtime import ggml
 from ...runtime.ggml import Floats
-from .rounding import SourceOrder, keeps_order
+from .rounding import RELATIVE_TIE, SourceOrder, keeps_order
 
 # What ggml's quantizers lose of normally distributed weights.
 TYPICAL_ERROR = {
@@ -121,10 +121,10 @@ class _Fit:
 class SourceRows:
     """One chunk of mapped rows. `compiled` gives the same verdicts sooner, once numba has been imported."""
 
-    def __init__(self, rows: Floats, *, compiled: bool = False) -> None:
+    def __init__(self, rows: Floats, *, compiled: bool = False, tie: float = RELATIVE_TIE) -> None:
         self.rows = rows
         self.compiled = compiled
-        self.order = SourceOrder(rows)
+        self.order = SourceOrder(rows, tie)
 
     @cached_property
     def energies(self) -> Floats:
@@ -169,7 +169,7 @@ class SourceRows:
         if self.compiled and keeps_order(tensor_type):
             from .one_pass import subtract
 
-            squares, products, total, unrounded = subtract(self.rows, stored)
+            squares, products, total, unrounded = subtract(self.rows, stored, self.order.tie)
             return _Fit.of_sums(squares, products, total, self.row_energies), unrounded
         unrounded = self.order.broken_rows(tensor_type, stored)
         residual = np.subtract(stored, self.rows.reshape(-1), out=stored).reshape(self.rows.shape)
@@ -193,7 +193,7 @@ class SourceRows:
         # Weights with outliers lose more than is typical. ggml shows how much these ones do.
         if not error <= energy < LARGEST_QUANTIZED**2:
             return False
-        return error <= margin * float(np.square(_ggml_residual(tensor_type, self.rows)).sum())
+        return error <= margin * float(np.square(ggml_residual(tensor_type, self.rows)).sum())
 
     def _scaled_or_shifted(
         self, tensor_type: str, residual: Floats, fit: _Fit, with_imatrix: bool
@@ -203,7 +203,7 @@ class SourceRows:
         if not bias:
             return None
         usual = TYPICAL_ERROR[tensor_type] * self.row_energies.sum()
-        harmless = HARMLESS * np.square(_ggml_residual(tensor_type, self.rows)).sum() + NEGLIGIBLE * usual
+        harmless = HARMLESS * np.square(ggml_residual(tensor_type, self.rows)).sum() + NEGLIGIBLE * usual
         if np.square(residual).sum() <= harmless + residual.size * _underflow(tensor_type) ** 2:
             return None
         if with_imatrix and self._importance_can_bias(tensor_type):
@@ -224,7 +224,7 @@ class SourceRows:
         """Weights that are nearly all alike, or a few huge ones, all round the same way."""
         for seed in range(IMPORTANCE_TRIALS):
             uneven = np.asarray(np.random.default_rng(seed).lognormal(0, 3, self.rows.shape[1]), np.float32)
-            residual = _ggml_residual(tensor_type, self.rows, uneven).reshape(self.rows.shape)
+            residual = ggml_residual(tensor_type, self.rows, uneven).reshape(self.rows.shape)
             if self._bias(tensor_type, residual, _Fit.of(self.rows, residual, self.row_energies), margin=0.7):
                 return True
         return False
@@ -256,11 +256,11 @@ class SourceRows:
         visible = fit.error * self.row_energies > residual.shape[1] * _underflow(tensor_type) ** 2
         for row in np.flatnonzero(suspects & visible):
             weights = self.rows[row : row + 1]
-            own = _Fit.of_blocks(weights, _ggml_residual(tensor_type, weights))
+            own = _Fit.of_blocks(weights, ggml_residual(tensor_type, weights))
             yield int(row), _Fit.of_blocks(weights, residual[row]).median(), own.median()
 
 
-def _ggml_residual(tensor_type: str, rows: Floats, importance: Floats | None = None) -> Floats:
+def ggml_residual(tensor_type: str, rows: Floats, importance: Floats | None = None) -> Floats:
     if importance is None and ggml.aborts_without_importance(tensor_type):
         importance = np.ones_like(rows[0])
     return ggml.dequantize(tensor_type, ggml.quantize(tensor_type, rows, importance)) - rows.reshape(-1)

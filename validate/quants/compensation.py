@@ -60,7 +60,7 @@ def measure_cancellation(mapped: MappedTensor, stored: StoredTensor, inputs: Inp
         seen = inputs.get((stored.info.name, start // mapped.rows_per_matrix))
         if seen is None:
             continue
-        residual = _decoded(stored, start, start + len(weights)) - weights
+        residual = decoded_rows(stored, start, start + len(weights)) - weights
         independent = np.square(residual) @ np.square(seen).sum(axis=0)
         actual = np.square(residual @ seen.T).sum(axis=1)
         ratios.append(actual[independent > 0] / independent[independent > 0])
@@ -74,7 +74,7 @@ def misplaced_row(
     mapped: MappedTensor, stored: StoredTensor, suspects: Sequence[int], usual_error: float
 ) -> tuple[int, int] | None:
     """A suspect that is a quantization of another row of the source, and that row."""
-    held = np.concatenate([_decoded(stored, row, row + 1) for row in suspects])
+    held = np.concatenate([decoded_rows(stored, row, row + 1) for row in suspects])
     own = np.concatenate([ggml.widen(mapped.read(row, row + 1)) for row in suspects])
     to_beat = EXPLAINED_SHARE * np.square(held - own).sum(axis=1)
     for start, weights in _chunks(mapped):
@@ -92,6 +92,6 @@ def _chunks(mapped: MappedTensor) -> Iterator[tuple[int, Floats]]:
         yield start, ggml.widen(mapped.read(start, stop))
 
 
-def _decoded(stored: StoredTensor, start: int, stop: int) -> Floats:
+def decoded_rows(stored: StoredTensor, start: int, stop: int) -> Floats:
     data = np.frombuffer(stored.read(start, stop), np.uint8)
     return ggml.dequantize(stored.info.type, data).reshape(stop - start, -1)

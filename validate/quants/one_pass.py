@@ -8,13 +8,12 @@ from numpy.typing import NDArray
 from ...convert.quantize.coverage import GROUP_WEIGHTS
 from ...convert.quantize.kernels.compiled import COMPILING, compiled
 from ...runtime.ggml import Floats
-from .rounding import RELATIVE_TIE
 
 # numba's cache notices no change outside this file, so constants from elsewhere are passed in.
 SIGNATURE = types.void(*[types.voidptr] * 3, *[types.intp] * 3, types.float32)
 
 
-def subtract(weights: Floats, stored: Floats) -> tuple[Floats, Floats, Floats, NDArray[np.intp]]:
+def subtract(weights: Floats, stored: Floats, tie: float) -> tuple[Floats, Floats, Floats, NDArray[np.intp]]:
     """Turns `stored` into the residual.
 
     Returns for each row the residual's sum of squares, its product with the weights and its plain sum; then
@@ -24,7 +23,7 @@ def subtract(weights: Floats, stored: Floats) -> tuple[Floats, Floats, Floats, N
         native = compiled(_subtract, SIGNATURE)
     weights, sums = np.ascontiguousarray(weights), np.empty((4, len(weights)), np.float32)
     addresses = weights.ctypes.data, stored.ctypes.data, sums.ctypes.data
-    native.ctypes(*addresses, *weights.shape, GROUP_WEIGHTS, RELATIVE_TIE)
+    native.ctypes(*addresses, *weights.shape, GROUP_WEIGHTS, tie)
     return sums[0], sums[1], sums[2], np.flatnonzero(sums[3])
 
 

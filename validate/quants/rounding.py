@@ -21,6 +21,8 @@ NEGATED_GROUP = 6
 KEEP_NOTHING = ("IQ1_S", "IQ1_M")
 # Another converter may fold a factor into a tensor with another rounding, or pass it through F16.
 RELATIVE_TIE, SMALLEST_SIGNED = 1e-5, 2.0**-23
+# peft merges an adapter in the base's 16 bits, and may round both the change and the sum.
+TIE_AFTER_MERGING = 2.0**-6
 # So many at a time stay in the processor's cache, and their temporaries cost no page faults.
 CACHED_WEIGHTS = 1 << 15
 
@@ -30,8 +32,8 @@ def keeps_order(tensor_type: str) -> bool:
 
 
 class SourceOrder:
-    def __init__(self, rows: Floats) -> None:
-        self.rows = rows
+    def __init__(self, rows: Floats, tie: float) -> None:
+        self.rows, self.tie = rows, tie
 
     @cached_property
     def _steps(self) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
@@ -44,7 +46,7 @@ class SourceOrder:
         for start in range(0, weights.size, CACHED_WEIGHTS):
             some = weights[start : start + CACHED_WEIGHTS]
             steps = some[1:] - some[:-1]
-            tie = RELATIVE_TIE * np.abs(some[:-1])
+            tie = self.tie * np.abs(some[:-1])
             np.greater(steps, tie, out=rises[start : start + steps.size])
             np.less(steps, -tie, out=falls[start : start + steps.size])
         rises[GROUP_WEIGHTS - 1 :: GROUP_WEIGHTS] = falls[GROUP_WEIGHTS - 1 :: GROUP_WEIGHTS] = False

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ...core.child import ChildFailed
@@ -12,8 +13,10 @@ from ...core.files import scratch_folder
 from ...formats.mapped import MappedModel, model_kind
 from ...formats.output import Output
 from ...formats.report import Check, Shortage, of_memory
+from ...formats.vocab import vocabulary_keys
 from ...measure.evaluation import PROSE, BadResults, Evaluation, make_evaluation
-from ...measure.figures import compare_answers, figures_of_baseline
+from ...measure.figures import MEASURES, compare_answers, figures_of_baseline
+from ...measure.scratch_model import write_scratch_model
 from ...measure.texts import builtin_prose
 from ...runtime import importance
 from ...runtime.library import runtime_child
@@ -21,6 +24,7 @@ from ..mapping.fused import fused_like
 from ..subject import Resources, SharedWork, Source, Subject
 from .baseline import Baseline, find_baseline, fits, memory_for_baseline, memory_to_run
 from .compensation import Inputs
+from .right_quant import have_same_tensors, in_types_of, matrix_for, needing_importance
 from .tensors import compare_tensors
 
 SHORT_RUN_TOKENS = 32
@@ -30,12 +34,16 @@ UNMAPPED = "ggufpress cannot map this source's weights, so there is nothing to c
 
 @dataclass(frozen=True)
 class Run:
-    """`failure` says why a file did not work. `unmeasured` says why there is no `distance`."""
+    """`failure` says why a file did not work. `unmeasured` says why there is no `distance`.
+
+    `right` is the distance of a right quant of the same types. A model that predicts nothing gets none.
+    """
 
     evaluation: Evaluation | None = None
     failure: str = ""
     unmeasured: str = ""
     distance: Mapping[str, Any] = field(default_factory=dict)
+    right: Mapping[str, Any] = field(default_factory=dict)
     baseline: Baseline | None = None
     shortage: Shortage | None = None
 
@@ -54,8 +62,9 @@ def compared_tensors(subject: Subject, work: SharedWork) -> dict[Output, Check]:
     if not model or not readable:
         return {}
     observe = partial(_observe, subject.source, subject.resources, model)
+    threads, kernels = subject.resources.threads, subject.resources.kernels
     checks = compare_tensors(
-        model, readable, observe, threads=subject.resources.threads, kernels=subject.resources.kernels
+        model, readable, observe, threads=threads, kernels=kernels, is_ours=subject.built.planned
     )
     return dict(zip(readable, checks, strict=True))
 
@@ -98,12 +107,20 @@ def run_outputs(subject: Subject, work: SharedWork) -> dict[Output, Run]:
     shortage = of_memory(needed) if needed > subject.resources.memory else None
     with scratch_folder(subject.resources.scratch) as folder:
         baseline = find_baseline(
-            subject.source, subject.built.metadata, subject.resources, model, sound, folder
+            subject.source,
+            subject.built.metadata,
+            subject.resources,
+            model,
+            sound,
+            needing_importance(runnable),
+            folder,
         )
         with step("Running each quant", len(runnable)) as advance:
             for output in runnable:
                 if isinstance(baseline, Baseline):
-                    runs[output] = _measure(output, baseline, subject.resources.threads)
+                    runs[output] = run = _measure(output, baseline, subject.resources.threads)
+                    if run.distance and baseline.predicts_prose is not False:
+                        runs[output] = _with_right_quant(run, subject, model, output, folder / "right.gguf")
                 else:
                     runs[output] = replace(
                         _run_briefly(subject.source, subject.resources.threads, output, baseline),
@@ -122,6 +139,30 @@ def _measure(output: Output, baseline: Baseline, threads: int) -> Run:
     except (ChildFailed, BadResults) as error:
         return Run(failure=error.cause, unmeasured=f"{output.quant} does not run.")
     return Run(evaluation, distance=distance, baseline=baseline)
+
+
+def _with_right_quant(run: Run, subject: Subject, model: MappedModel, output: Output, path: Path) -> Run:
+    baseline, resources, table = run.baseline, subject.resources, subject.source.recipe.quality
+    assert baseline
+    if output == baseline.output:
+        return replace(run, right=run.distance)
+    has_own_bound = any(table.bound(measure, output.quant) is not None for measure in MEASURES)
+    alike = in_types_of(model, output, may_be_ruined=has_own_bound)
+    if not alike:
+        return Run(run.evaluation, unmeasured=f"{output.quant} does not hold this model's tensors.")
+    model, types = alike
+    vocab, matrix = vocabulary_keys(subject.built.metadata), matrix_for(types, baseline.importance)
+    write_scratch_model(
+        model, vocab, types, path, resources.threads, kernels=resources.kernels, imatrix=matrix
+    )
+    right = Output(output.quant, (path,))
+    # Somebody else's file may differ in its keys too.
+    is_same = subject.built.planned and have_same_tensors(right, output)
+    distance = run.distance if is_same else _measure(right, baseline, resources.threads).distance
+    path.unlink()
+    if not distance:
+        return Run(run.evaluation, unmeasured=f"A right quant with the types of {output.quant} does not run.")
+    return replace(run, right=distance)
 
 
 def _run_briefly(source: Source, threads: int, output: Output, unmeasured: str) -> Run:

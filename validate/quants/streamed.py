@@ -16,8 +16,8 @@ from .tensors import compare_tensors, passed_check
 NEVER_WHOLE = "its shards were never on the disk together"
 NOTE = (
     "The files were made and sent one shard at a time, as the disk was smaller than the model. Each shard "
-    "was read back against the source, the headers were checked, and the mapping was proved on a part of the "
-    "model. No quant was run."
+    "was read back against the source, the headers were checked, and the mapping was proved. "
+    "No quant was run."
 )
 PROJECTOR_NOTE = "The projector was loaded beside the headers of the text model, without its weights."
 
@@ -46,6 +46,7 @@ def read_back_shard(model: MappedModel, output: Output, shard: Path, resources: 
         lambda *_: NEVER_WHOLE,
         threads=resources.threads,
         kernels=resources.kernels,
+        is_ours=True,
         shard=shard,
     )
     summary = check.summary

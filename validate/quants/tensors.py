@@ -1,6 +1,7 @@
 """Comparing every stored tensor with the mapped one."""
 
 import math
+import re
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -17,6 +18,7 @@ from ...convert.quantize.write import Kernels, uses_kernels
 from ...core.events import step
 from ...formats.mapped import MappedModel, MappedTensor
 from ...formats.output import Output, StoredTensor
+from ...formats.quants import UNQUANTIZED
 from ...formats.report import Check
 from ...runtime import ggml
 from ...runtime.ggml import Floats
@@ -29,11 +31,14 @@ from .compensation import (
     measure_cancellation,
     misplaced_row,
 )
-from .rounding import KEEP_NOTHING
+from .rounding import KEEP_NOTHING, RELATIVE_TIE, TIE_AFTER_MERGING
+from .weighting import gains_on_real_inputs, sample_tensors
 
 NAME = "read_back"
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
 FAULTS_SHOWN = 20
+# In the derivation of a tensor that an adapter changes.
+MERGED = re.compile(r"with (LoRA|DoRA|trained rows)|of the adapter")
 
 # Runs a file, and gives the inputs of the named tensors, or the reason why it cannot.
 Observer = Callable[[Output, Collection[str]], Inputs | str]
@@ -44,6 +49,8 @@ class _Tally:
     """What is known of one output so far, by tensor name."""
 
     output: Output
+    # Whether it gets the margins for an importance matrix.
+    is_weighted: bool
     faults: dict[str, str] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     energies: dict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -110,13 +117,15 @@ def compare_tensors(
     *,
     threads: int,
     kernels: Kernels,
+    is_ours: bool,
     shard: Path | None = None,
 ) -> list[Check]:
     """One check for each output. The source is read once for all of them, unless a tensor looks wrong.
 
-    With `shard`, only the tensors in that file have their data compared.
+    With `shard`, only the tensors in that file have their data compared. A file that `is_ours` comes from
+    this very build, so it is known how it was made.
     """
-    tallies = [_Tally(output) for output in outputs]
+    tallies = [_Tally(output, _is_weighted(model, output, observe, is_ours)) for output in outputs]
     mapped = {tensor.name: tensor for tensor in model.tensors}
     by_output = [_pair(mapped, tally) for tally in tallies]
     if shard:
@@ -124,7 +133,7 @@ def compare_tensors(
     copies = defaultdict(list)
     for copy in chain.from_iterable(by_output):
         copies[copy.mapped.name].append(copy)
-    compare = partial(_compare, buffers=_Buffers(), compiled=uses_kernels(model, kernels))
+    compare = partial(_compare, buffers=_Buffers(), compiled=uses_kernels(model, kernels), is_ours=is_ours)
     spans = [(tensor, span) for tensor in model.tensors if copies[tensor.name] for span in tensor.chunks()]
     tasks = (partial(compare, tensor, span, copies[tensor.name]) for tensor, span in spans)
     with step("Reading tensors back", len(spans)) as advance:
@@ -139,6 +148,14 @@ def compare_tensors(
                 tally, [copy for copy in sound if copy.unrounded or copy.suspected_faults], observe
             )
     return [_verdict(tally) for tally in tallies]
+
+
+def _is_weighted(model: MappedModel, output: Output, observe: Observer, is_ours: bool) -> bool:
+    if is_ours or not output.with_imatrix:
+        return output.with_imatrix
+    sample = sample_tensors(model, output)
+    inputs = observe(output, [mapped.name for mapped, _ in sample]) if sample else ""
+    return not isinstance(inputs, str) and gains_on_real_inputs(sample, inputs)
 
 
 def _find_misplaced_rows(copies: Sequence[_Copy]) -> None:
@@ -196,21 +213,28 @@ def _pair(mapped: Mapping[str, MappedTensor], tally: _Tally) -> list[_Copy]:
 
 
 def _compare(
-    tensor: MappedTensor, span: tuple[int, int], copies: Sequence[_Copy], buffers: _Buffers, compiled: bool
+    tensor: MappedTensor,
+    span: tuple[int, int],
+    copies: Sequence[_Copy],
+    buffers: _Buffers,
+    compiled: bool,
+    is_ours: bool,
 ) -> list[Difference]:
     rows = tensor.read(*span)
-    source = SourceRows(ggml.widen(rows, buffers.get("mapped", rows.size)), compiled=compiled)
+    may_be_merged_by_peft = not is_ours and MERGED.search(tensor.derivation)
+    tie = TIE_AFTER_MERGING if may_be_merged_by_peft else RELATIVE_TIE
+    source = SourceRows(ggml.widen(rows, buffers.get("mapped", rows.size)), compiled=compiled, tie=tie)
 
     def difference(tensor_type: str, with_imatrix: bool, data: bytes) -> Difference:
         values = ggml.dequantize(tensor_type, np.frombuffer(data, np.uint8), buffers.get("stored", rows.size))
+        if may_be_merged_by_peft and tensor_type in UNQUANTIZED:
+            return source.compare("BF16", values.copy(), with_imatrix)
         if tensor_type == "F32" or (tensor.read_packed and tensor_type == tensor.fixed_type):
             return source.compare_exactly(values)
         return source.compare(tensor_type, values, with_imatrix)
 
     # Mixes share many tensors, and equal bytes need judging once.
-    held = [
-        (copy.tensor.info.type, copy.tally.output.with_imatrix, copy.tensor.read(*span)) for copy in copies
-    ]
+    held = [(copy.tensor.info.type, copy.tally.is_weighted, copy.tensor.read(*span)) for copy in copies]
     found: list[Difference] = []
     for index, entry in enumerate(held):
         first = held.index(entry)

@@ -12,7 +12,6 @@ from ...convert.vocab.size import PLACEHOLDER, list_tokens, tokens_in_use, undro
 from ...core.tokenizer import Definition
 from ...formats import vocab as keys
 from ...formats.header import Header, f32
-from ...formats.mapped import model_kind
 from ...formats.report import Effect
 from ...text.differences import scores_fall
 from ...text.spelling import SPACE_MARK
@@ -23,7 +22,7 @@ DAMAGED_TOKENS = 16
 
 # Each role that llama.cpp reads, with those whose token may stand in for it.
 TOKEN_ROLES = {
-    "bos": ("eos",), "eos": ("sep",), "unk": (), "sep": ("eos",), "pad": (), "mask": (),
+    "bos": ("eos",), "eos": ("sep",), "unk": (), "sep": ("eos",), "mask": (),
     "fim_pre": (), "fim_suf": (), "fim_mid": (),
     "prefix": ("fim_pre",), "suffix": ("fim_suf",), "middle": ("fim_mid",),
 }  # fmt: skip
@@ -232,6 +231,8 @@ def _special_ids(header: Header, source: VocabSource) -> Iterator[Mismatch]:
         found = header.get(keys.id_key(role))
         if role in ours and found is not None and found not in (own, ours[role]):
             used = any(f"{role}_token" in template for template in tokenizer.templates.values())
+            if role == "pad" and not used:  # llama.cpp pads no batch.
+                continue
             cause = f"{keys.id_key(role)} is {found!r}, and the source's is {own}."
             yield Mismatch(
                 keys.id_key(role), tokenizer.definition.tokens[own], cause, effect="chat" if used else "rare"
@@ -251,10 +252,6 @@ def _stray_ids(header: Header, source: VocabSource) -> Iterator[Mismatch]:
         ):
             cause = f"{keys.id_key(role)} is {found!r}, and the source gives no token that role."
             yield Mismatch(keys.id_key(role), "", cause, effect="rare")
-    separates = any(header.get(f"{keys.PREFIX}add_{role}_token") is not False for role in ("sep", "eos"))
-    if model_kind(header) == "reranker" and tokenizer.framing[1] and not separates:
-        cause = "Without add_sep_token, llama.cpp puts nothing between a query and its passage."
-        yield Mismatch(keys.PREFIX + "add_sep_token", "", cause)
 
 
 def _own_keys(header: Header, definition: Definition) -> Iterator[Mismatch]:

@@ -1,11 +1,10 @@
 """AWQ's GEMM format: levels and zero points packed along the outputs, the even ones of each eight first."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from ..grids import Grid, even_groups_in_torch, grid_type, numbers, numbers_in_torch, on_grid, require_fit
+from ..grids import Grid, grid_type, numbers, on_grid, require_fit
 from ..lazy import Array, Lazy
 from ..packing import Packing, Scheme
 from ..scales import SCALE_TYPES
@@ -47,15 +46,4 @@ def _by_output(words: Array) -> Array:
     return np.ascontiguousarray(in_order.reshape(len(words), -1).T)
 
 
-def decode_in_torch(state: dict[str, Any], name: str, _: Scheme) -> Any:
-    module = name.removesuffix(".weight")
-    levels, zeros = (
-        numbers_in_torch(state.pop(f"{module}.{part}"), 4).unflatten(1, (-1, 2, 4)).mT.flatten(1)
-        for part in ("qweight", "qzeros")
-    )
-    scales = state.pop(f"{module}.scales")
-    group = even_groups_in_torch(levels.T, scales.T)
-    return ((levels - zeros[group]) * scales[group]).T.contiguous()
-
-
-PACKING = Packing("AWQ", "AWQ", ".qweight", (), declared_by, decode, decode_in_torch, ".weight")
+PACKING = Packing("AWQ", "AWQ", ".qweight", (), declared_by, decode, ".weight")

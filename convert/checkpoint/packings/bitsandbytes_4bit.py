@@ -3,7 +3,6 @@
 With double quantization the scales are coded in the same way, in bytes.
 """
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -93,25 +92,4 @@ def _spread(scales: Lazy, block: int, start: int, stop: int) -> Array:
     return scales.read(first, math.ceil(stop / block)).take(np.arange(start, stop) // block - first)
 
 
-def decode_in_torch(state: dict[str, Any], name: str, _: Scheme) -> Any:
-    import torch
-
-    [key] = [name + ending for ending in STATES if name + ending in state]
-    settings = json.loads(bytes(state.pop(key).tolist()))
-    scales = state.pop(f"{name}.absmax")
-    if "nested_blocksize" in settings:
-        outer = state.pop(f"{name}.nested_absmax").repeat_interleave(settings["nested_blocksize"])
-        scales = (
-            state.pop(f"{name}.nested_quant_map")[scales.long()] * outer[: len(scales)]
-            + settings["nested_offset"]
-        )
-    pairs = state.pop(name).view(torch.uint8).flatten().long()
-    values = state.pop(f"{name}.quant_map")[torch.stack([pairs // 16, pairs % 16], dim=1).flatten()]
-    return (values * scales.repeat_interleave(settings["blocksize"])[: len(values)]).reshape(
-        settings["shape"]
-    )
-
-
-PACKING = Packing(
-    "bitsandbytes 4-bit", "bitsandbytes", ".quant_map", (), declared_by, decode, decode_in_torch
-)
+PACKING = Packing("bitsandbytes 4-bit", "bitsandbytes", ".quant_map", (), declared_by, decode)

@@ -1,7 +1,5 @@
 """bitsandbytes' int8: each row in units of its largest weight over 127."""
 
-from typing import Any
-
 import numpy as np
 
 from ..grids import require_fit
@@ -24,10 +22,4 @@ def decode(tensors: StoredTensors, name: str) -> Lazy:
     return scaled(levels.apply("over 127", lambda values: values / np.float32(127)), largest, ())
 
 
-def decode_in_torch(state: dict[str, Any], name: str, _: Scheme) -> Any:
-    return state.pop(name) * state.pop(name.removesuffix("weight") + "SCB")[:, None] / 127
-
-
-PACKING = Packing(
-    "bitsandbytes int8", "bitsandbytes", ".SCB", (), declared_by, decode, decode_in_torch, ".weight"
-)
+PACKING = Packing("bitsandbytes int8", "bitsandbytes", ".SCB", (), declared_by, decode, ".weight")

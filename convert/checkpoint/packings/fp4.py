@@ -5,19 +5,16 @@ NVFP4 has an FP8 scale for every 16 weights, and one more for the tensor. MXFP4 
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ....formats.tensor_types import byte_count
-from ..grids import even_groups_in_torch, paired_halves, require_fit
+from ..grids import paired_halves, require_fit
 from ..lazy import Array, Lazy
 from ..packing import Packing, Scheme
 from ..scales import nibbles, scaled
 from ..stored import StoredTensors
 from .mxfp4 import VALUES
-
-MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def declared_by(scheme: Scheme) -> bool:
@@ -57,18 +54,4 @@ def _mxfp4(values: Lazy, pairs: Lazy, exponents: Lazy) -> Lazy:
     return replace(decoded, packed=packed, grid_type="MXFP4")
 
 
-def decode_in_torch(state: dict[str, Any], name: str, _: Scheme) -> Any:
-    import torch
-
-    pairs = state.pop(f"{name}_packed" if f"{name}_packed" in state else name).long()
-    scales = state.pop(f"{name}_scale")
-    codes = torch.stack([pairs % 16, pairs // 16], dim=-1).flatten(-2)
-    values = torch.tensor(MAGNITUDES)[codes % 8] * (1 - 2 * (codes // 8))
-    if scales.dtype == torch.uint8:
-        scales = 2 ** (scales.float() - 127)
-    else:
-        scales = scales.float() * state.pop(f"{name}_scale_2", 1) / state.pop(f"{name}_global_scale", 1)
-    return values * scales[..., even_groups_in_torch(values, scales)]
-
-
-PACKING = Packing("FP4", "NVFP4", "_scale", ("F8_E4M3", "U8"), declared_by, decode, decode_in_torch)
+PACKING = Packing("FP4", "NVFP4", "_scale", ("F8_E4M3", "U8"), declared_by, decode)

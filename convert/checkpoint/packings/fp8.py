@@ -1,13 +1,12 @@
 """FP8 weights, with one scale for a matrix, for each row or for each block."""
 
 from collections.abc import Container
-from typing import Any
 
 import numpy as np
 
 from ..lazy import Array, Lazy
 from ..packing import Packing, Scheme
-from ..scales import SCALE_TYPES, scaled, scaled_in_torch
+from ..scales import SCALE_TYPES, scaled
 from ..stored import StoredTensors
 
 TYPES = ("F8_E4M3", "F8_E5M2")
@@ -32,12 +31,8 @@ def decode(tensors: StoredTensors, name: str) -> Lazy:
     return scaled(values, tensors.raw(_scales_of(name, tensors.stored), SCALE_TYPES), tensors.blocks)
 
 
-def decode_in_torch(state: dict[str, Any], name: str, scheme: Scheme) -> Any:
-    return scaled_in_torch(state.pop(name).float(), state.pop(_scales_of(name, state)), scheme.blocks)
-
-
 def _scales_of(name: str, names: Container[str]) -> str:
     return f"{name}_scale_inv" if f"{name}_scale_inv" in names else f"{name}_scale"
 
 
-PACKING = Packing("FP8", "FP8", "", TYPES, declared_by, decode, decode_in_torch)
+PACKING = Packing("FP8", "FP8", "", TYPES, declared_by, decode)

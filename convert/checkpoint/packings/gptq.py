@@ -10,10 +10,8 @@ from ....core.errors import SourceError
 from ..grids import (
     Grid,
     checked_groups,
-    even_groups_in_torch,
     grid_type,
     numbers,
-    numbers_in_torch,
     on_grid,
     require_fit,
 )
@@ -103,21 +101,4 @@ def _zero_points(words: Array, bits: int, settings: Mapping[str, Any]) -> Array:
     return numbers(words.view(np.uint32) + np.uint32(0xFFFFFFFF // (2**bits - 1)), bits)
 
 
-def decode_in_torch(state: dict[str, Any], name: str, scheme: Scheme) -> Any:
-    module = name.removesuffix(".weight")
-    words, zeros, scales = (state.pop(f"{module}.{part}") for part in ("qweight", "qzeros", "scales"))
-    bits = zeros.shape[1] * 32 // scales.shape[1]
-    levels = numbers_in_torch(words.T, bits)
-    offset = int(_is_first_format(scheme.settings))
-    if bits == 3 and offset and _is_by_early_gptqmodel(scheme.settings):
-        offsets = zeros.long().new_tensor(EARLY_3_BIT_OFFSETS).repeat(zeros.shape[1] // 3)
-        points = numbers_in_torch((zeros.long() + offsets).int(), bits)
-    elif bits == 3:
-        points = numbers_in_torch(zeros, bits) + offset & 7
-    else:
-        points = numbers_in_torch(zeros + sum(offset << shift for shift in range(0, 32, bits)), bits)
-    group = state.pop(f"{module}.g_idx", even_groups_in_torch(levels, scales.T)).long()
-    return (levels - points[group].T) * scales[group].T
-
-
-PACKING = Packing("GPTQ", "GPTQ", ".qweight", (), declared_by, decode, decode_in_torch, ".weight")
+PACKING = Packing("GPTQ", "GPTQ", ".qweight", (), declared_by, decode, ".weight")

@@ -1,23 +1,20 @@
 """compressed-tensors' int4 and int8: the first in a word's lowest bits, each raised by half its range."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from ..grids import (
     Grid,
     checked_groups,
-    even_groups_in_torch,
     grid_type,
     numbers,
-    numbers_in_torch,
     on_grid,
     require_fit,
 )
 from ..lazy import Array, Lazy
 from ..packing import Packing, Scheme
-from ..scales import SCALE_TYPES, scaled, scaled_in_torch
+from ..scales import SCALE_TYPES, scaled
 from ..stored import StoredTensors
 
 
@@ -57,20 +54,4 @@ def decode(tensors: StoredTensors, name: str) -> Lazy:
     return on_grid(shape, symmetric.derivation, grid, same_as)
 
 
-def decode_in_torch(state: dict[str, Any], name: str, scheme: Scheme) -> Any:
-    bits = scheme.settings["num_bits"]
-    scales = state.pop(f"{name}_scale")
-    values = numbers_in_torch(state.pop(f"{name}_packed"), bits).float() - 2 ** (bits - 1)
-    zeros = state.pop(f"{name}_zero_point", None)
-    order = state.pop(f"{name}_g_idx", None)
-    if zeros is None and order is None:
-        return scaled_in_torch(values, scales, scheme.blocks)
-    group = even_groups_in_torch(values, scales) if order is None else order.long()
-    if zeros is not None:
-        values -= numbers_in_torch(zeros.T, bits).T[: len(values), group] - 2 ** (bits - 1)
-    return values * scales[:, group]
-
-
-PACKING = Packing(
-    "int4", "compressed-tensors' packed integers", "_packed", ("I32",), declared_by, decode, decode_in_torch
-)
+PACKING = Packing("int4", "compressed-tensors' packed integers", "_packed", ("I32",), declared_by, decode)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..grids import Grid, even_groups_in_torch, grid_type, numbers, numbers_in_torch, on_grid, require_fit
+from ..grids import Grid, grid_type, numbers, on_grid, require_fit
 from ..lazy import Lazy
 from ..packing import Packing, Scheme
 from ..scales import SCALE_TYPES
@@ -45,11 +45,4 @@ def _bits(settings: Mapping[str, Any], name: str) -> Any:
     return (own if isinstance(own, dict) else settings).get("bits")
 
 
-def decode_in_torch(state: dict[str, Any], name: str, scheme: Scheme) -> Any:
-    levels = numbers_in_torch(state.pop(name), _bits(scheme.settings, name))
-    scales, biases = (state.pop(name.removesuffix("weight") + part) for part in ("scales", "biases"))
-    group = even_groups_in_torch(levels, scales)
-    return levels * scales[..., group] + biases[..., group]
-
-
-PACKING = Packing("MLX", "MLX", ".biases", (), declared_by, decode, decode_in_torch, ".weight")
+PACKING = Packing("MLX", "MLX", ".biases", (), declared_by, decode, ".weight")

@@ -1,7 +1,5 @@
 """MXFP4: blocks of 32 values under one exponent. Values 2n and 2n + 1 of a block share a byte."""
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
 
@@ -43,13 +41,4 @@ def decode(tensors: StoredTensors, name: str) -> Lazy:
     return Lazy((*outer, count * BLOCK), f"{blocks.derivation}, as MXFP4", read, packed)
 
 
-def decode_in_torch(state: dict[str, Any], name: str, _: Scheme) -> Any:
-    import torch
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    return convert_moe_packed_tensors(
-        state.pop(f"{name}_blocks"), state.pop(f"{name}_scales"), dtype=torch.float32
-    )
-
-
-PACKING = Packing("MXFP4", "MXFP4", "_blocks", (), declared_by, decode, decode_in_torch)
+PACKING = Packing("MXFP4", "MXFP4", "_blocks", (), declared_by, decode)

@@ -128,6 +128,7 @@ def test_gives_the_outputs_of_transformers(case, tmp_path):
     check = prove(tiny_checkpoint(tmp_path / "source", family, **settings), tmp_path)
     assert check.status == "passed", check.summary
     assert error(check.figures) < bound
+    assert check.figures["unread_tensors"] == []
 
 
 @pytest.mark.parametrize("case", LIMITED)

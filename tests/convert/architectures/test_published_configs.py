@@ -11,7 +11,7 @@ import pytest
 
 from ggufpress.convert.mapping.families import map_model
 from ggufpress.core.errors import SourceError
-from ggufpress.validate.mapping.lengths import source_lengths
+from ggufpress.reference.lengths import source_lengths
 from ggufpress.validate.mapping.plan import plan_proof
 from support.packed_models import compressed_tensors_config
 from support.proofs import mapped
@@ -311,4 +311,4 @@ def test_kimi_at_full_width_maps_from_headers_and_has_a_proof_that_fits():
         "llama.cpp takes YaRN's beta_fast as 32.0, not 1.0."
     ]
     plan = plan_proof(model, source_lengths(kimi_k25(layers=4)), 12 << 30)
-    assert (plan.part.layers, plan.part.experts, plan.memory <= 12 << 30) == ((0, 1), 9, True)
+    assert (plan.fits, plan.disk < 2 << 30) == (True, True)

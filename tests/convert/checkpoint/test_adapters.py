@@ -5,15 +5,12 @@ import pytest
 import torch
 
 from ggufpress.core.errors import SourceError
-from ggufpress.core.source import FolderFiles
 from ggufpress.measure.scratch_model import EXACT, write_scratch_model
 from ggufpress.runtime.model import open_model
-from ggufpress.validate.mapping.lengths import source_lengths
-from ggufpress.validate.mapping.plan import plan_proof
 from support.adapters import save_adapter
-from support.gate import PLENTY
 from support.proofs import mapped, prove
 from support.small_source import edit_json
+from support.synthetic import with_tensor
 from support.tiny_models import tiny_checkpoint
 
 TIED, UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
@@ -86,18 +83,16 @@ def test_the_proof_fails_a_merge_at_another_scale(tmp_path):
     assert prove(folder, tmp_path, wrong).status == "failed"
 
 
-def test_a_part_of_a_large_model_holds_a_layer_that_was_trained(tmp_path):
-    base = tiny_checkpoint(tmp_path / "base", num_hidden_layers=8, tie_word_embeddings=True)
-    settings = {
-        "layers_to_transform": [5, 6],
-        "target_modules": ["v_proj"],
-        "alpha_pattern": {"layers.5.*": 50},
-    }
+def test_an_adapter_that_is_merged_into_the_early_layers_only_fails(tmp_path):
+    base = tiny_checkpoint(tmp_path / "base", num_hidden_layers=12, tie_word_embeddings=True)
+    settings = {"target_modules": ["v_proj"], "alpha_pattern": {"layers.5.*": 50}}
     save_adapter(base, folder := tmp_path / "adapter", rows=304, modules_to_save=["lm_head"], **settings)
     model = mapped(folder)
-    memory = plan_proof(model, source_lengths(FolderFiles(base)), PLENTY).memory - 1
-    check = prove(folder, tmp_path, model, memory)
-    assert (check.status, check.figures["layers"]) == ("passed", [0, 5])
+    assert prove(folder, tmp_path, model).status == "passed"
+    for tensor in mapped(base).tensors:
+        if tensor.name.startswith(("blk.10.", "blk.11.")):
+            model = with_tensor(model, tensor)
+    assert prove(folder, tmp_path, model).status == "failed"
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from ggufpress.validate.mapping import plan
 from support.parts import MINILM, SMOLLM2, hub_folder
 from support.proofs import mapped, prove
 from support.synthetic import in_memory, values_of, with_tensor
-from support.tiny_models import FULL, SLIDING, edit_weights, tiny_checkpoint
+from support.tiny_models import edit_weights, tiny_checkpoint
 
 FLAN_T5 = "google/flan-t5-small"
 
@@ -98,26 +98,6 @@ def test_a_wrong_window_shows_because_the_text_passes_it(tmp_path):
         prove(folder, tmp_path, with_key(mapped(folder), "attention.sliding_window", u32(900))).status
         == "failed"
     )
-
-
-def test_close_choices_of_a_router_pass_and_a_fault_in_a_rare_expert_does_not(tmp_path):
-    experts = {"enable_moe_block": True, "num_experts": 32, "top_k_experts": 2, "moe_intermediate_size": 32}
-    plain = {"num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "num_kv_shared_layers": 0}
-    folder = tiny_checkpoint(tmp_path / "source", "gemma4_text", **experts, **plain)
-
-    def twin_experts(tensors):
-        router = tensors["model.layers.1.router.proj.weight"]
-        router[0] *= 2
-        router[1:4] = router[0] + 1e-4 * router[4:7]
-
-    edit_weights(folder, twin_experts)
-    model, name = mapped(folder), "blk.1.ffn_down_exps.weight"
-    check = prove(folder, tmp_path, model)
-    assert (check.status, check.figures["routed_kl"] > 1e-4 > check.figures["kl"]) == ("passed", True)
-    values = values_of(tensor(model, name))
-    values[7] *= -1
-    check = prove(folder, tmp_path, with_tensor(model, in_memory(name, values)))
-    assert (check.status, check.figures["routed_median_kl"] < 1e-4) == ("failed", True)
 
 
 def test_a_limit_excuses_no_fault(tmp_path):

@@ -64,11 +64,11 @@ def test_the_baseline_steps_down_as_memory_shrinks(tmp_path):
 
 def test_scratch_space_covers_the_baseline_unless_it_is_an_output():
     answers = 2 * (256 + 512) * MODEL.embedding_rows
-    assert scratch_bytes(MODEL, ["Q8_0"], 1 << 30, 256) == answers + sum(
+    assert scratch_bytes(MODEL, {"Q8_0": 1000}, 1 << 30, 256) == answers + sum(
         4 * np.prod(t.shape) for t in MODEL.tensors
     )
-    assert scratch_bytes(MODEL, ["Q8_0"], estimated_size(MODEL, "Q8_0") + LOGITS, 256) == answers
-    assert scratch_bytes(MODEL, ["Q8_0"], 1000, 256) == 0
+    assert scratch_bytes(MODEL, {"Q8_0": 1000}, estimated_size(MODEL, "Q8_0") + LOGITS, 256) == answers
+    assert scratch_bytes(MODEL, {"Q8_0": 1000}, 1000, 256) == 0
 
 
 def test_damaged_files_fail_and_never_serve_as_the_baseline(tmp_path):

@@ -5,9 +5,13 @@ import pytest
 from ggufpress.formats.report import Check
 from ggufpress.recipes.quant_tables import QualityTable
 from ggufpress.validate.checks.quality import judge
+from ggufpress.validate.quants.right_quant import bound_from
 
 USUAL = {
-    "bits": 4,
+    "right_quant": 3,
+    "bound": 4.5,
+    "vocabulary": 50_000,
+    "baseline_perplexity": 10,
     "tokens": 256,
     "inputs": "prose",
     "baseline": "BF16",
@@ -31,7 +35,7 @@ def test_a_quant_fails_past_three_times_a_smaller_files_kl_and_a_little():
     small = figures("IQ4_XS", 90, 0.1)
     assert failed([figures("Q4_0", 100, 0.309), small]) == []
     assert failed([figures("Q4_0", 100, 0.311), small]) == ["Q4_0"]
-    assert failed([figures("Q2_K", 80, 4, bits=2), small]) == []
+    assert failed([figures("Q2_K", 80, 4), small]) == []
 
 
 def test_the_rule_holds_whichever_file_was_gated_first():
@@ -57,10 +61,15 @@ def test_a_recipe_caps_all_quants_or_each_by_name():
     assert failed(checks, max_kl={"q8_0": 0.005, "Q4_K": 0.2}) == ["Q8_0"]
 
 
-@pytest.mark.parametrize(("quant", "bits", "kl"), [("Q8_0", 8, 2.6), ("Q8_0", 8, 0.3), ("Q2_K", 2, 6)])
-def test_an_only_quant_fails_past_the_bound_for_its_bits_unless_the_recipe_has_its_own(quant, bits, kl):
-    only = [figures(quant, 100, kl, bits=bits)]
-    assert (failed(only), failed(only, max_kl=7)) == ([quant], [])
+def test_a_quant_fails_past_the_bound_from_a_right_one_whatever_the_recipe_allows():
+    bound = bound_from("kl", {"kl": 0.04, "kl_standard_error": 0.003})
+    assert failed([figures("Q5_0", 100, 0.065, bound=bound)]) == []
+    assert failed([figures("Q5_0", 100, 0.075, bound=bound)], max_kl=7) == ["Q5_0"]
+
+
+def test_a_right_quant_that_ruins_the_model_fails_unless_the_recipe_has_its_own_bound():
+    only = [figures("IQ1_S", 100, 6, bound=9)]
+    assert (failed(only), failed(only, max_kl=7)) == (["IQ1_S"], [])
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """What transformers makes of an image, in a child process: the tower's features, and the ids around them."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,12 @@ from unittest.mock import patch
 import numpy as np
 from numpy.typing import NDArray
 
-from ...convert.checkpoint.containers import container_of
-from ...convert.checkpoint.defaults import transformers_config
-from ...convert.checkpoint.weights import NOT_TEXT, plain_name
-from ...core.child import ChildFailed
-from ...core.documents import read_json
-from ...core.source import FolderFiles
-from ...runtime.ggml import Floats
-from ...runtime.vision import MARKER
-from .reference import Checkpoint
-from .reference_adapter import with_adapter
+from ..core.documents import read_json
+from ..core.source import FolderFiles
+from ..runtime.ggml import Floats
+from ..runtime.vision import MARKER
+from .checkpoint import Checkpoint
+from .settings import make_config
 
 BEFORE, AFTER = "Look:", "What is it?"
 
@@ -44,10 +40,8 @@ def expected(source: Checkpoint, folder: Path, image: NDArray[np.uint8]) -> Expe
 
     picture = Image.fromarray(image)
     processor = AutoImageProcessor.from_pretrained(folder)
-    if folder not in _towers:
-        _towers[folder] = _load_tower(source)
     inputs = processor(images=picture, return_tensors="pt")
-    features = _towers[folder].get_image_features
+    features = _load(source, folder).base_model.get_image_features
     accepted = inspect.signature(features).parameters
     with torch.no_grad():
         output = features(**{name: value for name, value in inputs.items() if name in accepted})
@@ -56,30 +50,21 @@ def expected(source: Checkpoint, folder: Path, image: NDArray[np.uint8]) -> Expe
     return Expected(torch.cat(columns, dim=1).numpy(), *_chat(source, folder, processor, picture))
 
 
-_towers: dict[Path, Any] = {}
 _models: dict[Path, Any] = {}
 
 
-def _load_tower(source: Checkpoint) -> Any:
-    import torch
+def _load(source: Checkpoint, folder: Path) -> Any:
     import transformers
 
-    config = transformers_config(source.written["model_type"], dict(source.written))
-    whole = transformers.MODEL_MAPPING[type(config)]
+    from .model import load_model
+    from .weights import load_state
 
-    def without_text(self: Any, config: Any) -> None:
-        whole.__init__(self, config)
-        self.language_model = self.text_model = self.audio_tower = self.embed_audio = None
-
-    tower: Any = type(whole.__name__, (whole,), {"__init__": without_text, "__module__": whole.__module__})
-    stored = _stored_tensors(source)
-    state = {name: tensor.float() for name, tensor in stored if NOT_TEXT.fullmatch(plain_name(name))}
-    model, loading = tower.from_pretrained(
-        None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True
-    )
-    if loading["missing_keys"]:
-        raise ChildFailed(f"transformers does not find {min(loading['missing_keys'])} in the weights.")
-    return (with_adapter(model, source.adapter, of_tower=True) if source.adapter else model).eval()
+    if folder not in _models:
+        config = make_config(source.written["model_type"], source.written)
+        whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        state = load_state(source, as_text_model=False)
+        _models[folder] = load_model(source, whole, config, state, with_towers=True)
+    return _models[folder]
 
 
 def _chat(
@@ -89,7 +74,7 @@ def _chat(
         processor, rendered = _processor(source, folder, images)
         text = rendered({"type": "text", "text": BEFORE}, {"type": "image"}, {"type": "text", "text": AFTER})
         ids = list(processor(text=[text], images=[picture], add_special_tokens=False)["input_ids"][0])
-        image_token = transformers_config(source.written["model_type"], dict(source.written)).image_token_id
+        image_token = make_config(source.written["model_type"], source.written).image_token_id
         places = [place for place, token in enumerate(ids) if token == image_token]
         sides = ids[: places[0]], ids[places[-1] + 1 :]
         return rendered({"type": "text", "text": BEFORE + MARKER + AFTER}), sides
@@ -102,16 +87,9 @@ def answer_logits(
 ) -> Floats:
     """The whole model's logits for each token of this answer to a question about the image."""
     import torch
-    import transformers
     from PIL import Image
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-    if folder not in _models:
-        config = transformers_config(source.written["model_type"], dict(source.written))
-        state = {name: tensor.float() for name, tensor in _stored_tensors(source)}
-        whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-        model = whole.from_pretrained(None, config=config, state_dict=state, dtype=torch.float32)
-        _models[folder] = (with_adapter(model, source.adapter) if source.adapter else model).eval()
     processor, rendered = _processor(source, folder, AutoImageProcessor.from_pretrained(folder))
     text = rendered({"type": "image"}, {"type": "text", "text": question})
     inputs = processor(
@@ -124,12 +102,7 @@ def answer_logits(
         [inputs["input_ids"], torch.tensor([answer[:-1]], dtype=torch.long)], dim=1
     )
     with torch.no_grad():
-        return np.asarray(_models[folder](**inputs, logits_to_keep=len(answer)).logits[0])
-
-
-def _stored_tensors(source: Checkpoint) -> Iterator[tuple[str, Any]]:
-    for path in source.paths:
-        yield from container_of(path.name).load_in_torch(path).items()
+        return np.asarray(_load(source, folder)(**inputs, logits_to_keep=len(answer)).logits[0])
 
 
 def _processor(source: Checkpoint, folder: Path, images: Any) -> tuple[Any, Callable[..., str]]:
@@ -150,7 +123,7 @@ def _processor(source: Checkpoint, folder: Path, images: Any) -> tuple[Any, Call
         }
         return str(tokenizer.apply_chat_template(chat, **options))
 
-    config = transformers_config(source.written["model_type"], dict(source.written))
+    config = make_config(source.written["model_type"], source.written)
     # Its parts for video and audio need further packages, and an image needs neither.
     with patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
         processor_class = PROCESSOR_MAPPING[type(config)]

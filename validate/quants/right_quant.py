@@ -1,0 +1,109 @@
+"""A right quant of the same types as a file, and the bound that follows from it.
+
+It is rounded from the mapped weights as llama-quantize would do it, so the file has no say in its own bound.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...formats.header import TensorInfo, lay_out
+from ...formats.imatrix import Activations, ImportanceMatrix
+from ...formats.mapped import MappedModel
+from ...formats.output import Output
+from ...runtime import ggml, importance
+from ...runtime.library import runtime_child
+from .bounds import TYPICAL_ERROR
+
+EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
+# A model that was trained for one of these types loses little in it, and any other is ruined. Holding it to
+# a type of 4 bits tells the two apart.
+TRAINED_FOR, STAND_IN = ("TQ1_0", "TQ2_0", "Q1_0", "Q2_0"), "Q4_0"
+# By measure: how many times a right quant's loss a file may have, and a loss that nobody would notice.
+# Embeddings and scores come one for each input, so they are fewer, and vary more between right files.
+FACTORS = {"kl": 1.5, "cosine": 2, "score_difference": 3}
+UNNOTICED = {"kl": 1e-3, "cosine": 1e-4, "score_difference": 0.02}
+STANDARD_ERRORS = 2
+# No column of a matrix counts for less than this share of the mean.
+LEAST_IMPORTANCE = 1e-3
+COMPARED_ROWS = 4096
+
+
+def bound_from(measure: str, right: Mapping[str, Any]) -> float:
+    """The most KL or difference in scores, or the least cosine, given a right quant's figures."""
+    loss = 1 - right[measure] if measure == "cosine" else right[measure]
+    loss += STANDARD_ERRORS * right.get("kl_standard_error", 0)
+    allowed = float(FACTORS[measure] * loss + UNNOTICED[measure])
+    return 1 - allowed if measure == "cosine" else allowed
+
+
+def in_types_of(
+    model: MappedModel, output: Output, *, may_be_ruined: bool
+) -> tuple[MappedModel, tuple[TensorInfo, ...]] | None:
+    """The model with the file's tensors, and their types. None if the file is not of this model's shape."""
+    mapped = {tensor.name: tensor for tensor in model.tensors}
+    tensors = list(model.tensors)
+    if HEAD in output.tensors and HEAD not in mapped:  # Converters differ on writing a tied head.
+        tensors.append(replace(mapped[EMBEDDINGS], name=HEAD))
+    infos = []
+    for tensor in tensors:
+        stored = output.tensors.get(tensor.name) or (tensor.name == HEAD and output.tensors.get(EMBEDDINGS))
+        if (
+            not stored
+            or not stored.has_shape(tensor.shape)
+            or stored.info.type not in ("F32", *TYPICAL_ERROR)
+        ):
+            return None
+        is_replaced = stored.info.type in TRAINED_FOR and not may_be_ruined
+        infos.append(TensorInfo(tensor.name, tensor.shape, STAND_IN if is_replaced else stored.info.type))
+    return replace(model, tensors=tuple(tensors)), lay_out(infos)
+
+
+def needing_importance(outputs: Sequence[Output]) -> set[str]:
+    """The tensors that some file holds in a type which ggml cannot round to without importance values."""
+    infos = [tensor.info for output in outputs for tensor in output.tensors.values()]
+    return {
+        info.name
+        for info in infos
+        if info.type in TYPICAL_ERROR and ggml.aborts_without_importance(info.type)
+    }
+
+
+def own_importance(
+    baseline: Path, names: set[str], ids: Sequence[int], threads: int
+) -> dict[str, Activations]:
+    """From one short run of the unquantized model."""
+    with runtime_child() as child:
+        child.call(importance.load, baseline)
+        child.call(importance.watch, names, len(ids), threads)
+        child.call(importance.observe, ids)
+        return child.call(importance.collected)
+
+
+def matrix_for(infos: Sequence[TensorInfo], seen: Mapping[str, Activations]) -> ImportanceMatrix | None:
+    """It covers only the tensors that cannot do without. Where nothing was seen, all columns count alike."""
+    entries = {}
+    for info in infos:
+        if ggml.aborts_without_importance(info.type):
+            means = np.ones((int(np.prod(info.shape[:-2])), info.shape[-1]), np.float32)
+            if info.name in seen and seen[info.name].sums.any():
+                means = seen[info.name].importance()
+            entries[info.name] = Activations(
+                means + LEAST_IMPORTANCE * means.mean(), np.ones_like(means[:, 0])
+            )
+    return ImportanceMatrix(entries) if entries else None
+
+
+def have_same_tensors(one: Output, other: Output) -> bool:
+    if one.tensors.keys() != other.tensors.keys():
+        return False
+    for name, tensor in one.tensors.items():
+        rows = int(np.prod(tensor.info.shape[:-1]))
+        for start in range(0, rows, COMPARED_ROWS):
+            span = start, min(rows, start + COMPARED_ROWS)
+            if tensor.read(*span) != other.tensors[name].read(*span):
+                return False
+    return True
