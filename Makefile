@@ -27,7 +27,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: help install install-reference install-publishing test test-long real-models lint docs fuzz bench bench-quality conformance coverage configs mutants sequences watch republish $(RECIPES) $(RECIPES:%=publish-%)
+.PHONY: help install install-reference install-publishing test test-long real-models lint docs fuzz bench bench-quality conformance coverage configs mutants right-files sequences watch republish $(RECIPES) $(RECIPES:%=publish-%)
 .DELETE_ON_ERROR:
 
 help:
@@ -45,6 +45,7 @@ help:
 	@echo 'make coverage                    prove a tiny model of every type, and write the table'
 	@echo 'make configs ARGS=FILES          build a tiny random model under each published config.json'
 	@echo 'make mutants                     plant faults, and count those that the gate catches'
+	@echo 'make right-files                 validate right files that the tools of llama.cpp and peft made'
 	@echo 'make sequences SEED=N            run random sequences of commands, and look for leaks and lost files'
 	@echo 'make fuzz                        fuzz each of our parsers for ten minutes'
 	@echo 'RUNTIME=DIR builds and judges with a llama.cpp of your own, and compiles nothing.'
@@ -99,8 +100,11 @@ conformance: $(VENV)/.pin $(VENV)/.test .cache/llama.cpp
 	@test -n "$$TOKENIZERS" || { echo 'Name a folder of tokenizers: make conformance TOKENIZERS=DIR' >&2; exit 2; }
 	$(BIN)/python benchmarks/conformance.py "$$TOKENIZERS" $(ARGS)
 
-mutants: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
+mutants: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp $(ENGINE)
 	PYTHONPATH=benchmarks:tests $(BIN)/python -m mutants $(ARGS)
+
+right-files: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp $(ENGINE)
+	PYTHONPATH=tests $(BIN)/python benchmarks/right_files.py $(ARGS)
 
 coverage: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	OMP_NUM_THREADS=1 PYTHONPATH=benchmarks:tests $(BIN)/python -m model_types $(ARGS)

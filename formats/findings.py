@@ -216,7 +216,7 @@ def caveat(report: Report) -> str:
         if predicts_nothing:
             return "The model predicts nothing, and its weights were not compared with the source's."
         return "The weights were not compared with the source's."
-    if figures.get("whole_model", True):
+    if figures.get("whole_model", True):  # Stored reports may hold a proof of only some layers.
         return ""
     ran = f"{len(figures['layers'])} of {figures.get('all_layers', 'its')} layers"
     if figures["experts"] < figures.get("all_experts", 0):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..convert.checkpoint.generation import GENERATION_CONFIG, sampling_defaults
+from ..convert.checkpoint.generation import GENERATION_CONFIG, generation_keys
 from ..core.digests import digest_of
 from ..core.documents import read_json, read_user_text
 from ..core.errors import SourceError, UsageError
@@ -58,7 +58,7 @@ def replaced_inputs(files: SourceFiles, recipe: Recipe) -> dict[str, str]:
         listed = [read_json(files, name).get("eos_token_id") for name in (GENERATION_CONFIG, "config.json")]
         inputs["source_stops"] = digest_of(listed, read_settings(files).config.get("eos_token"))
     if sampling_keys(recipe.metadata):
-        inputs["source_sampling"] = digest_of({k: v.data for k, v in sampling_defaults(files).items()})
+        inputs["source_sampling"] = digest_of({k: v.data for k, v in generation_keys(files).items()})
     return inputs
 
 

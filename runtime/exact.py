@@ -55,7 +55,7 @@ class Usage:
 def save_answers(run: ExactRun, inputs: Sequence[Input], folder: Path) -> Usage:
     api = llama()
     settings = {} if run.prediction_layer is None else {"load_mtp": True}
-    model = load_hollow_model(run.paths[0], **settings) if run.supplied else load_model(run.paths)
+    model = load_hollow_model(run.paths[0], **settings) if run.supplied else load_model(run.paths, **settings)
     if not model:
         raise RuntimeError(f"could not load {run.paths[0].name}")
     lora = run.lora and api.llama_adapter_lora_init(model, bytes(run.lora))
@@ -70,6 +70,7 @@ def save_answers(run: ExactRun, inputs: Sequence[Input], folder: Path) -> Usage:
 
     poolings = (False, True) if run.kind == "embedding" else (False,)
     run_in_turns([partial(save, *numbered, pooled) for numbered in enumerate(inputs) for pooled in poolings])
+    api.llama_model_free(model)
     return usage
 
 

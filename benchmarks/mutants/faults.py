@@ -1,4 +1,4 @@
-"""The faults that are planted: in keys, in tensors and in templates."""
+"""The faults that are planted: in keys, tensors, templates and Modelfiles."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +8,7 @@ from random import Random
 import numpy as np
 
 from ggufpress.convert.checkpoint.lazy import Array
-from ggufpress.formats.header import Metadata, Value, f32, flag, string, u32
+from ggufpress.formats.header import Metadata, Value, f32, flag, i32, string, u32
 from ggufpress.formats.mapped import MappedModel, MappedTensor
 from ggufpress.runtime.ggml import widen
 from ggufpress.runtime.keys import keys_read
@@ -31,10 +31,8 @@ CONDITION = re.compile(r"(\{%[-+]?\s*(?:el)?if\b)(.*?)([-+]?%\})", re.DOTALL)
 
 def key_faults(model: MappedModel, metadata: Metadata) -> Iterator[KeyFault]:
     """Each key changed and dropped, and each other key that libllama reads for this model added."""
-    for key, value in metadata.items():
-        if key.startswith((f"{model.architecture}.", "tokenizer.ggml.")) and len(value.encoded) < 1000:
-            yield key, None
-            yield from ((key, other) for other in _other_values(key, value))
+    yield from changed_keys(metadata, f"{model.architecture}.", "tokenizer.ggml.")
+    yield "tokenizer.ggml.suppress_tokens", i32([2])
     absent = [key for key in _runtime_keys(model.architecture) if key not in metadata]
     settings = dict.fromkeys((key for key in absent if key.startswith(model.architecture)), u32(0))
     for key in keys_read(model.metadata, settings):
@@ -42,6 +40,13 @@ def key_faults(model: MappedModel, metadata: Metadata) -> Iterator[KeyFault]:
     for key in absent:
         if key.startswith("tokenizer.ggml."):
             yield key, u32(70) if key.endswith("_id") else flag(True)
+
+
+def changed_keys(metadata: Metadata, *prefixes: str) -> Iterator[KeyFault]:
+    for key, value in metadata.items():
+        if key.startswith(prefixes) and len(value.encoded) < 1000:
+            yield key, None
+            yield from ((key, other) for other in _other_values(key, value))
 
 
 def _runtime_keys(architecture: str) -> list[str]:
@@ -105,3 +110,16 @@ def without_each_branch(template: str) -> Iterator[tuple[int, str]]:
     for match in CONDITION.finditer(template):
         changed = f"{template[: match.end(1)]} false {template[match.start(3) :]}"
         yield template.count("\n", 0, match.start()) + 1, changed
+
+
+def modelfile_faults(modelfile: str) -> Iterator[tuple[str, str]]:
+    """Each line dropped or given a space at its end, and each piece of markup or number changed."""
+    lines = modelfile.split("\n")
+    for number, line in enumerate(lines):
+        yield f"without line {number + 1}", "\n".join(lines[:number] + lines[number + 1 :])
+        yield (
+            f"a space after line {number + 1}",
+            "\n".join([*lines[:number], f"{line} ", *lines[number + 1 :]]),
+        )
+    for match in re.finditer(r"<\|\w+\|>|###|system|user|assistant|\d+", modelfile):
+        yield f"{match[0]} twice at {match.start()}", modelfile[: match.end()] + modelfile[match.start() :]

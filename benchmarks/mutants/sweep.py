@@ -11,19 +11,26 @@ from typing import get_args
 
 import click
 
-from .trials import FAMILIES, TEMPLATES, Kind, Outcome, Sample, family_trials, template_trials
+from .beside import MODELFILES, TOWERS, modelfile_trials, projector_trials
+from .outcomes import Kind, Outcome, Sample
+from .trials import FAMILIES, TEMPLATES, family_trials, template_trials
 
 LEAST_CAUGHT = 0.99
 
 
 @click.command()
 @click.option("--share", type=click.FloatRange(0, 1), default=1.0, help="Plant this share of the faults.")
-@click.option("--models", type=int, help="Draw so many families, and so many templates.")
+@click.option("--models", type=int, help="Draw so many of the families, the towers and the templates.")
 @click.option("--only", multiple=True, help="A family or a template, by name.")
 @click.option("--seed", type=int, default=0)
 def main(share: float, models: int | None, only: Sequence[str], seed: int) -> None:
     jobs = []
-    for trials, names in ((family_trials, list(FAMILIES)), (template_trials, list(TEMPLATES))):
+    for trials, names in (
+        (family_trials, list(FAMILIES)),
+        (projector_trials, list(TOWERS)),
+        (template_trials, list(TEMPLATES)),
+        (modelfile_trials, list(MODELFILES)),
+    ):
         drawn = Random(seed).sample(names, min(models, len(names))) if models else names
         jobs += [(trials, name, Sample(share, seed)) for name in drawn if name in only or not only]
     os.environ |= {

@@ -1,17 +1,18 @@
 """Planting each fault, keeping those that have an effect, and asking the gate about them."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial, reduce
 from itertools import product
 from pathlib import Path
-from random import Random
 from types import SimpleNamespace
-from typing import Literal
+
+import numpy as np
 
 from ggufpress import pipeline
+from ggufpress.convert.quantize.encode import checked_rows
 from ggufpress.convert.quantize.write import write_files
 from ggufpress.formats.header import Header, Metadata, lay_out, string
 from ggufpress.formats.imatrix import read_imatrix
@@ -25,16 +26,18 @@ from ggufpress.validate.chat.generated import explore_templates
 from ggufpress.validate.gate import run_checks
 from ggufpress.validate.subject import Subject
 from support import chats
+from support.adapters import save_adapter
 from support.gate import opened_subject, run_check, subject_of
+from support.packed_models import pack_awq, pack_bitsandbytes, pack_fp8, pack_gptq, pack_mxfp4
 from support.press import rewritten
 from support.proofs import in_this_process, mapped
-from support.synthetic import overwrite, stored_tensors, with_tensor
-from support.tiny_models import FULL, LINEAR, tiny_checkpoint
+from support.synthetic import overwrite, stored_tensors, values_of, with_tensor
+from support.tiny_models import FULL, LINEAR, tiny_checkpoint, with_prediction_layer
 
+from .code import code_faults
 from .effect import Observer
 from .faults import TENSOR_FAULTS, key_faults, without_each_branch
-
-Kind = Literal["keys", "tensors", "mapping", "templates"]
+from .outcomes import Outcome, Sample
 
 QUANTS = ("Q8_0", "Q4_K_M", "Q2_K")
 RERANKER = {"head": "ForSequenceClassification", "num_labels": 1}
@@ -44,9 +47,32 @@ NAMES = (
     "gemma2", "gemma3_text", "gemma4_text", "gemma4_unified_text", "phi3", "gpt2", "gpt_oss", "deepseek_v3",
     "bert", "roberta", "modernbert", "t5",
 )  # fmt: skip
-FAMILIES = {name: {} for name in NAMES} | {
-    "qwen3_5_moe_text": {"layer_types": [FULL, LINEAR, LINEAR, FULL]},
-    "xlm-roberta": RERANKER,
+WIDTH = 256  # K-quants need it.
+
+
+def tiny(family: str, then: Callable[[Path], object] = str, **settings: object) -> Callable[[Path], object]:
+    return lambda folder: then(tiny_checkpoint(folder, family, width=WIDTH, **settings))
+
+
+def adapter(folder: Path) -> None:
+    base = tiny_checkpoint(folder.with_name("base"), width=WIDTH)
+    save_adapter(base, folder, use_dora=True, use_rslora=True)
+
+
+# Each writes a source into a folder.
+FAMILIES = {name: tiny(name) for name in NAMES} | {
+    "qwen3_5_moe_text": tiny("qwen3_5_moe_text", layer_types=[FULL, LINEAR, LINEAR, FULL]),
+    "xlm-roberta": tiny("xlm-roberta", **RERANKER),
+    "deepseek_v32": tiny("deepseek_v32", index_topk=600),
+    "qwen3_vl_text": tiny("qwen3_vl_text"),
+    "qwen3_5 with a draft": partial(with_prediction_layer, family="qwen3_5_text", width=WIDTH),
+    "glm4_moe with a draft": partial(with_prediction_layer, family="glm4_moe", width=WIDTH),
+    "GPTQ": tiny("llama", partial(pack_gptq, sym=False, desc_act=True, checkpoint_format="gptq_v2")),
+    "AWQ": tiny("qwen2", pack_awq),
+    "FP8": tiny("qwen3", partial(pack_fp8, strategy="block")),
+    "MXFP4": tiny("gpt_oss", pack_mxfp4),
+    "NF4": tiny("llama", partial(pack_bitsandbytes, load_in_4bit=True, bnb_4bit_use_double_quant=True)),
+    "an adapter": adapter,
 }
 TEMPLATES = (
     "Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "meta-llama-Llama-3.2-3B-Instruct",
@@ -57,33 +83,13 @@ TEMPLATES = (
 OTHER_SEEDS = (1, 2)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """`caught_by` is None for a fault without effect, and "" for a miss."""
-
-    kind: Kind
-    fault: str
-    caught_by: str | None
-
-
-@dataclass(frozen=True)
-class Sample:
-    share: float
-    seed: int
-
-    def draw(self, fault: str) -> Random | None:
-        """The same fault gets the same numbers, whichever others are drawn."""
-        random = Random(f"{self.seed} {fault}")
-        return random if random.random() < self.share else None
-
-
 class Family:
     """A tiny model's right files, and what they do."""
 
     def __init__(self, name: str, folder: Path, subject: Subject) -> None:
         self.name, self.folder, self.subject = name, folder, subject
         self.model = mapped(folder / "model")
-        self.observer = Observer(self.model)
+        self.observer = Observer(self.model, folder)
         self.right = {path: self.observer.observe(path) for path in sorted(folder.glob("*/model-[FQ]*.gguf"))}
         self.exact = self.right.pop(folder / "plain" / "model-F32.gguf")
         self.largest = folder / "plain" / "model-Q8_0.gguf"
@@ -115,6 +121,26 @@ class Family:
             if key.startswith(self.model.architecture) and sample.draw(fault):
                 keys = {name: each for name, each in {**self.model.metadata, key: value}.items() if each}
                 yield Outcome("mapping", fault, self._judge_mapping(replace(self.model, metadata=keys)))
+
+    def code_trials(self, sample: Sample) -> Iterator[Outcome]:
+        """A fault that stops the converter has no effect, as it gives no file."""
+        for found in list(code_faults(self._convert)):
+            if not sample.draw(fault := f"{self.name}: {found.description}"):
+                continue
+            with found.planted(), np.errstate(all="ignore"):
+                try:
+                    model = self._convert()
+                except Exception:
+                    model = None
+                outcome = Outcome("converter's code", fault, model and self._judge_mapping(model))
+            yield outcome
+
+    def _convert(self) -> MappedModel:
+        model = mapped(self.folder / "model")
+        for tensor in model.tensors:
+            checked_rows(tensor, next(tensor.chunks()), ["Q8_0"]).reshape(-1, tensor.shape[-1])
+            values_of(tensor)
+        return model
 
     @cached_property
     def _metadata(self) -> Metadata:
@@ -155,14 +181,18 @@ class Family:
         if not self._has_effect(self.folder / "mapped.gguf", self.largest):
             return None
         with in_this_process():
-            checks = run_checks(
-                self.subject.with_model(model).with_built(metadata=self._vocabulary), ["mapping"]
-            )
+            subject = self.subject.with_model(model).with_built(metadata=self._vocabulary)
+            headers = {("mapped.gguf",): Output("", (self.folder / "mapped.gguf",)).headers}
+            checks = [
+                *run_check("source_settings", subject.with_built(headers=headers)),
+                *run_checks(subject, ["mapping"]),
+            ]
         return next((check.name for check in checks if check.status == "failed"), "")
 
 
 def family_trials(name: str, folder: Path, sample: Sample) -> list[Outcome]:
-    source = tiny_checkpoint(folder / "model", name, width=256, **FAMILIES[name])
+    source = folder / "model"
+    FAMILIES[name](source)
     (folder / "text.txt").write_text(builtin_text("essays.txt")[:1500])
     make = partial(convert, source, rounding="ggml", threads=1)
     make(quants=["F32", *QUANTS], out=folder / "plain")
@@ -175,7 +205,8 @@ def family_trials(name: str, folder: Path, sample: Sample) -> list[Outcome]:
     with opened_subject(source, folder) as subject:
         family = Family(name, folder, subject)
         with closing(family.observer.child):
-            return [*family.key_trials(sample), *family.tensor_trials(sample), *family.mapping_trials(sample)]
+            kinds = (family.key_trials, family.tensor_trials, family.mapping_trials, family.code_trials)
+            return [outcome for trials in kinds for outcome in trials(sample)]
 
 
 def template_trials(name: str, folder: Path, sample: Sample) -> list[Outcome]:

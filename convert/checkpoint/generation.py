@@ -29,12 +29,18 @@ def sampling_defaults(files: SourceFiles) -> dict[str, Value]:
                 f"generation_config.json: {name} is {value!r}.", "Make it a number, or remove it."
             )
         keys[SAMPLING_PREFIX + key] = sampling_value(key, value)
-    suppressed = config.get("suppress_tokens")
-    if suppressed:
-        if not isinstance(suppressed, list) or not all(type(n) is int and 0 <= n < 2**31 for n in suppressed):
-            raise SourceError(
-                f"generation_config.json: suppress_tokens is {suppressed!r:.80}.",
-                "Make it a list of token ids, or remove it.",
-            )
-        keys[SUPPRESSED] = i32(suppressed)
     return keys
+
+
+def generation_keys(files: SourceFiles) -> dict[str, Value]:
+    """The sampling defaults, and the tokens that must never be drawn."""
+    keys = sampling_defaults(files)
+    suppressed = read_json(files, GENERATION_CONFIG).get("suppress_tokens")
+    if not suppressed:
+        return keys
+    if not isinstance(suppressed, list) or not all(type(n) is int and 0 <= n < 2**31 for n in suppressed):
+        raise SourceError(
+            f"generation_config.json: suppress_tokens is {suppressed!r:.80}.",
+            "Make it a list of token ids, or remove it.",
+        )
+    return keys | {SUPPRESSED: i32(suppressed)}

@@ -80,7 +80,7 @@ def _base_on_card(checkpoint: Checkpoint) -> SourceFiles | None:
         return None
     card = read_source_card(checkpoint.files)
     repo = parse_model_id(card.base_model[0])[0] if len(card.base_model) == 1 else None
-    if not repo or card.relation not in (None, "", "finetune"):
+    if not repo:
         return None
     try:
         return open_repository(repo)

@@ -5,7 +5,7 @@ import math
 from gguf.metadata import Metadata as NameParser
 from gguf.utility import size_label
 
-from ...convert.checkpoint.generation import sampling_defaults
+from ...convert.checkpoint.generation import generation_keys
 from ...convert.checkpoint.sentences import prompt_keys
 from ...formats.header import Metadata, string, u32
 from ...formats.mapped import MappedModel
@@ -39,7 +39,7 @@ def descriptive_keys(request: Request) -> Metadata:
             "general.base_model.0.organization": string(owner),
             "general.base_model.0.repo_url": string(f"https://huggingface.co/{base}"),
         }
-    sampling = sampling_defaults(request.checkpoint.files) | sampling_keys(request.recipe.metadata)
+    sampling = generation_keys(request.checkpoint.files) | sampling_keys(request.recipe.metadata)
     return {**keys, **sampling, **prompt_keys(request.checkpoint.files)}
 
 

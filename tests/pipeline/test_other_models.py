@@ -4,12 +4,13 @@ import json
 import shutil
 import subprocess
 import sys
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from ggufpress import pipeline
+from ggufpress.core.errors import SourceError
 from ggufpress.formats.header_reader import read_header
 from ggufpress.formats.output import Output
 from ggufpress.runtime.converter import converter_tree
@@ -155,21 +156,30 @@ def by_the_script(source, file):
     return file
 
 
-def test_validate_runs_a_file_without_a_mapping_against_transformers(tmp_path):
+@pytest.mark.parametrize(("script_maps_it", "judge"), [(True, "read_back"), (False, "source_outputs")])
+def test_validate_judges_a_file_of_a_family_that_we_do_not_map(script_maps_it, judge, tmp_path, monkeypatch):
     from transformers import OlmoConfig, OlmoForCausalLM
 
     olmo = saved(OlmoForCausalLM(OlmoConfig(**SIZES, **TOKENS)), tmp_path / "olmo")
 
     def proof(file):
         report = pipeline.validate(file, olmo)
-        return next(check.status for check in report.checks if check.name == "source_outputs")
+        return next(check.status for check in report.checks if check.name == judge)
 
+    if not script_maps_it:
+        monkeypatch.setattr(Script, "run", Mock(side_effect=SourceError("It is not supported.")))
     file = llama_quantize(
         by_the_script(olmo, tmp_path / "olmo-BF16.gguf"), tmp_path / "olmo-Q5_0.gguf", "Q5_0"
     )
     assert proof(tmp_path / "olmo-BF16.gguf") == proof(file) == "passed"
     output, tensors = Output("Q5_0", (file,)), stored_tensors(file)
-    overwrite(output, "blk.1.ffn_gate.weight", tensors["blk.0.ffn_gate.weight"][1])
+    wrong = tensors["blk.0.ffn_gate.weight"][1]
+    # With a mapping, a single row shows.
+    overwrite(
+        output,
+        "blk.1.ffn_gate.weight",
+        output.tensors["blk.0.ffn_gate.weight"].read(0, 1) if script_maps_it else wrong,
+    )
     assert proof(file) == "failed"
 
 

@@ -127,10 +127,20 @@ def test_a_kill_at_each_stage_of_sending_leaves_a_whole_release(hub, source, tmp
     assert len(hub.repos[REPO].commits) == 2
 
 
+# Together the files must be larger than the logits of the proof.
+OTHER_MIXES = [f"Q{bits}_K_{size}" for bits in (3, 4, 5) for size in "SML"] + [
+    "Q6_K_L",
+    "Q2_K",
+    "Q2_K_L",
+    "IQ4_NL",
+    "IQ4_XS",
+]
+
+
 def test_batches_stay_within_the_smallest_disk_that_check_names(hub, source, bare_machine, tmp_path):
     quants = [
         word
-        for quant in ("F32", "BF16", "F16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K")
+        for quant in ("F32", "BF16", "F16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K", *OTHER_MIXES)
         for word in ("--quant", quant)
     ]
     quants.append(PLAIN)

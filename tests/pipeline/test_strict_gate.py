@@ -8,7 +8,7 @@ import pytest
 from ggufpress.formats.header import f32, i32, string, u32
 from ggufpress.formats.vocab import id_key
 from support.press import UNPROVED, rewritten, run, run_json, statuses
-from support.small_source import write_source
+from support.small_source import edit_json, write_source
 
 CAVEAT = "The model predicts nothing, and its weights were not compared with the source's."
 
@@ -100,7 +100,7 @@ def test_a_key_that_the_source_does_not_give_fails_and_is_repaired(
 def test_keys_that_llama_cpp_never_reads_pass(built, tmp_path, bare_machine):
     file, unread = (
         tmp_path / "small-Q8_0.gguf",
-        {"llama.ssm.state_size": u32(9), "studio.note": string("Hi.")},
+        {"llama.ssm.state_size": u32(9), "studio.note": string("Hi."), id_key("pad"): u32(70)},
     )
     file.write_bytes(rewritten(built / file.name, unread))
     run("validate", file, "--source", built / "small")
@@ -118,3 +118,16 @@ def test_the_reason_for_not_chatting_is_the_failed_check(built, tmp_path, bare_m
     report = run_json("validate", built / "small-Q8_0.gguf", "--source", other, expect=1)
     [stops] = [check for check in report["checks"] if check["name"] == "chat_stops"]
     assert stops["summary"] == "Every file failed an earlier check: read_back."
+
+
+def test_suppressed_tokens_are_the_sources_in_both_directions_and_never_a_stop(tmp_path, bare_machine):
+    source, file = write_source(tmp_path / "small"), tmp_path / "small-Q8_0.gguf"
+    edit_json(source / "generation_config.json", suppress_tokens=[70, 71])
+    run("build", source, "--quant", "Q8_0", "--out", tmp_path / "out")
+    for lacking in (None, i32([70])):
+        file.write_bytes(rewritten(tmp_path / "out" / file.name, {"tokenizer.ggml.suppress_tokens": lacking}))
+        assert list(failures(tmp_path, file)) == ["generation_defaults"]
+    run("repair", file, "--source", source, "--out", tmp_path / "repaired")
+    run("validate", tmp_path / "repaired" / file.name, "--source", source)
+    edit_json(source / "generation_config.json", suppress_tokens=[2])
+    assert "must end" in run("build", source, "--quant", "Q8_0", "--out", tmp_path / "never", expect=1).output

@@ -8,7 +8,10 @@ import pytest
 import transformers
 from huggingface_hub import ModelCard
 
+from ggufpress.formats.findings import caveat
 from ggufpress.formats.header_reader import read_header
+from ggufpress.formats.report import Check
+from ggufpress.validate.gate import make_report
 from support.adapters import save_adapter
 from support.parts import program
 from support.press import UNPROVED, run, run_json, statuses, tensor_bytes
@@ -93,12 +96,10 @@ def test_the_last_line_and_the_headline_say_that_no_weight_was_compared(source, 
     assert not any(word in card for word in ("source_outputs", "source\\_outputs", "token_ids", "nstall"))
 
 
-def test_they_say_how_much_of_the_model_a_partial_proof_ran(tmp_path):
-    source = tiny_checkpoint(tmp_path / "deep", width=256, num_hidden_layers=24)
-    with in_this_process():
-        said = run("build", source, "--quant", "Q8_0", "--out", tmp_path / "out", "--memory", "580M").stdout
-    assert "4 of 24 layers" in said.splitlines()[-1]
-    assert "4 of 24 layers" in ModelCard.load(tmp_path / "out/README.md").text.partition("## ")[0]
+def test_a_stored_report_of_a_partial_proof_still_says_how_much_ran():
+    figures = {"whole_model": False, "layers": [0, 1, 2, 3], "all_layers": 24, "experts": 0}
+    proof = Check(name="source_outputs", status="passed", summary="", figures=figures)
+    assert "4 of 24 layers" in caveat(make_report("lab/model", (), [proof], ()))
 
 
 @pytest.mark.parametrize("tokenizer_class", ["PreTrainedTokenizerFast", "Qwen2Tokenizer", "GPT2Tokenizer"])

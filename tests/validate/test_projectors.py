@@ -6,14 +6,18 @@ import pytest
 
 from ggufpress.convert.mapping.vision import map_projector, projector_header
 from ggufpress.convert.quantize.write import write_files
+from ggufpress.formats.output import Output
 from ggufpress.pipeline.request import resolve
 from ggufpress.pipeline.stages.model import open_model
 from ggufpress.pipeline.stages.prove import subject_of
 from ggufpress.recipes.options import Options
 from support.gate import checks_of
 from support.parts import program
+from support.press import run, run_json, statuses
 from support.proofs import in_this_process
 from support.seeing_models import FAMILIES, seeing_checkpoint
+from support.synthetic import overwrite
+from support.tiny_models import tiny_checkpoint
 
 TOWERS = {"gemma4": {"use_clipped_linears": True, "standardize": True}}
 
@@ -50,3 +54,18 @@ def test_a_projector_with_two_tensors_swapped_fails(tmp_path):
         return tuple(replace(tensor, name=names.get(tensor.name, tensor.name)) for tensor in tensors)
 
     assert judged(seeing_checkpoint(tmp_path / "source", "qwen3_vl"), tmp_path, swapped).status == "failed"
+
+
+def test_validate_judges_a_projector(tmp_path):
+    source, other = seeing_checkpoint(tmp_path / "source", "qwen3_vl"), tiny_checkpoint(tmp_path / "blind")
+    program("llama-server")
+    run("convert", source, "--quant", "Q8_0", "--out", tmp_path / "out")
+    file = tmp_path / "out/mmproj-source-F16.gguf"
+    with in_this_process():
+        assert list(statuses(run_json("validate", file, "--source", source))) == ["projector_outputs"]
+        overwrite(Output("", (file,)), "v.blk.1.ffn_up.weight", bytes(2048))
+        assert (
+            statuses(run_json("validate", file, "--source", source, expect=1))["projector_outputs"]
+            == "failed"
+        )
+    assert "no vision tower" in run("validate", file, "--source", other, expect=2).stderr

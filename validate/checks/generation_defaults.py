@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ...convert.checkpoint.generation import GENERATION_CONFIG, SAMPLING, SUPPRESSED, sampling_defaults
+from ...convert.checkpoint.generation import GENERATION_CONFIG, SAMPLING, SUPPRESSED, generation_keys
 from ...core.documents import read_json
 from ...core.source import SourceFiles
 from ...formats.header import Metadata
@@ -27,7 +27,7 @@ def generation_defaults(source: Source, by_file: HeadersByFile) -> Iterator[Chec
     for names, headers in by_file.items():
         metadata = headers[0].metadata
         wrong = _wrong_keys(source.files, own, metadata)
-        silenced = set(array(headers[0], SUPPRESSED)).intersection(source.roles.stops.reasons)
+        silenced = [token for token in array(headers[0], SUPPRESSED) if token in source.roles.stops.reasons]
         if silenced and not wrong:
             tokens = describe(source.tokenizer, silenced)
             summary = f"{SUPPRESSED} holds {tokens}, which must end the model's answers."
@@ -45,7 +45,7 @@ def generation_defaults(source: Source, by_file: HeadersByFile) -> Iterator[Chec
                 effect="chat" if {SUPPRESSED, *own} & {*wrong} else "rare",
                 repairable=True,
             )
-        elif given := _generation_keys(metadata):
+        elif given := _keys_in(metadata):
             whose = "the publisher's or the source's" if own else "the source's"
             summary = f"These are {whose}: {', '.join(key.rpartition('.')[2] for key in given)}."
             yield Check(name=NAME, status="passed", summary=summary, files=names)
@@ -54,7 +54,7 @@ def generation_defaults(source: Source, by_file: HeadersByFile) -> Iterator[Chec
 def repaired_generation_defaults(source: Source, metadata: Metadata) -> Metadata:
     own = sampling_keys(source.recipe.metadata)
     wrong = _wrong_keys(source.files, own, metadata)
-    sources = sampling_defaults(source.files)
+    sources = generation_keys(source.files)
     repaired = {
         key: sources[key] if key in wrong else value
         for key, value in metadata.items()
@@ -63,13 +63,13 @@ def repaired_generation_defaults(source: Source, metadata: Metadata) -> Metadata
     return repaired | {key: sources[key] for key in wrong if key in sources} | own
 
 
-def _generation_keys(metadata: Metadata) -> list[str]:
+def _keys_in(metadata: Metadata) -> list[str]:
     return [key for key in metadata if key.startswith(SAMPLING_PREFIX) or key == SUPPRESSED]
 
 
 def _wrong_keys(files: SourceFiles, own: Metadata, metadata: Metadata) -> list[str]:
     missing = [key for key in own if key not in metadata]
-    keys = _generation_keys(metadata)
+    keys = _keys_in(metadata)
     config = read_json(files, GENERATION_CONFIG)
     if config.get("suppress_tokens") and SUPPRESSED not in metadata:
         missing.append(SUPPRESSED)

@@ -187,7 +187,7 @@ def _verdict(
 def _is_ruined(figures: Mapping[str, Any]) -> bool:
     """Whether most of what the model knows is gone. Knowing nothing gives all tokens the same chance."""
     if "kl" in figures:
-        known = math.log(figures["vocabulary"] / figures["baseline_perplexity"])
+        known = max(1, math.log(figures["vocabulary"] / figures["baseline_perplexity"]))
         return bool(figures["kl"] > RUINED_SHARE * known)
     return bool(figures.get("cosine", 1) < 1 - RUINED_SHARE)
 

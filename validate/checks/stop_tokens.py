@@ -7,7 +7,10 @@ that it knows, so the only way to know the list is to load the file and ask.
 from collections.abc import Sequence
 
 from ...formats.report import Check, Example
-from ...text.chat.render import Renderer
+from ...text.chat.conversations import THINKING_ON, assistant, user
+from ...text.chat.dialect import ANSWER, QUESTION, THOUGHT
+from ...text.chat.reasoning import after_question
+from ...text.chat.render import Chat, Renderer
 from ...text.chat.stops import STOP_SPELLINGS, describe
 from ...text.infill import EXTRAS
 from ..chat.pair import ChatPair, Finding, compare_pair, status_of
@@ -16,6 +19,7 @@ from ..definition import CheckDefinition
 from ..limits.chat import STOP_BY_SPELLING, STOP_SLOTS
 
 NAME = "stop_tokens"
+THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
 SPELLINGS = STOP_SPELLINGS.union(*EXTRAS.values())
 
 
@@ -75,6 +79,10 @@ def _inside_replies(pair: ChatPair, tokens: Sequence[int]) -> list[int]:
         return []
     with Renderer(source.templates, source.special_tokens) as renderer:
         texts = [call_text(renderer, behaviour), behaviour.reasoning and thinking_text(renderer, behaviour)]
+        # Some templates close the turn after a thought, and open another for the answer.
+        thinking = assistant(ANSWER, **dict.fromkeys(THOUGHT_FIELDS, THOUGHT))
+        turn = after_question(renderer, Chat([user(QUESTION), thinking], None, False, THINKING_ON))
+        texts.append(turn.partition(THOUGHT)[2].partition(ANSWER)[0])
     written = {token for text in texts if text for token in reply_ids(source, pair.roles, text)}
     return [token for token in tokens if token in written]
 

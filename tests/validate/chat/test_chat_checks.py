@@ -19,6 +19,7 @@ from support.chats import (
     File,
     opened,
     source_of,
+    upstream_template,
     write_infill_source,
     write_overriding_source,
     write_source,
@@ -254,3 +255,19 @@ def test_another_template_that_writes_the_same_passes_and_is_named(tmp_path):
     check = template(CHOOSY + "{# Tidied. #}")(file_of(tmp_path, CHOOSY)).checks()["chat"]
     assert (check.status, check.figures["untaken_branches"]) == ("passed", 0)
     assert "The file's template is not the source's." in check.summary
+
+
+@pytest.mark.parametrize(("token", "status"), [("<|start|>", "failed"), ("<|constrain|>", "passed")])
+def test_a_further_stop_token_fails_only_if_it_stands_inside_a_reply(token, status, tmp_path):
+    harmony = [
+        "<|start|>",
+        "<|end|>",
+        "<|message|>",
+        "<|channel|>",
+        "<|return|>",
+        "<|call|>",
+        "<|constrain|>",
+    ]
+    file = file_of(tmp_path, upstream_template("openai-gpt-oss-120b"), special=harmony)
+    [stop] = file.source.ids(token)
+    assert file.changed({id_key("fim_pad"): u32(stop)}).checks()["stop_tokens"].status == status

@@ -9,6 +9,7 @@ import pytest
 
 from ggufpress.formats.header import Header, TensorInfo, f32, flag, i32, string, u32
 from ggufpress.formats.header_reader import read_header
+from ggufpress.measure.scratch_model import EXACT, tensors_in
 from ggufpress.validate.checks.hyperparameters import compare_layout, repaired_hyperparameters
 from ggufpress.validate.mapping.fused import fused_like
 from support.parts import MINILM, SMOLLM2, hub_folder, llama_cpp_tree
@@ -146,3 +147,13 @@ def test_a_rerankers_label_names_are_the_sources(tmp_path):
     for names, status in ((["no", "yes"], "passed"), (["yes", "no"], "failed")):
         header = with_keys(header_of(model), {"bert.classifier.output_labels": string(names)})
         assert compare_layout(model, [header], []).status == status
+
+
+@pytest.mark.parametrize(("sections", "status"), [([24, 20, 20, 0], "passed"), ([32, 16, 16, 0], "failed")])
+def test_sections_of_rope_may_differ_where_nothing_turns(sections, status, tmp_path):
+    published = rope(rope_theta=5e6, mrope_section=[24, 20, 20]) | {"max_position_embeddings": 262144}
+    model = mapped(tiny_checkpoint(tmp_path, "qwen3_vl_text", head_dim=128, **published))
+    theirs = Header(
+        model.metadata | {"qwen3vl.rope.dimension_sections": i32(sections)}, tensors_in(model, EXACT)
+    )
+    assert compare_layout(model, [theirs], ["theirs.gguf"]).status == status

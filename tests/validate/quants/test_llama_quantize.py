@@ -25,4 +25,5 @@ def test_every_type_passes(tmp_path):
     checks = run_checks(subject.with_outputs(outputs), ["header", "weights"])
     assert [check.summary for check in checks if check.status == "failed"] == []
     passed = Counter(check.name for check in checks if check.status == "passed")
-    assert passed == dict.fromkeys(("hyperparameters", "file_type", "loads", "read_back"), len(FILE_TYPES))
+    names = ("hyperparameters", "file_type", "source_settings", "loads", "read_back")
+    assert passed == dict.fromkeys(names, len(FILE_TYPES))

@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 from ggufpress.convert.quantize.plan import TENSOR_TYPES
+from ggufpress.formats.header import string
+from ggufpress.formats.output import Output
 from ggufpress.runtime import ggml
 from ggufpress.validate.quants.bounds import TYPICAL_ERROR, SourceRows
 from support.gate import read_back
+from support.press import rewritten
 from support.synthetic import (
     in_memory,
     overwrite,
@@ -171,3 +174,13 @@ def test_two_swapped_rows_and_a_fine_tunes_base_are_refused(quant, with_imatrix,
     first, second = table.read(5, 6), table.read(6, 7)
     overwrite(output, "token_embd.weight", second + first, offset=5 * len(first))
     assert "row 5" in read_back(MODEL, output)[0].figures["faults"]["token_embd.weight"]
+
+
+def test_a_key_that_names_a_matrix_earns_no_margin(tmp_path):
+    """These rows have passed through a smaller type, which only the margin for a matrix would allow."""
+    name = "blk.0.ffn_up.weight"
+    coarse = round_trip("Q6_K", values_of(TENSORS[name]).astype(np.float32)).reshape(256, 256)
+    output = write_quants(with_tensor(MODEL, in_memory(name, coarse)), tmp_path, ["Q8_0"])["Q8_0"]
+    output.paths[0].write_bytes(rewritten(output.paths[0], {"quantize.imatrix.file": string("any")}))
+    [check] = read_back(MODEL, Output("Q8_0", output.paths))
+    assert "too far" in check.figures["faults"][name]
