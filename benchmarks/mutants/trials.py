@@ -194,7 +194,7 @@ def family_trials(name: str, folder: Path, sample: Sample) -> list[Outcome]:
     source = folder / "model"
     FAMILIES[name](source)
     (folder / "text.txt").write_text(builtin_text("essays.txt")[:1500])
-    make = partial(convert, source, rounding="ggml", threads=1)
+    make = partial(convert, source, rounding="ggml", text_only=True, threads=1)
     make(quants=["F32", *QUANTS], out=folder / "plain")
     make(quants=QUANTS[1:], out=folder / "matrix", calibration=folder / "text.txt")
     # A gate that fails everything would catch every mutant.

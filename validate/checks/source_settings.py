@@ -35,7 +35,7 @@ def source_settings(source: Source, by_file: HeadersByFile) -> Iterator[Check]:
         if not any(header.tensors for header in headers):
             continue
         keys = Header(source.model.metadata) if source.model else headers[0]
-        faults = list(_wrong_lengths(source, keys))
+        faults = [*_wrong_lengths(source, keys), *_wrong_image_layers(source.files, keys)]
         if (
             model_kind(Header(headers[0].metadata, tuple(t for h in headers for t in h.tensors)))
             == "reranker"
@@ -59,12 +59,9 @@ def _wrong_lengths(source: Source, header: Header) -> Iterator[str]:
         if not is_right:
             yield f"The context is {context:,} tokens, and the source's is {lengths.context:,}."
 
-    vision = read_json(files, "config.json").get("vision_config")
-    deep_layers = vision.get("deepstack_visual_indexes") if isinstance(vision, dict) else None
     expected = {
         key: next(filter(None, map(settings.get, names)), None) for key, names in SAME_NUMBERS.items()
     }
-    expected["n_deepstack_layers"] = deep_layers and len(deep_layers)
     if architecture in IGNORED_WINDOWS:
         del expected["attention.sliding_window"]
     if settings.get("use_bidirectional_attention") is True:
@@ -74,6 +71,16 @@ def _wrong_lengths(source: Source, header: Header) -> Iterator[str]:
         found = header.get(f"{architecture}.{key}")
         if isinstance(found, int) and found and wanted and found != wanted:
             yield f"{architecture}.{key} is {found:,}, and the source gives {wanted:,}."
+
+
+def _wrong_image_layers(files: SourceFiles, header: Header) -> Iterator[str]:
+    """Qwen3-VL's first layers take features from inside the tower, and llama.cpp must know how many do."""
+    architecture = str(header.get("general.architecture"))
+    vision = read_json(files, "config.json").get("vision_config")
+    layers = vision.get("deepstack_visual_indexes") if isinstance(vision, dict) else None
+    found = header.get(f"{architecture}.n_deepstack_layers", 0)
+    if architecture.startswith("qwen3vl") and isinstance(layers, list) and found != len(layers):
+        yield f"{found} layers take features of an image, and in the source {len(layers)} do."
 
 
 def _wrong_separators(files: SourceFiles, header: Header) -> Iterator[str]:

@@ -41,7 +41,7 @@ class Baseline:
     output: Output | None
     answers: KeptAnswers
     predicts_prose: bool | None
-    # Of the tensors whose types need that, for the right quants.
+    # For the right quants that take a matrix.
     importance: Mapping[str, Activations]
     # How far a fine-tune's base lies from it, on the same inputs.
     fine_tune_kl: float | None = None
@@ -76,8 +76,9 @@ def find_baseline(
     resources: Resources,
     model: MappedModel,
     sound: Sequence[Output],
-    weighed: set[str],
     folder: Path,
+    *,
+    with_importance: bool,
 ) -> Baseline | str:
     """The baseline, or the reason why there is none. A `sound` output of its type saves a scratch file."""
     table, threads, memory = source.recipe.quality, resources.threads, resources.memory
@@ -103,9 +104,9 @@ def find_baseline(
                 if evaluation.predicts_tokens
                 else None
             )
-            importance = (
-                own_importance(paths[0], weighed, _other_ids(source, model), threads) if weighed else {}
-            )
+            importance = {}
+            if with_importance and predicts is not False:
+                importance = own_importance(paths[0], model, _other_ids(source, model), threads)
     except (ChildFailed, BadResults) as error:
         return f"The {quant} baseline does not run: {error.cause}"
     distance = _distance_of_base(

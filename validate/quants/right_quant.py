@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...convert.quantize.coverage import EXEMPT_TENSORS
 from ...formats.header import TensorInfo, lay_out
 from ...formats.imatrix import Activations, ImportanceMatrix
 from ...formats.mapped import MappedModel
@@ -62,20 +63,17 @@ def in_types_of(
     return replace(model, tensors=tuple(tensors)), lay_out(infos)
 
 
-def needing_importance(outputs: Sequence[Output]) -> set[str]:
-    """The tensors that some file holds in a type which ggml cannot round to without importance values."""
-    infos = [tensor.info for output in outputs for tensor in output.tensors.values()]
-    return {
-        info.name
-        for info in infos
-        if info.type in TYPICAL_ERROR and ggml.aborts_without_importance(info.type)
-    }
+def takes_matrix(output: Output) -> bool:
+    """A file that names a matrix is held to a right quant with one, which is the stricter test."""
+    types = {tensor.info.type for tensor in output.tensors.values()} & TYPICAL_ERROR.keys()
+    return output.with_imatrix or any(map(ggml.aborts_without_importance, types))
 
 
 def own_importance(
-    baseline: Path, names: set[str], ids: Sequence[int], threads: int
+    baseline: Path, model: MappedModel, ids: Sequence[int], threads: int
 ) -> dict[str, Activations]:
     """From one short run of the unquantized model."""
+    names = {tensor.name for tensor in model.tensors} - set(EXEMPT_TENSORS)
     with runtime_child() as child:
         child.call(importance.load, baseline)
         child.call(importance.watch, names, len(ids), threads)
@@ -84,10 +82,10 @@ def own_importance(
 
 
 def matrix_for(infos: Sequence[TensorInfo], seen: Mapping[str, Activations]) -> ImportanceMatrix | None:
-    """It covers only the tensors that cannot do without. Where nothing was seen, all columns count alike."""
+    """In a tensor that was not seen, and whose type needs values, all columns count alike."""
     entries = {}
     for info in infos:
-        if ggml.aborts_without_importance(info.type):
+        if info.name in seen or ggml.aborts_without_importance(info.type):
             means = np.ones((int(np.prod(info.shape[:-2])), info.shape[-1]), np.float32)
             if info.name in seen and seen[info.name].sums.any():
                 means = seen[info.name].importance()

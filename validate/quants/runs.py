@@ -24,7 +24,7 @@ from ..mapping.fused import fused_like
 from ..subject import Resources, SharedWork, Source, Subject
 from .baseline import Baseline, find_baseline, fits, memory_for_baseline, memory_to_run
 from .compensation import Inputs
-from .right_quant import have_same_tensors, in_types_of, matrix_for, needing_importance
+from .right_quant import have_same_tensors, in_types_of, matrix_for, takes_matrix
 from .tensors import compare_tensors
 
 SHORT_RUN_TOKENS = 32
@@ -112,8 +112,8 @@ def run_outputs(subject: Subject, work: SharedWork) -> dict[Output, Run]:
             subject.resources,
             model,
             sound,
-            needing_importance(runnable),
             folder,
+            with_importance=any(map(takes_matrix, runnable)),
         )
         with step("Running each quant", len(runnable)) as advance:
             for output in runnable:
@@ -151,7 +151,8 @@ def _with_right_quant(run: Run, subject: Subject, model: MappedModel, output: Ou
     if not alike:
         return Run(run.evaluation, unmeasured=f"{output.quant} does not hold this model's tensors.")
     model, types = alike
-    vocab, matrix = vocabulary_keys(subject.built.metadata), matrix_for(types, baseline.importance)
+    vocab = vocabulary_keys(subject.built.metadata)
+    matrix = matrix_for(types, baseline.importance) if takes_matrix(output) else None
     write_scratch_model(
         model, vocab, types, path, resources.threads, kernels=resources.kernels, imatrix=matrix
     )

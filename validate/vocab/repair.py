@@ -110,7 +110,9 @@ def _behaves(
     }
     try:
         judge = load(read)
-        outcome = without_avoidable(measure(judge, source.options, brief=True), best.outcome)
+        outcome = without_avoidable(
+            measure(judge, source.options, brief=True), best.outcome, judge.pair.definition
+        )
     except ChildFailed:
         return False
     loaded = judge.pair.loaded
