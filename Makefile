@@ -91,6 +91,7 @@ bench: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	PYTHONPATH=tests $(BIN)/python benchmarks/ladder.py .cache/bench-venv/bin/ggufpress
 	$(BIN)/python benchmarks/convert.py .cache/llama.cpp .cache/bench-venv/bin/ggufpress $(ARGS)
 	$(BIN)/python benchmarks/count.py
+	PYTHONPATH=tests $(BIN)/python benchmarks/proof_memory.py
 
 bench-quality: $(JUDGE) $(VENV)/.reference $(VENV)/.test $(VENV)/.bench .cache/llama.cpp
 	$(BIN)/python benchmarks/quality.py $(ARGS)

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 from zipfile import is_zipfile
@@ -71,5 +71,10 @@ def _read_rows(file: str, offset: int, shape: list[int], dtype: Any, start: int,
 
 
 def _read_pickled(path: Path, name: str) -> Any:
-    # Only the format that torch has written since 1.6 can be mapped.
-    return torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))[name].contiguous().clone()
+    return _pickled(path)[name].clone(memory_format=torch.contiguous_format)
+
+
+@lru_cache(maxsize=1)
+def _pickled(path: Path) -> Any:
+    """Only the format that torch has written since 1.6 can be mapped. An older file is held whole."""
+    return torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))

@@ -138,7 +138,7 @@ class Family:
     def _convert(self) -> MappedModel:
         model = mapped(self.folder / "model")
         for tensor in model.tensors:
-            checked_rows(tensor, next(tensor.chunks()), ["Q8_0"]).reshape(-1, tensor.shape[-1])
+            checked_rows(tensor, next(tensor.chunks()), ["F32"]).reshape(-1, tensor.shape[-1])
             values_of(tensor)
         return model
 

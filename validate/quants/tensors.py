@@ -6,7 +6,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -32,7 +32,7 @@ from .compensation import (
     misplaced_row,
 )
 from .rounding import KEEP_NOTHING, RELATIVE_TIE, TIE_AFTER_MERGING
-from .weighting import gains_on_real_inputs, sample_tensors
+from .weighting import Gain, measure_gain, sample_tensors
 
 NAME = "read_back"
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
@@ -55,6 +55,7 @@ class _Tally:
     errors: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     energies: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     compensated: int = 0
+    has_foreign_matrix: bool = False
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,10 @@ def compare_tensors(
     With `shard`, only the tensors in that file have their data compared. A file that `is_ours` comes from
     this very build, so it is known how it was made.
     """
-    tallies = [_Tally(output, _is_weighted(model, output, observe, is_ours)) for output in outputs]
+    gain_of = cache(partial(_gain_of_matrix, model, observe))
+    tallies = []
+    for output in outputs:
+        tallies.append(_Tally(output, output.with_imatrix and (is_ours or gain_of(output).is_earned)))
     mapped = {tensor.name: tensor for tensor in model.tensors}
     by_output = [_pair(mapped, tally) for tally in tallies]
     if shard:
@@ -147,15 +151,16 @@ def compare_tensors(
             _require_compensation(
                 tally, [copy for copy in sound if copy.unrounded or copy.suspected_faults], observe
             )
+            is_rounded_by_matrix = tally.output.with_imatrix and not tally.compensated and not tally.faults
+            tally.has_foreign_matrix = is_rounded_by_matrix and gain_of(tally.output).is_of_another_model
     return [_verdict(tally) for tally in tallies]
 
 
-def _is_weighted(model: MappedModel, output: Output, observe: Observer, is_ours: bool) -> bool:
-    if is_ours or not output.with_imatrix:
-        return output.with_imatrix
+def _gain_of_matrix(model: MappedModel, observe: Observer, output: Output) -> Gain:
+    """None is seen in a file that cannot be run."""
     sample = sample_tensors(model, output)
     inputs = observe(output, [mapped.name for mapped, _ in sample]) if sample else ""
-    return not isinstance(inputs, str) and gains_on_real_inputs(sample, inputs)
+    return Gain(0, 0) if isinstance(inputs, str) else measure_gain(sample, inputs)
 
 
 def _find_misplaced_rows(copies: Sequence[_Copy]) -> None:
@@ -260,6 +265,12 @@ def _verdict(tally: _Tally) -> Check:
             },
             effect="weights",
         )
+    if tally.has_foreign_matrix:
+        summary = (
+            f"{output.quant} was rounded with an importance matrix, and it does not suit this model: "
+            "on real inputs, it gains next to nothing over plain rounding."
+        )
+        return Check(name=NAME, status="failed", summary=summary, files=output.names, effect="weights")
     errors = {
         name: math.sqrt(tally.errors[name] / energy) if 0 < energy < math.inf else 0.0
         for name, energy in tally.energies.items()

@@ -6,11 +6,15 @@ import numpy as np
 import pytest
 
 from ggufpress.convert.checkpoint.packings import gptq
-from ggufpress.formats.header import i32
+from ggufpress.core.source import FolderFiles
+from ggufpress.formats.header import Header, flag, i32
 from ggufpress.formats.proof import Routes
+from ggufpress.measure.scratch_model import EXACT, tensors_in
+from support.gate import run_check, subject_of, tokenizer_of
 from support.packed_models import pack_fp8, pack_gptq, pack_mxfp4, tiny_kimi_k25
 from support.parts import SMOLLM2, hub_folder
 from support.proofs import mapped, prove
+from support.small_source import edit_json
 from support.synthetic import in_memory, values_of, with_tensor
 from support.tiny_models import FULL, SLIDING, edit_weights, rope, tiny_checkpoint
 
@@ -121,3 +125,16 @@ def test_gptq_that_the_converter_misreads_fails(tmp_path, monkeypatch):
     assert prove(folder, tmp_path).status == "passed"
     monkeypatch.setattr(gptq, "_is_first_format", lambda _: True)
     assert prove(folder, tmp_path).status == "failed"
+
+
+@pytest.mark.parametrize(("add_sep", "status"), [(True, "passed"), (False, "failed")])
+def test_a_reranker_gets_as_many_separators_as_its_source(add_sep, status, tmp_path):
+    folder = tiny_checkpoint(tmp_path, "xlm-roberta", head="ForSequenceClassification", num_labels=1)
+    edit_json(folder / "tokenizer.json", post_processor={"type": "RobertaProcessing"})
+    model = mapped(folder)
+    flags = {"tokenizer.ggml.add_eos_token": flag(True), "tokenizer.ggml.add_sep_token": flag(add_sep)}
+    headers = {("any.gguf",): [Header(model.metadata | flags, tensors_in(model, EXACT))]}
+    subject = subject_of(
+        tokenizer_of(list), tmp_path, files=FolderFiles(folder), model=model, headers=headers
+    )
+    assert [check.status for check in run_check("source_settings", subject)] == [status]

@@ -4,17 +4,22 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
 from ggufpress.convert.mapping.families import map_model
 from ggufpress.core.source import FolderFiles
-from ggufpress.formats.header import string
+from ggufpress.formats.header import Header, lay_out, string
+from ggufpress.formats.imatrix import ImportanceMatrix
+from ggufpress.measure.scratch_model import tensors_in
 from ggufpress.runtime import ggml
+from ggufpress.text.samples import natural_texts
 from ggufpress.validate.checks.quality import is_trained
 from ggufpress.validate.gate import run_checks
-from support.gate import read_back, subject_of, tokenizer_of
+from ggufpress.validate.quants.right_quant import own_importance
+from support.gate import read_back, run_check, subject_of, tokenizer_of
 from support.parts import SMOLLM2, hub_folder
 from support.synthetic import llama_quantize, overwrite, stored_tensors, write_quants
 
@@ -86,3 +91,37 @@ def test_planted_faults_are_found_in_exactly_their_tensors(model, outputs, tmp_p
         "blk.11.ffn_down.weight",
         "token_embd.weight",
     }
+
+
+def test_a_q5_0_with_mxfp4_in_its_feed_forward_is_no_q5_0(model, vocab, tmp_path):
+    types = [
+        replace(info, type="MXFP4") if "ffn" in info.name and info.type == "Q5_0" else info
+        for info in tensors_in(model, "Q5_0")
+    ]
+    headers = {("model-Q5_0.gguf",): [Header(model.metadata, lay_out(types))]}
+    [check] = run_check("file_type", subject_of(tokenizer_of(list), tmp_path, model=model, headers=headers))
+    assert (check.status, "mostly MXFP4" in check.summary) == ("failed", True)
+
+
+@pytest.mark.long
+def test_a_matrix_of_another_model_fails_and_the_models_own_passes(model, vocab, outputs, tmp_path):
+    """Another model's columns would have other meanings, as these do once they are shuffled."""
+    tokenizer = Tokenizer.from_file(str(hub_folder(SMOLLM2) / "tokenizer.json"))
+    ids = tokenizer.encode(natural_texts()["prose"]).ids[:512]
+    own = own_importance(outputs["BF16"].paths[0], model, ids, 1)
+    random = np.random.default_rng(0)
+    foreign = {name: replace(entry, sums=random.permuted(entry.sums, axis=1)) for name, entry in own.items()}
+    ids_alone = tokenizer_of(lambda text: tokenizer.encode(text).ids)
+    for entries, failures in ((own, set()), (foreign, {"read_back"})):
+        made = write_quants(
+            model,
+            tmp_path,
+            ["Q4_K_M"],
+            vocab=vocab,
+            imatrix=ImportanceMatrix(entries, "text", 1, 512),
+            kernels="numba",
+        )
+        subject = subject_of(ids_alone, tmp_path, outputs=list(made.values()), model=model, metadata=vocab)
+        checks = run_checks(subject, ["weights"])
+        assert {check.name for check in checks if check.status == "failed"} - {"quality"} == failures
+        assert failures or all(check.status == "passed" for check in checks)
