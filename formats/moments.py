@@ -25,13 +25,9 @@ class Drift:
 
 @dataclass(frozen=True)
 class Moments:
-    """`products` are the second moments X̂ᵀ X̂ over so many `tokens`. The rows `held_out` are others.
-
-    `usual_squares` is their diagonal as it would be without the few tokens that have huge activations.
-    """
+    """`products` are the second moments X̂ᵀ X̂ over so many `tokens`. The rows `held_out` are others."""
 
     products: Floats
-    usual_squares: Floats
     tokens: int
     held_out: Floats
     drift: Drift | None = None

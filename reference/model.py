@@ -50,7 +50,9 @@ def class_and_config(source: Checkpoint, changes: Mapping[str, Any]) -> tuple[An
 def load_model(
     source: Checkpoint, model_class: Any, config: Any, state: dict[str, Any], *, with_towers: bool = False
 ) -> Any:
-    kernels = {} if source.code else PLAIN_KERNELS
+    kernels = {} if source.code else dict(PLAIN_KERNELS)
+    if with_towers:  # An image has thousands of patches, for which plain attention is slow.
+        kernels.pop("attn_implementation", None)
     with loading():
         model, found = model_class.from_pretrained(
             None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True, **kernels

@@ -32,8 +32,13 @@ class Expected:
     sides: tuple[list[int], list[int]] | None
 
 
-def expected(source: Checkpoint, folder: Path, image: NDArray[np.uint8]) -> Expected:
-    """`folder` has the settings of the processor and the tokenizer."""
+def expected(
+    source: Checkpoint, folder: Path, image: NDArray[np.uint8], rounding_error: float = 0
+) -> Expected:
+    """`folder` has the settings of the processor and the tokenizer.
+
+    With a `rounding_error`, the tower gets noise as from a type that loses this share of the energy.
+    """
     import torch
     from PIL import Image
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
@@ -41,7 +46,7 @@ def expected(source: Checkpoint, folder: Path, image: NDArray[np.uint8]) -> Expe
     picture = Image.fromarray(image)
     processor = AutoImageProcessor.from_pretrained(folder)
     inputs = processor(images=picture, return_tensors="pt")
-    features = _load(source, folder).base_model.get_image_features
+    features = _load(source, folder, rounding_error).base_model.get_image_features
     accepted = inspect.signature(features).parameters
     with torch.no_grad():
         output = features(**{name: value for name, value in inputs.items() if name in accepted})
@@ -50,21 +55,26 @@ def expected(source: Checkpoint, folder: Path, image: NDArray[np.uint8]) -> Expe
     return Expected(torch.cat(columns, dim=1).numpy(), *_chat(source, folder, processor, picture))
 
 
-_models: dict[Path, Any] = {}
+_models: dict[tuple[Path, float], Any] = {}
 
 
-def _load(source: Checkpoint, folder: Path) -> Any:
+def _load(source: Checkpoint, folder: Path, rounding_error: float = 0) -> Any:
     import transformers
 
+    from .changes import add_noise_to_inputs, with_noisy_weights
     from .model import load_model
     from .weights import load_state
 
-    if folder not in _models:
+    if (folder, rounding_error) not in _models:
         config = make_config(source.written["model_type"], source.written)
         whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
         state = load_state(source, as_text_model=False)
-        _models[folder] = load_model(source, whole, config, state, with_towers=True)
-    return _models[folder]
+        if rounding_error:
+            state = with_noisy_weights(state, rounding_error)
+        model = _models[folder, rounding_error] = load_model(source, whole, config, state, with_towers=True)
+        if rounding_error:
+            add_noise_to_inputs(model, rounding_error)
+    return _models[folder, rounding_error]
 
 
 def _chat(

@@ -27,8 +27,6 @@ HELD_OUT_EVERY = 16
 FIRST_TOKEN_WEIGHT = 64
 # An expert with fewer held-out tokens of its own is judged on its layer's.
 FEWEST_HELD_OUT = 16
-# A token's inputs count as huge from so many times the median of their energy.
-HUGE_ENERGY = 4
 # Products are summed in tiles of a fixed size, so that they do not depend on the number of threads.
 TILE = 384
 
@@ -77,7 +75,7 @@ class _Pass:
         seen, held_out = self._split(inputs)
         tokens = sum(len(inputs[number]) for number in self.seen)
         drift = self._drift(matrix, inputs, seen) if self.twins else None
-        return Moments(self._cross_products(seen, seen), _usual_squares(seen[:-1]), tokens, held_out, drift)
+        return Moments(self._cross_products(seen, seen), tokens, held_out, drift)
 
     def multiply(self, products: Sequence[Product], matrix: int, weights: Floats) -> None:
         def multiply(product: Product) -> None:
@@ -93,17 +91,14 @@ class _Pass:
             return own
         layer = self.of_layer = self.of_layer or self._plain_moments(shared)
         width = len(own.products)
-        share = np.float32(width / layer.tokens)
-        products = own.products + layer.products * share
+        products = own.products + layer.products * np.float32(width / layer.tokens)
         held_out = own.held_out if len(own.held_out) >= FEWEST_HELD_OUT else layer.held_out
-        return Moments(
-            products, own.usual_squares + layer.usual_squares * share, own.tokens + width, held_out
-        )
+        return Moments(products, own.tokens + width, held_out)
 
     def _plain_moments(self, inputs: Sequence[Floats]) -> Moments:
         seen = np.concatenate([inputs[number] for number in self.seen])
         held_out = np.concatenate([seen[:0], *(inputs[number] for number in self.held_out)])
-        return Moments(self._cross_products([seen], [seen]), _usual_squares([seen]), len(seen), held_out)
+        return Moments(self._cross_products([seen], [seen]), len(seen), held_out)
 
     def _drift(self, matrix: int, inputs: Sequence[Floats], seen: Sequence[Floats]) -> Drift:
         differences = [
@@ -150,18 +145,6 @@ class _Pass:
             corners += [(top, start) for start in range(top if is_symmetric else 0, result.shape[1], TILE)]
         list(self.pool.map(fill, corners))
         return result
-
-
-def _usual_squares(blocks: Sequence[Floats]) -> Floats:
-    """For each column, the sum of its squares, with huge rows scaled down."""
-    energies = [np.vecdot(rows, rows) for rows in blocks]
-    all_energies = np.concatenate(energies)
-    sums = np.zeros(blocks[0].shape[1], np.float32)
-    if all_energies.any():
-        most = HUGE_ENERGY * np.median(all_energies[all_energies > 0])
-        for rows, energy in zip(blocks, energies, strict=True):
-            sums += (most / np.maximum(energy, most)) @ np.square(rows)
-    return sums
 
 
 def _difference(exact: Floats, rounded: Floats) -> Floats:

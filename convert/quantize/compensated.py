@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...formats.moments import Moments
 from ...formats.tensor_types import block_weights, byte_count
 from ...runtime import ggml
 from ...runtime.ggml import Bytes, Floats
@@ -19,8 +18,6 @@ from .encode import Quantizer
 
 # Shares of each diagonal entry and of their median. Without them, the calibration text would be overfitted.
 OWN_DAMPING, COMMON_DAMPING = 0.2, 0.1
-# This share of the whole diagonal keeps the rounding errors of the sums from making them indefinite.
-LEAST_DAMPING = 1e-3
 # Beside ggml's own scale, each group tries these factors on it.
 SCALE_FACTORS = (1, 0.88, 0.91, 0.94, 0.96, 0.98, 1.02, 1.04, 1.07)
 # A grid without an offset has one more level below zero than above, so its mirror image is another grid.
@@ -41,21 +38,17 @@ class Factor:
     unit: float
 
     @classmethod
-    def of(cls, moments: Moments, tensor_type: str) -> Self:
-        """The fewer the tokens, the less is believed of how the columns go together.
-
-        A few huge tokens say nothing of how far other text may differ, so the damping does not follow them.
-        """
+    def of(cls, moments: Floats, tensor_type: str, tokens: int) -> Self:
+        """The fewer the `tokens`, the less is believed of how the columns go together."""
         block, groups = grouping(tensor_type)
-        unit = float(moments.products.diagonal().mean())
-        diagonal, usual = moments.products.diagonal() / unit, moments.usual_squares / unit
+        unit = float(moments.diagonal().mean())
+        diagonal = moments.diagonal() / unit
         order = _heaviest_first(diagonal.reshape(-1, groups, block // groups))
         backwards = order[::-1]
-        damped = moments.products[np.ix_(backwards, backwards)] / unit
-        own = max(OWN_DAMPING, len(diagonal) / moments.tokens)
-        common = max(float(np.median(usual)), 1e-6)
-        damping = own * usual + COMMON_DAMPING * common + LEAST_DAMPING * diagonal
-        damped[np.diag_indices_from(damped)] += damping[backwards]
+        damped = moments[np.ix_(backwards, backwards)] / unit
+        own = max(OWN_DAMPING, len(moments) / tokens)
+        common = max(float(np.median(diagonal)), 1e-6)
+        damped[np.diag_indices_from(damped)] += own * diagonal[backwards] + COMMON_DAMPING * common
         upper = np.ascontiguousarray(np.linalg.cholesky(damped)[::-1, ::-1])
         blocks = [upper[at : at + block, at : at + block] for at in range(0, len(upper), block)]
         return cls(order, upper, np.linalg.inv(blocks).astype(np.float32), unit)

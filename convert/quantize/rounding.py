@@ -104,7 +104,7 @@ class Rounder:
         key = grouping(tensor_type)
         with self._lock:
             if key not in self._factors:
-                self._factors[key] = Factor.of(self._moments, tensor_type)
+                self._factors[key] = Factor.of(self._moments.products, tensor_type, self._moments.tokens)
             return self._factors[key]
 
     def _correction(self, tensor_type: str, rows: Floats, first_row: int, drift: Drift) -> Floats:

@@ -111,9 +111,7 @@ def test_ggmls_rounding_stays_where_ours_loses_on_held_out_text():
     seen, alike = (random.normal(size=(2, 2048, 16)) @ mixing).astype(np.float32)
     unlike = random.normal(size=(2048, 256)).astype(np.float32)
     on_alike, on_unlike, on_nothing = (
-        Rounder(
-            Moments(seen.T @ seen, np.square(seen).sum(axis=0), len(seen), held_out), ggml.quantize, 0.95
-        ).round("Q4_0", rows, 0, None)
+        Rounder(Moments(seen.T @ seen, len(seen), held_out), ggml.quantize, 0.95).round("Q4_0", rows, 0, None)
         for held_out in (alike, unlike, alike[:0])
     )
     theirs = ggml.quantize("Q4_0", rows)

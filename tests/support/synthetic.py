@@ -16,6 +16,7 @@ from ggufpress.formats.mapped import MappedModel, MappedTensor
 from ggufpress.formats.output import Output
 from ggufpress.formats.quants import FILE_TYPES
 from ggufpress.runtime.library import llama
+from ggufpress.validate.quants.right_quant import own_importance
 
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>", "<|turn|>"]
 TOKENS = [*SPECIAL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256))]
@@ -88,6 +89,13 @@ def random_imatrix(model):
             sums = random.lognormal(3, 2, shape).astype(np.float32)
             entries[tensor.name] = Activations(sums, np.full(shape[0], 96, np.float32))
     return ImportanceMatrix(entries, "random.txt", 3, 32)
+
+
+def own_imatrix(model, folder):
+    """From the model's real inputs. The gate takes a random matrix for another model's."""
+    [path] = write_quants(model, folder, ["BF16"])["BF16"].paths
+    ids = np.random.default_rng(2).integers(model.embedding_rows, size=256).tolist()
+    return ImportanceMatrix(own_importance(path, model, ids, 1), "random tokens", 1, len(ids))
 
 
 def write_quants(model, folder, quants, *, vocab=VOCAB, imatrix=None, kernels="ggml", **splitting):

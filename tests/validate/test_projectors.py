@@ -16,7 +16,7 @@ from support.parts import program
 from support.press import run, run_json, statuses
 from support.proofs import in_this_process
 from support.seeing_models import FAMILIES, seeing_checkpoint
-from support.synthetic import overwrite
+from support.synthetic import in_memory, overwrite, values_of
 from support.tiny_models import tiny_checkpoint
 
 TOWERS = {"gemma4": {"use_clipped_linears": True, "standardize": True}}
@@ -36,6 +36,7 @@ def judged(folder, tmp_path, change=lambda tensors: tensors):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_weights_agree_at_a_size_that_neither_side_changes(family, tmp_path):
     check = judged(seeing_checkpoint(tmp_path / "source", family, **TOWERS.get(family, {})), tmp_path)
+    assert check.status != "failed", check.summary
     assert check.figures.get("cosine", 0) > 0.9999, check.summary
     limits = {limit.name for limit in check.limits}
     if family == "gemma3":  # libmtmd pads where the source stretches, and leaves out the blank lines.
@@ -69,3 +70,13 @@ def test_validate_judges_a_projector(tmp_path):
             == "failed"
         )
     assert "no vision tower" in run("validate", file, "--source", other, expect=2).stderr
+
+
+def test_a_small_fault_fails_by_the_bound_that_the_source_gives(tmp_path):
+    def scaled(tensors):
+        name = "v.blk.0.attn_v.bias"
+        return tuple(
+            in_memory(name, 0.8 * values_of(each)) if each.name == name else each for each in tensors
+        )
+
+    assert judged(seeing_checkpoint(tmp_path / "source", "qwen2_5_vl"), tmp_path, scaled).status == "failed"

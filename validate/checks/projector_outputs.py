@@ -1,7 +1,8 @@
 """The projector gives, in libmtmd, the image features that transformers gives.
 
 Two things can differ: the weights, and the way in which an image is resized. The first trial uses an image of
-a size that neither side resizes, so it judges the weights alone, and must pass. Further trials use other
+a size that neither side resizes, so it judges the weights alone, and must pass. Its bound comes from
+the source, whose tower also runs with as much noise as rounding adds. Further trials use other
 shapes. A difference there is llama.cpp's own, and `image_answers` measures its effect.
 """
 
@@ -27,15 +28,19 @@ from ...measure.metrics import cosines
 from ...reference.checkpoint import read_checkpoint, reference_child
 from ...reference.vision import Expected, expected
 from ...runtime.choice import using
+from ...runtime.ggml import Floats
 from ...runtime.library import runtime_child
 from ...runtime.vision import EncodedImage, Multimodal, encode_image, find_multimodal
 from ..definition import CheckDefinition
 from ..limits.jobs import IMAGE_PREPROCESSING, IMAGE_TOKENS
 from ..pictures import picture
+from ..quants.bounds import TYPICAL_ERROR
 from ..subject import Built, Resources, Source
 
 NAME = "projector_outputs"
 MIN_COSINE, MIN_COSINE_IN_8_BITS = 0.999, 0.995
+# A projector may lose so many times what the source does under noise as from BF16, or from its own 8 bits.
+NOISE_MARGIN = 3
 MAX_LENGTH_ERROR = 0.02
 # Width and height. Towers that take any size leave the first alone, and Gemma 4 the second.
 WHOLE_PATCHES = ((448, 448), (960, 672))
@@ -48,12 +53,16 @@ Size = tuple[int, int]
 
 @dataclass(frozen=True)
 class Trial:
-    """`cosine` is the mean over the image's tokens, or None if their numbers differ."""
+    """`cosine` is the mean over the image's tokens, or None if their numbers differ.
+
+    `noisy_cosine` is the source's own under noise, if that was measured.
+    """
 
     size: Size
     source: Expected
     runtime: EncodedImage
     cosine: float | None
+    noisy_cosine: float = -1
 
     @property
     def text(self) -> str:
@@ -66,6 +75,9 @@ class Trial:
     @property
     def length_ratio(self) -> float:
         return float(np.linalg.norm(self.runtime.rows) / np.linalg.norm(self.source.rows))
+
+    def bound(self, loosest: float) -> float:
+        return round(max(loosest, 1 - NOISE_MARGIN * (1 - self.noisy_cosine)), 7)
 
     def is_close(self, bound: float) -> bool:
         return (
@@ -82,6 +94,7 @@ def projector_outputs(source: Source, built: Built, resources: Resources) -> lis
     projector = Output("mmproj", (built.projector,))
     in_8_bits = any(tensor.info.type in ("Q8_0", "BF16") for tensor in projector.tensors.values())
     bound = MIN_COSINE_IN_8_BITS if in_8_bits else MIN_COSINE
+    noise = TYPICAL_ERROR["Q8_0" if in_8_bits else "BF16"]
     try:
         with (
             step("Proving the projector against transformers"),
@@ -89,13 +102,16 @@ def projector_outputs(source: Source, built: Built, resources: Resources) -> lis
         ):
             natives = []
             for size in _native_sizes(source.files):
-                natives.append(attempt(size))
-                if natives[-1].is_close(bound):
-                    return [_verdict(natives[-1], list(map(attempt, OTHER_SHAPES)), bound, names)]
+                natives.append(attempt(size, noise))
+                if natives[-1].is_close(natives[-1].bound(bound)):
+                    return [
+                        _verdict(natives[-1], [attempt(shape, 0) for shape in OTHER_SHAPES], bound, names)
+                    ]
         best = max(natives, key=lambda trial: trial.cosine or -1)
         summary = (
             f"In {multimodal.runtime.name}, the projector gives {best.text} against transformers, and rows "
-            f"{best.length_ratio:.3g} times as long. A right one is over {bound}, with rows as long."
+            f"{best.length_ratio:.3g} times as long. A right one is over {best.bound(bound)}, "
+            "with rows as long."
         )
     except SourceError as error:
         return [not_run(NAME, error.cause, names)]
@@ -135,6 +151,7 @@ def _verdict(native: Trial, others: Sequence[Trial], bound: float, names: tuple[
         limits.append(Limit(name=IMAGE_TOKENS.name, description=IMAGE_TOKENS.description, example=example))
     figures: dict[str, JsonValue] = {
         "cosine": native.cosine,
+        "bound": native.bound(bound),
         "other_shapes": [trial.cosine for trial in others],
     }
     return Check(
@@ -150,7 +167,7 @@ def _verdict(native: Trial, others: Sequence[Trial], bound: float, names: tuple[
 @contextmanager
 def _trials(
     source: Source, metadata: Metadata, resources: Resources, multimodal: Multimodal, projector: Output
-) -> Iterator[Callable[[Size], Trial]]:
+) -> Iterator[Callable[[Size, float], Trial]]:
     files, model = source.files, source.model
     assert model
     checkpoint = read_checkpoint(model.kind, files)
@@ -166,7 +183,7 @@ def _trials(
             folder / "text.gguf", Header(metadata, plan_types(model, [Mix("Q8_0", "Q8_0")])["Q8_0"])
         )
 
-        def attempt(size: Size) -> Trial:
+        def attempt(size: Size, noise: float) -> Trial:
             image = picture(*size)
             try:
                 wanted = reference.call(expected, checkpoint, folder / "settings", image)
@@ -188,19 +205,26 @@ def _trials(
                 is_patch = (encoded.rows != np.frombuffer(row_end.read(0, 1), np.float32)).any(axis=1)
                 encoded = replace(encoded, rows=encoded.rows[is_patch])
             alike = encoded.rows.shape == wanted.rows.shape
-            cosine = (
-                round(float(np.nan_to_num(cosines(wanted.rows, encoded.rows)).mean()), 7) if alike else None
-            )
-            return Trial(size, wanted, encoded, cosine)
+            cosine = _mean_cosine(wanted.rows, encoded.rows) if alike else None
+            if not noise or not alike:
+                return Trial(size, wanted, encoded, cosine)
+            noisy = reference.call(expected, checkpoint, folder / "settings", image, noise)
+            return Trial(size, wanted, encoded, cosine, _mean_cosine(wanted.rows, noisy.rows))
 
         yield attempt
+
+
+def _mean_cosine(expected: Floats, found: Floats) -> float:
+    return round(
+        float(np.nan_to_num(cosines(expected.astype(np.float64), found.astype(np.float64))).mean()), 7
+    )
 
 
 CHECK = CheckDefinition(
     name=NAME,
     stage="vision",
     order=1,
-    revision=2,
+    revision=3,
     in_each_runtime=False,
     run=lambda subject, _: projector_outputs(subject.source, subject.built, subject.resources),
     applies=lambda subject: subject.built.projector and subject.source.model,

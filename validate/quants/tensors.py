@@ -22,6 +22,7 @@ from ...formats.quants import UNQUANTIZED
 from ...formats.report import Check
 from ...runtime import ggml
 from ...runtime.ggml import Floats
+from ..effects import has_random_weights
 from .bounds import TYPICAL_ERROR, WORST_ROWS, Difference, SourceRows
 from .compensation import (
     Cancellation,
@@ -152,7 +153,9 @@ def compare_tensors(
                 tally, [copy for copy in sound if copy.unrounded or copy.suspected_faults], observe
             )
             is_rounded_by_matrix = tally.output.with_imatrix and not tally.compensated and not tally.faults
-            tally.has_foreign_matrix = is_rounded_by_matrix and gain_of(tally.output).is_of_another_model
+            if is_rounded_by_matrix and gain_of(tally.output).is_of_another_model:
+                # Without training, no columns matter on all texts, so a matrix suits only its own text.
+                tally.has_foreign_matrix = not has_random_weights(model)
     return [_verdict(tally) for tally in tallies]
 
 

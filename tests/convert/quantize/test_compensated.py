@@ -5,7 +5,6 @@ import pytest
 
 from ggufpress.convert.quantize.block_layouts import LAYOUTS, read_numbers, with_numbers
 from ggufpress.convert.quantize.compensated import Factor, round_rows
-from ggufpress.formats.moments import Moments
 from ggufpress.runtime import ggml
 
 RANDOM = np.random.default_rng(0)
@@ -23,11 +22,6 @@ MOMENTS = SEEN.T @ SEEN
 
 def output_error(tensor_type, data):
     return np.square(UNSEEN @ (ggml.dequantize(tensor_type, data).reshape(WEIGHTS.shape) - WEIGHTS).T).sum()
-
-
-def factor_of(products, tensor_type, usual=None):
-    usual_squares = (products if usual is None else usual).diagonal()
-    return Factor.of(Moments(products, usual_squares, len(SEEN), SEEN[:0]), tensor_type)
 
 
 @pytest.mark.parametrize("tensor_type", LAYOUTS)
@@ -49,7 +43,7 @@ def test_a_layout_finds_the_levels_and_scales_that_ggml_decodes(tensor_type):
 
 @pytest.mark.parametrize("tensor_type", [*LAYOUTS, "IQ3_S", "IQ3_XXS", "IQ2_XS"])
 def test_unseen_inputs_get_less_error_than_with_ggml_and_its_matrix(tensor_type):
-    ours = round_rows(tensor_type, WEIGHTS, factor_of(MOMENTS, tensor_type), ggml.quantize)
+    ours = round_rows(tensor_type, WEIGHTS, Factor.of(MOMENTS, tensor_type, len(SEEN)), ggml.quantize)
     theirs = ggml.quantize(tensor_type, WEIGHTS, MOMENTS.diagonal() / len(SEEN))
     ratio = output_error(tensor_type, ours) / output_error(tensor_type, theirs)
     assert ratio < (0.6 if tensor_type in LAYOUTS else 0.85)
@@ -59,16 +53,7 @@ def test_unseen_inputs_get_less_error_than_with_ggml_and_its_matrix(tensor_type)
 def test_rows_of_zeros_and_columns_without_input_stay_finite(tensor_type):
     rows, moments = WEIGHTS.copy(), MOMENTS.copy()
     rows[3], moments[:300], moments[:, :300] = 0, 0, 0
-    data = round_rows(tensor_type, rows, factor_of(moments, tensor_type), ggml.quantize)
+    data = round_rows(tensor_type, rows, Factor.of(moments, tensor_type, len(SEEN)), ggml.quantize)
     decoded = ggml.dequantize(tensor_type, data).reshape(rows.shape)
     assert not decoded[3].any()
     assert np.square(decoded - rows).mean() < 0.05
-
-
-def test_one_huge_token_does_not_cost_the_others_their_compensation():
-    huge = 1000 * np.random.default_rng(5).standard_normal(len(MOMENTS), np.float32) * SEEN.std()
-    factors = factor_of(MOMENTS, "Q4_K"), factor_of(MOMENTS + np.outer(huge, huge), "Q4_K", usual=MOMENTS)
-    without, beside = (
-        output_error("Q4_K", round_rows("Q4_K", WEIGHTS, each, ggml.quantize)) for each in factors
-    )
-    assert beside < 1.5 * without

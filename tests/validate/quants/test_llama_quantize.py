@@ -7,13 +7,13 @@ from ggufpress.formats.output import Output
 from ggufpress.formats.quants import FILE_TYPES
 from ggufpress.validate.gate import run_checks
 from support.gate import subject_of, tokenizer_of
-from support.synthetic import VOCAB, encode, llama_quantize, random_imatrix, random_llama, write_quants
+from support.synthetic import VOCAB, encode, llama_quantize, own_imatrix, random_llama, write_quants
 
 MODEL = random_llama(layers=1)
 
 
 def test_every_type_passes(tmp_path):
-    imatrix = random_imatrix(MODEL)
+    imatrix = own_imatrix(MODEL, tmp_path)
     [source] = write_quants(MODEL, tmp_path, ["BF16"], imatrix=imatrix)["BF16"].paths
     outputs = [
         Output(quant, (llama_quantize(source, tmp_path / f"theirs-{quant}.gguf", quant, imatrix),))

@@ -15,7 +15,7 @@ from support.press import rewritten
 from support.synthetic import (
     in_memory,
     overwrite,
-    random_imatrix,
+    own_imatrix,
     random_llama,
     values_of,
     with_tensor,
@@ -160,7 +160,9 @@ def test_small_damage_fails_only_the_file_that_has_it(tmp_path):
 @pytest.mark.parametrize("with_imatrix", [False, True])
 @pytest.mark.parametrize("quant", ["Q8_0", "Q4_K_M", "Q2_K", "IQ3_S"])
 def test_two_swapped_rows_and_a_fine_tunes_base_are_refused(quant, with_imatrix, tmp_path):
-    output = write_quants(MODEL, tmp_path, [quant], imatrix=with_imatrix and random_imatrix(MODEL))[quant]
+    output = write_quants(MODEL, tmp_path, [quant], imatrix=with_imatrix and own_imatrix(MODEL, tmp_path))[
+        quant
+    ]
     assert read_back(MODEL, output)[0].status == "passed"
 
     name, random = "blk.0.ffn_up.weight", np.random.default_rng(0)
