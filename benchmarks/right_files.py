@@ -79,6 +79,13 @@ def of_real_model(repo: str, quant: str, with_matrix: bool, folder: Path) -> tup
     return quantized(hub_folder(repo), folder, quant, with_matrix=with_matrix), hub_folder(repo)
 
 
+def of_repaired_embedder(quant: str, folder: Path) -> tuple[Path, Path]:
+    """As llama.cpp's converter writes it, the file decodes with other spaces than the source, and fails."""
+    path, source = of_real_model(MINILM, quant, False, folder)
+    pipeline.repair(path, source=source, out=folder / f"repaired-{quant}")
+    return folder / f"repaired-{quant}" / path.name, source
+
+
 def with_tokenizer(source: Path) -> Path:
     """llama.cpp's converter takes only the tokenizers that it knows."""
     for name in TOKENIZER_FILES:
@@ -110,7 +117,7 @@ def makers() -> Iterator[tuple[str, Maker]]:
     for quant in MATRIX_QUANTS:
         yield f"SmolLM2 {quant}, with a matrix", partial(of_real_model, SMOLLM2, quant, True)
     for quant in ("F16", "Q8_0", "Q4_K_M"):
-        yield f"MiniLM {quant}", partial(of_real_model, MINILM, quant, False)
+        yield f"MiniLM {quant}, with its header repaired", partial(of_repaired_embedder, quant)
     for quant in MERGED_QUANTS:
         yield f"peft's merge, {quant}", partial(merged_by_peft, quant)
     yield "SmolLM2 with another padding id", with_other_padding

@@ -9,7 +9,7 @@ from ...convert.checkpoint.parts import sees
 from ...convert.script.conversion import script_model
 from ...core import events
 from ...core.documents import read_user_text
-from ...core.errors import GgufpressError, UsageError, system_errors_explained
+from ...core.errors import GgufpressError, SourceError, UsageError, system_errors_explained
 from ...core.files import scratch_folder
 from ...core.overlay import AdaptedFiles
 from ...core.source import SourceFiles
@@ -67,7 +67,7 @@ def validate(file: PathLike, source: PathLike, **options: Any) -> Report:
 def _mapping(request: Request, scratch: Path) -> tuple[MappedModel | None, str]:
     """Our own, or else that of llama.cpp's converter. The proof then judges the mapping too."""
     files = request.checkpoint.files
-    with suppress(GgufpressError):
+    with suppress(SourceError):
         script = request.converter.script
         if request.converter.native_refusal and script and not isinstance(files, AdaptedFiles):
             return script_model(script, files, scratch, header_only=False), ""

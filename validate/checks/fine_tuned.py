@@ -50,7 +50,7 @@ class Place:
         return self.share - SIGNIFICANT * math.sqrt(self.variance) / self.length > 0.5
 
 
-def fine_tuned(source: Source, outputs: Sequence[Output]) -> list[Check]:
+def fine_tuned(source: Source, outputs: Sequence[Output], *, is_ours: bool) -> list[Check]:
     base_files = source.base or source.named_base
     readable = [output for output in outputs if not output.damage]
     assert source.model and base_files
@@ -64,7 +64,10 @@ def fine_tuned(source: Source, outputs: Sequence[Output]) -> list[Check]:
             for tuned, base in pairs:
                 _add_places(places, tuned, base)
     except GgufpressError as error:
-        return [not_run(NAME, f"The base cannot be read. {error.cause}", output.names) for output in readable]
+        unread = [not_run(NAME, f"The base cannot be read. {error.cause}", each.names) for each in readable]
+        if source.base and not is_ours:  # The user named it, so that this very comparison would be made.
+            return [check.model_copy(update={"status": "failed"}) for check in unread]
+        return unread
     return [_verdict(output, found) for output, found in places.items()]
 
 
@@ -127,6 +130,6 @@ CHECK = CheckDefinition(
     order=4,
     revision=1,
     in_each_runtime=False,
-    run=lambda subject, _: fine_tuned(subject.source, subject.built.outputs),
+    run=lambda subject, _: fine_tuned(subject.source, subject.built.outputs, is_ours=subject.built.planned),
     applies=lambda subject: subject.source.model and (subject.source.base or subject.source.named_base),
 )

@@ -162,7 +162,8 @@ def _with_right_quant(run: Run, subject: Subject, model: MappedModel, output: Ou
     distance = run.distance if is_same else _measure(right, baseline, resources.threads).distance
     path.unlink()
     if not distance:
-        return Run(run.evaluation, unmeasured=f"A right quant with the types of {output.quant} does not run.")
+        reason = f"{output.quant} has no bound, since a right quant of its types does not run."
+        return Run(failure=reason, unmeasured=reason)
     return replace(run, right=distance)
 
 

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 
-from ...core.tokenizer import Definition, Ids
+from ...core.tokenizer import Ids
 from ...runtime.vocab import Case
 from ...text.samples import natural_texts
 from ..limits.byte_bpe import inexact_regex
 from ..limits.definition import RuntimeLimit
-from ..limits.words import decoded_spaces
 from .decoding import explain_decoding
 from .judge import Judge, Verdicts
 from .probes import ProbeOptions, cases_of, probe_texts
@@ -85,7 +84,7 @@ def share_affected(expected: Ids, actual: Ids) -> float:
     return affected / max(len(expected), 1)
 
 
-def without_avoidable(outcome: Outcome, best: Outcome | None, definition: Definition) -> Outcome:
+def without_avoidable(outcome: Outcome, best: Outcome | None) -> Outcome:
     """No limit excuses a difference that the best encoding avoids without adding one of its own."""
     if best is None:
         return outcome
@@ -101,6 +100,4 @@ def without_avoidable(outcome: Outcome, best: Outcome | None, definition: Defini
     ids = judged(outcome.ids, best.ids)
     # Decoding starts from the file's own ids, so it compares only where both encode alike.
     shared -= outcome.ids.keys() | best.ids.keys()
-    if definition.kind == "wordpiece":  # Such a model writes no text, so mere spaces in one have no effect.
-        shared -= {case for case, found in outcome.decoding.items() if found == (decoded_spaces,)}
     return replace(outcome, ids=ids, decoding=judged(outcome.decoding, best.decoding))

@@ -73,7 +73,7 @@ def run_probes(subject: Subject, work: SharedWork) -> tuple[Judge, Outcome]:
             judge.reuse_answers(candidate.judge)
     outcome = measure(judge, subject.source.probes)
     if (outcome.ids or outcome.decoding) and file.alternative:
-        outcome = without_avoidable(outcome, file.alternative.outcome, judge.pair.definition)
+        outcome = without_avoidable(outcome, file.alternative.outcome)
     return judge, outcome
 
 

@@ -110,9 +110,7 @@ def _behaves(
     }
     try:
         judge = load(read)
-        outcome = without_avoidable(
-            measure(judge, source.options, brief=True), best.outcome, judge.pair.definition
-        )
+        outcome = without_avoidable(measure(judge, source.options, brief=True), best.outcome)
     except ChildFailed:
         return False
     loaded = judge.pair.loaded

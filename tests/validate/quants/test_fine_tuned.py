@@ -48,3 +48,12 @@ def test_validate_takes_the_base_from_the_sources_card(folder, hub, tmp_path, ba
     run("convert", folder / "base", "--quant", "Q2_K", "--out", tmp_path / "out", PLAIN)
     report = run_json("validate", tmp_path / "out/base-Q2_K.gguf", "--source", "lab/tuned", expect=1)
     assert statuses(report)["fine_tuned"] == "failed"
+
+
+def test_a_named_base_that_cannot_be_read_fails_somebody_elses_file(folder, tmp_path):
+    tuned = mapped(folder / "merged")
+    outputs = list(write_quants(tuned, tmp_path, ["Q8_0"]).values())
+    subject = subject_of(
+        tokenizer_of(encode), tmp_path, model=tuned, base=FolderFiles(tmp_path), outputs=outputs
+    )
+    assert [check.status for check in run_check("fine_tuned", subject)] == ["failed"]
