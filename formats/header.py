@@ -60,6 +60,10 @@ def u32(data: int | Iterable[int]) -> Value:
     return _value(Kind.UINT32, data)
 
 
+def u64(data: int | Iterable[int]) -> Value:
+    return _value(Kind.UINT64, data)
+
+
 def i32(data: int | Iterable[int]) -> Value:
     return _value(Kind.INT32, data)
 

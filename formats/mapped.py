@@ -1,6 +1,7 @@
 """A checkpoint as llama.cpp wants to see it: hyperparameters, and tensors that are read on demand."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, Literal
@@ -21,6 +22,7 @@ SettingName = Literal[
     "swiglu_alpha", "swiglu_limit", "token_types", "yarn",
 ]  # fmt: skip
 
+NOT_BY_LAYER = re.compile(r"sections$|\.ple\.")
 PREDICTION_LAYERS = "nextn_predict_layers"
 ModelKind = Literal["causal", "embedding", "reranker", "seq2seq"]
 RowReader = Callable[[int, int], NDArray[Any]]
@@ -57,6 +59,11 @@ class MappedTensor:
     def rows_per_matrix(self) -> int:
         return self.shape[-2] if len(self.shape) > 1 else 1
 
+    @property
+    def exact_type(self) -> str:
+        """The type that holds any of its values. A table of ids is no use as floats."""
+        return "I32" if self.fixed_type == "I32" else "F32"
+
     def chunks(self) -> Iterator[tuple[int, int]]:
         """Row ranges of about `CHUNK_WEIGHTS` weights. None spans two experts."""
         stride = max(1, CHUNK_WEIGHTS // self.shape[-1])
@@ -86,8 +93,9 @@ class MappedModel:
     """`metadata` has `general.architecture` and all that the architecture adds, without the vocabulary.
 
     `weight_files` are the source files that `read` needs. `notes` tell the user what was chosen or left out.
-    `packing` names the quantization that the source came in, if any. An `adapted` model has an adapter merged
-    in, and a `scripted` one comes from llama.cpp's converter.
+    `packings` name the quantizations that the source came in. Where an adapter is merged in, `base` maps the
+    model without it. A `scripted` model comes from llama.cpp's converter. `unfit_prediction` says why the
+    source's prediction layers are not among the tensors, if llama.cpp has no place for them.
 
     Another converter's file may be right without equal keys: `implied` is what llama.cpp assumes for this
     architecture where a key is absent, the source leaves the value of `free_keys` open, and `spare_tensors`
@@ -101,12 +109,13 @@ class MappedModel:
     weight_files: tuple[str, ...]
     notes: tuple[str, ...] = ()
     ignored: tuple[IgnoredSetting, ...] = ()
-    packing: str | None = None
+    packings: tuple[str, ...] = ()
     implied: Metadata = field(default_factory=dict)
     free_keys: frozenset[str] = frozenset()
     spare_tensors: frozenset[str] = frozenset()
-    adapted: bool = False
+    base: "Callable[[], MappedModel] | None" = None
     scripted: bool = False
+    unfit_prediction: str = ""
 
     @property
     def architecture(self) -> str:
@@ -133,7 +142,7 @@ class MappedModel:
         total = self.setting("block_count")
         metadata = dict(self.metadata)
         for key, value in self.metadata.items():
-            if isinstance(value.data, tuple) and len(value.data) == total and not key.endswith("sections"):
+            if isinstance(value.data, tuple) and len(value.data) == total and not NOT_BY_LAYER.search(key):
                 metadata[key] = replace(value, data=value.data[:-extra])
         del metadata[f"{self.architecture}.{PREDICTION_LAYERS}"]
         metadata[f"{self.architecture}.block_count"] = u32(total - extra)

@@ -59,7 +59,7 @@ def bare_vocabulary(model: MappedModel) -> dict[str, Value]:
 def tensors_in(model: MappedModel, quant: str) -> tuple[TensorInfo, ...]:
     """The model's tensors with the types of a standard quant."""
     if quant == EXACT:
-        return lay_out(TensorInfo(tensor.name, tensor.shape, "F32") for tensor in model.tensors)
+        return lay_out(TensorInfo(tensor.name, tensor.shape, tensor.exact_type) for tensor in model.tensors)
     return plan_types(model, [Mix(quant, quant)])[quant]
 
 

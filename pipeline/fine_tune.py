@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from ..convert.checkpoint.adapter import read_adapter_settings
-from ..convert.checkpoint.packing import read_packing
+from ..convert.checkpoint.packing import read_packings
 from ..convert.checkpoint.select import has_weights
 from ..core import events
 from ..core.documents import read_json
@@ -140,8 +140,8 @@ def _base_of_adapter(settings: Mapping[str, Any], folder: Path | None) -> Base:
     cached = CACHED_MODEL.search(name)
     if cached:
         base = replace(base, repo=f"{cached[1]}/{cached[2]}")
-    packing = read_packing(base.files, read_json(base.files, "config.json"))
-    _refuse_packed_copy(name, packing and TRAINING_COPIES.fullmatch(packing.name))
+    packings = read_packings(base.files, read_json(base.files, "config.json"))
+    _refuse_packed_copy(name, any(TRAINING_COPIES.fullmatch(packing.name) for packing in packings))
     return base
 
 

@@ -11,13 +11,13 @@ from .settings import resolved_settings, text_settings
 USUAL_CONTEXT = 512
 # A GGUF file holds no larger number for its context.
 LARGEST_CONTEXT = 2**31 - 1
-WINDOW_KEYS = ("sliding_window", "local_attention", "attention_chunk_size")
+WINDOW_KEYS = ("sliding_window", "sliding_window_size", "local_attention", "attention_chunk_size")
 # With these, transformers goes by a token's place in the input and not by its position id.
-NO_GAPS = ("alibi", "index_topk", "attention_chunk_size")
+NO_GAPS = ("alibi", "index_topk", "indexer_budget", "attention_chunk_size")
 # These count their positions from the one after the padding id.
 LATE_POSITIONS = re.compile("roberta|camembert|mpnet")
 # These give RoPE a time, a height and a width, even if their config does not say so.
-IMAGE_POSITIONS = re.compile(r"qwen[\d_]+vl|qwen3_5")
+IMAGE_POSITIONS = re.compile(r"qwen[\d_]+vl|qwen3_5|qwen4")
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,18 @@ def source_lengths(files: SourceFiles) -> Lengths:
         whole_context=whole_context,
         short_context=short_context,
         windows=tuple(sorted(window for window in windows if 0 < window < context)),
-        indexed_tokens=settings.get("index_topk"),
+        indexed_tokens=_indexed_tokens(settings),
         takes_positions=bool(rope or "n_positions" in settings) and not any(map(settings.get, NO_GAPS)),
         takes_image_positions=bool(has_three_axes),
         padding=padding,
     )
+
+
+def _indexed_tokens(settings: dict[str, Any]) -> int | None:
+    """DeepSeek-V4's indexer picks among groups of tokens."""
+    picks = settings.get("index_topk") or settings.get("indexer_budget")
+    group = (settings.get("compress_rates") or {}).get("compressed_sparse_attention", 1)
+    return picks * group if picks else None
 
 
 def _stretched(context: int, rope: dict[str, Any]) -> int:

@@ -8,10 +8,11 @@ import torch
 import transformers
 
 from ..core.child import ChildFailed
-from .adapter import with_adapter
+from .adapter import with_adapter, with_former_modules
 from .checkpoint import Checkpoint
 from .own_code import own_class_and_config
 from .settings import make_config, text_config
+from .uneven_layers import config_for_layers
 from .unread import loading
 
 MODEL_CLASSES = {
@@ -53,9 +54,11 @@ def load_model(
     kernels = {} if source.code else dict(PLAIN_KERNELS)
     if with_towers:  # An image has thousands of patches, for which plain attention is slow.
         kernels.pop("attn_implementation", None)
-    with loading():
+    if source.adapter:
+        state = with_former_modules(state, source.adapter)
+    with loading(), config_for_layers(model_class, config) as shared:
         model, found = model_class.from_pretrained(
-            None, config=config, state_dict=state, dtype=torch.float32, output_loading_info=True, **kernels
+            None, config=shared, state_dict=state, dtype=torch.float32, output_loading_info=True, **kernels
         )
     for name in sorted(found["missing_keys"]):  # transformers fills these with noise.
         is_unused = source.kind == "embedding" and name.startswith(POOLER)

@@ -14,7 +14,7 @@ from ..core.documents import read_json
 from ..core.source import SourceFiles
 
 # transformers computes these with another type's classes.
-RUN_AS = {"kimi_k2": "deepseek_v3"}
+RUN_AS = {"kimi_k2": "deepseek_v3", "exaone4_5_text": "exaone4"}
 # These choose code or kernels, or would have transformers unpack the weights itself, in 16 bits.
 NOT_PASSED_ON = re.compile(
     r"_.*|auto_map|custom_pipelines|\w+_implementation|transformers_weights|(torch_)?dtype|model_type"

@@ -22,6 +22,7 @@ MOVING = (
     "clone", "_to_copy", "stack", "cat", "transpose", "t", "permute", "view", "_unsafe_view", "slice",
     "select", "split", "split_with_sizes", "unbind", "unsqueeze", "squeeze",
 )  # fmt: skip
+VIEWS = ("view", "_unsafe_view")
 
 _is_loading = False
 
@@ -101,19 +102,23 @@ def _looked_up(rows: Callable[[int, int], Any], ids: Any) -> Any:
 
 def _noted(operation: Any, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
     """The result of the operation, or the list of its results, still unread."""
+    name = operation.overloadpacket.__name__
 
     def run(read: Callable[[Unread], Any], number: int | None, given: Sequence[Any] = arguments) -> Any:
         result = operation(*tree_map_only(Unread, read, given), **options)
         return (result if number is None else result[number]).contiguous()
 
     def rows(number: int | None, start: int, stop: int) -> Any:
-        if operation.overloadpacket.__name__ == "stack":
+        if name == "stack":
             return run(lambda part: part.origin.whole(), number, [arguments[0][start:stop]])
-        return run(lambda part: part.origin.rows(start, stop), number)  # type: ignore[misc]
+        if name == "cat" and _is_along_rows(arguments):
+            return _rows_of_joined(arguments[0], start, stop)
+        given = [arguments[0], [stop - start, *found.shape[1:]]] if name in VIEWS else arguments
+        return run(lambda part: part.origin.rows(start, stop), number, given)  # type: ignore[misc]
 
     def unread(example: Any, number: int | None) -> Unread:
         origin = Origin(partial(run, lambda part: part.origin.whole(), number))
-        if _works_by_rows(operation.overloadpacket.__name__, arguments):
+        if _works_by_rows(name, arguments, example):
             origin.rows = partial(rows, number)
         return Unread(example.shape, example.dtype, origin)
 
@@ -128,13 +133,30 @@ def _without_values(tensor: Any) -> Any:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def _works_by_rows(name: str, arguments: Sequence[Any]) -> bool:
+def _is_along_rows(arguments: Sequence[Any]) -> bool:
+    return list(arguments[1:]) in ([], [0])
+
+
+def _rows_of_joined(parts: Sequence[Any], start: int, stop: int) -> Any:
+    pieces = []
+    for part in parts:
+        if start < len(part) and stop > 0:
+            pieces.append(part.origin.rows(max(start, 0), min(stop, len(part))))
+        start, stop = start - len(part), stop - len(part)
+    return torch.cat(pieces)
+
+
+def _works_by_rows(name: str, arguments: Sequence[Any], result: Any) -> bool:
     """Whether some rows of the result need only the same rows of the arguments."""
     if name == "stack":
-        return list(arguments[1:]) in ([], [0])
+        return _is_along_rows(arguments)
     parts = arguments[0] if name == "cat" else arguments[:1]
     if not all(isinstance(part, Unread) and part.origin.rows for part in parts):
         return False
+    if name in VIEWS:
+        return bool(result.shape[:1] == parts[0].shape[:1])
+    if name == "cat" and _is_along_rows(arguments):
+        return True
     axes = {"cat": arguments[1:2], "transpose": arguments[1:3], "split": arguments[2:3]}
     if name in axes:
         return all(axis % parts[0].ndim for axis in axes[name] or [0])

@@ -13,6 +13,7 @@ import torch
 
 from ..core.parent import ask_parent
 from .checkpoint import Checkpoint
+from .mlx_layout import as_in_transformers
 from .packings import unpacked
 from .unread import Origin, Unread
 
@@ -33,7 +34,8 @@ BYTES_AT_ONCE = 1 << 22
 def load_state(source: Checkpoint, *, as_text_model: bool = True) -> dict[str, Any]:
     """Every tensor under the source's own name, with packed weights decoded."""
     state = {}
-    for name, tensor in unpacked(dict(_stored_tensors(source)), source.packing).items():
+    decoded = unpacked(dict(_stored_tensors(source)), source.packing)
+    for name, tensor in as_in_transformers(decoded, str(source.written.get("model_type"))).items():
         name = WRAPPERS.sub("", name)
         state[TEXT_MODEL.sub("", name) if as_text_model else name] = tensor
     return state

@@ -165,7 +165,7 @@ class _Answering:
             ids = (decoder_start(self._model), *ids[:-1])
         states: Sequence[Any] = [None] * len(ids)
         if self._run.prediction_layer is not None:
-            states = list(given.states(llama().llama_model_n_embd(self._model)))
+            states = list(given.states(llama().llama_model_n_embd_out(self._model)))
         compared, positions = set(given.compared_rows), given.positions or range(len(ids))
         return [
             Entry(ids[n], positions[n], stretch, n in compared, states[n])
@@ -184,12 +184,16 @@ class _Answering:
 
     def _on_node(self, address: int, asking: bool) -> bool:
         node = node_at(address)
-        chooses_experts = node.name.startswith(CHOICE_OF_EXPERTS) and b" " not in node.name
+        is_choice = node.name.startswith(CHOICE_OF_EXPERTS) and b" " not in node.name
+        # Experts that are looked up by token id are no router's choice.
+        chooses_experts = is_choice and weight_name(node) not in self._run.supplied
         if asking:
             self._caches.pass_node()
             if self._given.image_positions and node.op == llama().GGML_OP_ROPE:
-                axes = array_at(node.src[1], np.int32).reshape(-1, len(self._given.ids))
-                axes[:3] = self._given.image_positions
+                axes = array_at(node.src[1], np.int32).reshape(4, -1)
+                # An indexer's groups have positions too. On so short an input it keeps them all.
+                if axes.shape[1] == len(self._given.ids):
+                    axes[:3] = self._given.image_positions
             return self._supply.before(address) or chooses_experts
         self._supply.after(address)
         self._caches.release_finished()

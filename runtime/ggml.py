@@ -59,6 +59,8 @@ def dequantize(tensor_type: str, data: Bytes, out: Floats | None = None) -> Floa
     """The weights that `data` holds, in one dimension: at the start of `out`, if they need a buffer."""
     if tensor_type == "F32":
         return data.view(np.float32)
+    if tensor_type == "I32":
+        return data.view(np.int32).astype(np.float32)
     to_float = (
         ggml().ggml_type_traits.from_address(ggml().ggml_get_type_traits(type_id(tensor_type))).to_float
     )

@@ -17,7 +17,7 @@ from ..core.turns import shared
 from ..formats.header_reader import read_header
 from ..formats.mapped import MappedTensor
 from . import ggml
-from .ggml import Floats
+from .ggml import Floats, type_id
 from .graph import Product, array_at, node_at
 from .library import llama, watching_log
 from .loading import load_model
@@ -101,7 +101,7 @@ class Supply:
         tokens, places = np.unique(ids, return_inverse=True)
         rows = [ggml.widen(ask_parent(name, token, token + 1)) for token in tokens.tolist()]
         if rows:
-            result = array_at(address, np.float32)
+            result = array_at(address, np.int32 if node_at(address).type == type_id("I32") else np.float32)
             result[...] = np.concatenate(rows)[places].reshape(result.shape)
 
     def _multiply_by_experts(self, name: str, product: Product) -> None:

@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from ggufpress.convert.mapping.families import maps_class
 from support.tiny_models import VOCABULARY, add_tokenizer
 
 from .own_settings import OWN_SETTINGS
@@ -35,7 +36,7 @@ TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "cls_token
 
 
 def shared_types(tree: Path) -> dict[str, str]:
-    """By model type, the name of a class that the converter lists. One that predicts tokens is preferred.
+    """By model type, the name of a class that `build` would take. One that predicts tokens is preferred.
 
     transformers also lists classes under further names, which a checkpoint that it saves never has.
     """
@@ -44,7 +45,8 @@ def shared_types(tree: Path) -> dict[str, str]:
     found = {}
     for task in ("FOR_CAUSAL_LM_", "FOR_MULTIMODAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "", "FOR_MASKED_LM_"):
         for model_type, name in getattr(modeling_auto, f"MODEL_{task}MAPPING_NAMES").items():
-            if name in listed and getattr(transformers, name).config_class.model_type == model_type:
+            is_taken = isinstance(name, str) and (name in listed or maps_class(model_type, name))
+            if is_taken and getattr(transformers, name).config_class.model_type == model_type:
                 found.setdefault(model_type, name)
     return dict(sorted(found.items()))
 
@@ -97,6 +99,9 @@ def write_checkpoint(class_name: str, folder: Path) -> Path:
                 weights += 0.1 * torch.randn_like(weights)
             elif "A_log" not in name:
                 weights.normal_(0, 0.7 * weights.shape[-1] ** -0.5 if weights.shape[-1] > 8 else 0.2)
+        for name, ids in model.named_buffers():
+            if name.endswith("tid2eid"):
+                ids.copy_(torch.rand(len(ids), config.n_routed_experts).topk(ids.shape[1]).indices)
     model.save_pretrained(folder)
     add_tokenizer(folder)
     return folder

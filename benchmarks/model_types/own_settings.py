@@ -16,10 +16,28 @@ def sections(*counts, share=1.0):
     return {"rope_parameters": rope | {"mrope_section": list(counts)}}
 
 
+INKLING = {"unpadded_vocab_size": 300, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 2}
+INKLING |= {"sliding_window_size": 48, "n_layers_per_attn_res_block": 2}
+QWEN4 = sections(2, 1, 1, share=0.5) | {"hc_lowrank": 16, "output_gate_type": "sigmoid"}
+QWEN4 |= {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+QWEN4 |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
+NGRAMS = {"ple_layer_ids": [2], "ple_embed_dim": 64, "ngram_vocab_size_base": 500, "split_ngram_parts": 2}
+NGRAMS |= {"eos_token_id": 2}
 OWN_SETTINGS = {
     **dict.fromkeys(["olmoe", "stablelm"], NO_GROUPING),
     **dict.fromkeys(["hunyuan_v1_dense", "nemotron"], HEADS),
-    **dict.fromkeys(["exaone4", "exaone4_5_text"], NO_WINDOW),
+    # As deep as the published ones with a window, by which llama.cpp knows them.
+    **dict.fromkeys(["exaone4", "exaone4_5_text"], {"num_hidden_layers": 64, "layer_types": None}),
+    "inkling2_text": INKLING,
+    "inkling2_loop_text": INKLING | {"loop_layer_index_start": 2, "loop_layer_index_end": 4},
+    "inkling2_vision": {"text_hidden_size": 64, "projection_hidden_dim": 96},
+    "inkling2_loop_vision": {"text_hidden_size": 64, "projection_hidden_dim": 96},
+    "qwen4_text": QWEN4,
+    **dict.fromkeys(["qwen4_moe_text", "qwen4_exp_text"], QWEN4 | NGRAMS),
+    "lfm3": {"layer_types": ["conv", SLIDING, FULL, "conv"]},
+    "deepseek_v4": {"num_key_value_heads": 1, "head_dim": 32, "qk_rope_head_dim": 8, "index_head_dim": 64}
+    | {"o_groups": 2, "o_lora_rank": 16, "rope_parameters": None, "partial_rotary_factor": 0.25},
+    "glm5_next_text": {"linear_num_heads": 4, "index_head_dim": 64},
     **dict.fromkeys(["mamba", "falcon_mamba"], FIRST_MAMBA),
     **dict.fromkeys(
         ["qwen2_vl_text", "qwen2_5_vl_text", "paddleocr_vl_text", "glm_ocr_text"], sections(4, 2, 2)

@@ -18,22 +18,23 @@ def map_weights(m: Mapper) -> None:
         m.ignored.append(IgnoredSetting(TOKEN_TYPES, description))
 
 
-def map_encoder(m: Mapper, first_position: int) -> None:
+def map_encoder(m: Mapper, first_position: int, epsilon: float | None = None) -> None:
     config = m.config
     positions = config.size("max_position_embeddings", least=first_position + 1)
     width = begin_encoder(m, "bert", positions - first_position).width
     inner = config.size("intermediate_size")
-    types = config.size("type_vocab_size")
+    types = config.size("type_vocab_size", 0, least=0)
     # llama.cpp approximates GELU, which moves an embedding less than rounding to 16 bits does.
     config.require("hidden_act", "gelu", *TANH_GELU)
     config.require("position_embedding_type", "absolute")
     config.require("is_decoder", False)
     config.require("add_cross_attention", False)
-    m.key("attention.layer_norm_epsilon", f32(config.number("layer_norm_eps")))
-    m.metadata["tokenizer.ggml.token_type_count"] = u32(types)
+    m.key("attention.layer_norm_epsilon", f32(epsilon or config.number("layer_norm_eps")))
+    m.metadata["tokenizer.ggml.token_type_count"] = u32(types or 1)
 
     map_embedding(m, "embeddings.word_embeddings.weight")
-    m.put("token_types.weight", m.take("embeddings.token_type_embeddings.weight", (types, width)), "F32")
+    if types:
+        m.put("token_types.weight", m.take("embeddings.token_type_embeddings.weight", (types, width)), "F32")
     table = m.take("embeddings.position_embeddings.weight", (positions, width))
     m.put(
         "position_embd.weight",

@@ -12,6 +12,7 @@ from ..mapping.attention import paired_order
 from ..mapping.ends import begin_decoder, map_decoder_ends
 from ..mapping.feed_forward import (
     map_biased_router,
+    map_dense_layers,
     map_experts,
     map_gated,
     map_sigmoid_routing,
@@ -39,6 +40,8 @@ class Latents:
     rotating: int
     value_size: int
     query_scales: tuple[float, float]
+    # The factor on the latents before their norms.
+    gain: float
 
 
 def map_weights(m: Mapper, architecture: str = "deepseek2") -> list[Block]:
@@ -48,13 +51,14 @@ def map_weights(m: Mapper, architecture: str = "deepseek2") -> list[Block]:
     config.require("attention_bias", False)
     config.require("num_key_value_heads", heads.count)
     m.key("vocab_size", u32(config.size("vocab_size")))
-    latents = _map_latent_sizes(m)
+    # A norm's epsilon counts for less by the square of whatever scales its input.
+    latents = map_latent_sizes(m, gain=math.sqrt(config.number("rms_norm_eps") / LATENT_EPSILON))
     map_decoder_ends(m)
     blocks = blocks_with_prediction_layers(m)
     map_feed_forward = feed_forward_mapping(m)
     for block in blocks:
         map_norms(block, heads)
-        _map_attention(block, latents)
+        map_latent_attention(block, latents)
         map_feed_forward(block)
     return blocks
 
@@ -63,17 +67,10 @@ def feed_forward_mapping(m: Mapper) -> Callable[[Block], None]:
     """Write the keys, and give the function that maps one layer."""
     config = m.config
     experts = map_sigmoid_routing(m)
-    inner = config.size("intermediate_size")
+    inner = config.size("intermediate_size", experts.inner)
     shared = config.size("n_shared_experts")
-    if config.get("mlp_layer_types"):
-        config.accept("first_k_dense_replace")
-        kinds = config.per_layer("mlp_layer_types", "dense", "sparse")
-        if "dense" in kinds[(dense := kinds.count("dense")) :]:
-            config.refuse("mlp_layer_types", "llama.cpp takes dense layers only at the start")
-    else:
-        dense = config.size("first_k_dense_replace", least=0)
+    dense = map_dense_layers(m)
     m.key("feed_forward_length", u32(inner))
-    m.key("leading_dense_block_count", u32(dense), implied=u32(0))
     m.key("expert_shared_count", u32(shared))
 
     def map_layer(block: Block) -> None:
@@ -87,13 +84,13 @@ def feed_forward_mapping(m: Mapper) -> Callable[[Block], None]:
     return map_layer
 
 
-def _map_latent_sizes(m: Mapper) -> Latents:
+def map_latent_sizes(m: Mapper, gain: float) -> Latents:
     config = m.config
     config.accept("qk_head_dim")
     query_rank = config.size("q_lora_rank", 0, least=0)
     rank = config.size("kv_lora_rank")
     still = config.size("qk_nope_head_dim")
-    rotating = config.size("qk_rope_head_dim")
+    rotating = config.size("qk_rope_head_dim", least=0)
     if m.architecture == "deepseek2" and query_rank and config.size("num_hidden_layers") in LITE_DEPTHS:
         config.refuse("q_lora_rank", "llama.cpp takes a model of this depth to have none")
     # To llama.cpp's cache this is one head of K and V: the latent, and the part that rotates.
@@ -106,8 +103,9 @@ def _map_latent_sizes(m: Mapper) -> Latents:
     m.key("attention.kv_lora_rank", u32(rank))
     width = config.size("hidden_size")
     heads = config.size("num_attention_heads")
-    scales = _map_positions(m, rotating)
-    return Latents(width, heads, query_rank, rank, still, rotating, config.size("v_head_dim"), scales)
+    m.key("rope.dimension_count", u32(rotating))
+    scales = _map_positions(m, rotating) if rotating else (1.0, 1.0)
+    return Latents(width, heads, query_rank, rank, still, rotating, config.size("v_head_dim"), scales, gain)
 
 
 def _map_positions(m: Mapper, size: int) -> tuple[float, float]:
@@ -116,7 +114,6 @@ def _map_positions(m: Mapper, size: int) -> tuple[float, float]:
     if rope.type == "default":
         map_rope(m, rope)
         return 1.0, 1.0
-    m.key("rope.dimension_count", u32(size))
     m.key("rope.freq_base", f32(rope.base))
     map_yarn_frequencies(m, rope)
     factor = yarn_factor(m, rope)
@@ -127,10 +124,9 @@ def _map_positions(m: Mapper, size: int) -> tuple[float, float]:
     return surplus**-2, surplus**-4 * yarn_amplitude(rope, factor) ** 2
 
 
-def _map_attention(block: Block, sizes: Latents) -> None:
+def map_latent_attention(block: Block, sizes: Latents) -> None:
     width, heads, rank, still, rotating = sizes.width, sizes.heads, sizes.rank, sizes.still, sizes.rotating
-    # A norm's epsilon counts for less by the square of whatever scales its input.
-    gain = math.sqrt(block.model.config.number("rms_norm_eps") / LATENT_EPSILON)
+    gain = sizes.gain
     if sizes.query_rank:
         latent = block.take("self_attn.q_a_proj.weight", (sizes.query_rank, width))
         block.put("attn_q_a.weight", latent.times(gain))

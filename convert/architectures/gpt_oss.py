@@ -5,7 +5,7 @@ from ...formats.mapped import IgnoredSetting, SettingName
 from ..checkpoint.lazy import Lazy
 from ..mapping.attention import map_attention, map_window
 from ..mapping.ends import begin_decoder, map_decoder_ends
-from ..mapping.feed_forward import Experts, map_expert_sizes
+from ..mapping.feed_forward import Experts, map_expert_sizes, map_experts
 from ..mapping.mapper import Block, Mapper
 from ..mapping.rope import map_rope, read_rope
 
@@ -40,6 +40,9 @@ def map_weights(m: Mapper) -> None:
 
 def _map_experts(block: Block, experts: Experts) -> None:
     count, width, inner = experts.count, experts.width, experts.inner
+    if block.has("mlp.experts.0.gate_proj.weight"):
+        _map_single_experts(block, experts)
+        return
     fused = _matrices(block, "mlp.experts.gate_up_proj", count, 2 * inner, width)
     fused_bias = block.take("mlp.experts.gate_up_proj_bias", (count, 2 * inner))
     for first, (name, label) in enumerate((("gate", "even outputs"), ("up", "odd outputs"))):
@@ -50,6 +53,14 @@ def _map_experts(block: Block, experts: Experts) -> None:
     block.put(
         "ffn_down_exps.bias", block.take("mlp.experts.down_proj_bias", (count, width)), fixed_type="F32"
     )
+
+
+def _map_single_experts(block: Block, experts: Experts) -> None:
+    """MLX takes the fused tensors apart."""
+    map_experts(block, experts)
+    for name, size in (("gate", experts.inner), ("up", experts.inner), ("down", experts.width)):
+        biases = (block.take(f"mlp.experts.{n}.{name}_proj.bias", (size,)) for n in range(experts.count))
+        block.put(f"ffn_{name}_exps.bias", Lazy.followed_by(*biases), fixed_type="F32")
 
 
 def _matrices(block: Block, name: str, count: int, outputs: int, inputs: int) -> Lazy:

@@ -6,7 +6,7 @@ from ...formats.header import u32
 from ..checkpoint.config import Config
 from ..mapping.attention import FULL, map_attention
 from ..mapping.ends import Ends, begin_decoder, map_decoder_ends
-from ..mapping.mapper import Mapper
+from ..mapping.mapper import Block, Mapper
 from ..mapping.rope import map_rope, read_rope
 
 
@@ -32,17 +32,22 @@ def map_weights(m: Mapper) -> None:
             block.copy("attn_q_norm", "self_attn.q_layernorm", (heads.size,))
             block.copy("attn_k_norm", "self_attn.k_layernorm", (heads.size,))
         else:
-            block.put(
-                "shortconv.conv.weight",
-                block.take("conv.conv.weight", (width, 1, taps)).reshaped(width, taps),
-                "F32",
-            )
-            block.copy("shortconv.in_proj", "conv.in_proj", (3 * width, width))
-            block.copy("shortconv.out_proj", "conv.out_proj", (width, width))
-        block.copy("ffn_norm", "ffn_norm", (width,))
-        block.copy("ffn_gate", "feed_forward.w1", (inner, width))
-        block.copy("ffn_up", "feed_forward.w3", (inner, width))
-        block.copy("ffn_down", "feed_forward.w2", (width, inner))
+            map_convolution(block, width, taps)
+        map_feed_forward(block, width, inner)
+
+
+def map_convolution(block: Block, width: int, taps: int) -> None:
+    kernel = block.take("conv.conv.weight", (width, 1, taps))
+    block.put("shortconv.conv.weight", kernel.reshaped(width, taps), "F32")
+    block.copy("shortconv.in_proj", "conv.in_proj", (3 * width, width))
+    block.copy("shortconv.out_proj", "conv.out_proj", (width, width))
+
+
+def map_feed_forward(block: Block, width: int, inner: int) -> None:
+    block.copy("ffn_norm", "ffn_norm", (width,))
+    block.copy("ffn_gate", "feed_forward.w1", (inner, width))
+    block.copy("ffn_up", "feed_forward.w3", (inner, width))
+    block.copy("ffn_down", "feed_forward.w2", (width, inner))
 
 
 def _inner_size(config: Config) -> int:

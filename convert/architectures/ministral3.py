@@ -31,5 +31,5 @@ def map_weights(m: Mapper) -> None:
     map_decoder_ends(m)
     for block in m.blocks():
         llama.map_norms(block, heads)
-        map_attention(block, heads, paired=True)
+        map_attention(block, heads, paired=heads.size)
         map_gated(block, heads.width, inner)

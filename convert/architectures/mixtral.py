@@ -12,7 +12,7 @@ def map_weights(m: Mapper) -> None:
     experts = map_expert_sizes(m, "num_local_experts", "intermediate_size")
     for block in m.blocks():
         llama.map_norms(block, heads)
-        map_attention(block, heads, paired=True)
+        map_attention(block, heads, paired=heads.size)
         source = "mlp" if block.has("mlp.gate.weight") else "block_sparse_moe"
         block.copy("ffn_gate_inp", f"{source}.gate", (experts.count, heads.width))
         map_experts(block, experts, f"{source}.experts", ("w1", "w3", "w2"))

@@ -1,12 +1,11 @@
 """Nemotron-H and Nemotron 3: a layer is Mamba-2, attention without RoPE, or a feed-forward one."""
 
-import numpy as np
-
 from ...formats.header import f32, flag, u32
 from ..checkpoint.lazy import Lazy, stacked
 from ..mapping.attention import FULL, map_attention
 from ..mapping.ends import Ends, begin_decoder, map_decoder_ends
 from ..mapping.feed_forward import Experts, map_biased_router, map_sigmoid_routing
+from ..mapping.mamba import Mamba, map_mamba, map_mamba_sizes
 from ..mapping.mapper import Block, Mapper
 
 MAMBA, DENSE, MIXTURE = "linear_attention", "mlp", "moe"
@@ -43,18 +42,16 @@ def map_weights(m: Mapper) -> None:
     m.free_keys |= {
         f"{m.architecture}.{key}" for key in ("context_length", "rope.dimension_count", "rope.freq_base")
     }
-    m.key("ssm.conv_kernel", u32(config.size("conv_kernel")))
-    m.key("ssm.state_size", u32(config.size("ssm_state_size")))
-    m.key("ssm.group_count", u32(config.size("n_groups")))
-    m.key("ssm.time_step_rank", u32(config.size("mamba_num_heads")))
-    m.key("ssm.inner_size", u32(config.size("mamba_num_heads") * config.size("mamba_head_dim")))
+    keys = ("mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size", "conv_kernel")
+    mamba = Mamba._make([*map(config.size, keys), config.get("use_conv_bias")])
+    map_mamba_sizes(m, mamba)
     embedding = "embedding.weight" if m.has("embedding.weight") else "embeddings.weight"
     map_decoder_ends(m, names=Ends(embedding, "norm_f", epsilon="layer_norm_epsilon"))
     m.skip(r"mtp\..*", "the layers that predict further tokens")
     for block in m.blocks():
         block.copy("attn_norm", "norm", (heads.width,))
         if kinds[block.index] == MAMBA:
-            _map_mamba(block, heads.width)
+            map_mamba(block, mamba, heads.width, "mixer")
         elif kinds[block.index] == FULL:
             map_attention(block, heads, source="mixer")
         elif experts:
@@ -102,28 +99,3 @@ def _map_experts(block: Block, experts: Experts) -> None:
         "mixer.shared_experts",
         "_shexp",
     )
-
-
-def _map_mamba(block: Block, width: int) -> None:
-    config = block.model.config
-    heads = config.size("mamba_num_heads")
-    groups = config.size("n_groups")
-    kernel = config.size("conv_kernel")
-    inner = heads * config.size("mamba_head_dim")
-    mixed = inner + 2 * groups * config.size("ssm_state_size")
-    block.copy("ssm_in", "mixer.in_proj", (inner + mixed + heads, width))
-    block.put(
-        "ssm_conv1d.weight",
-        block.take("mixer.conv1d.weight", (mixed, 1, kernel)).reshaped(mixed, kernel),
-        "F32",
-    )
-    if config.get("use_conv_bias"):
-        block.put("ssm_conv1d.bias", block.take("mixer.conv1d.bias", (mixed,)))
-    block.put("ssm_dt.bias", block.take("mixer.dt_bias", (heads,)))
-    decay = block.take("mixer.A_log", (heads,)).apply("negated exponential", lambda a: -np.exp(a))
-    block.put("ssm_a", decay.reshaped(heads, 1), "F32")
-    block.put("ssm_d", block.take("mixer.D", (heads,)).reshaped(heads, 1), "F32")
-    block.put(
-        "ssm_norm.weight", block.take("mixer.norm.weight", (inner,)).reshaped(groups, inner // groups), "F32"
-    )
-    block.copy("ssm_out", "mixer.out_proj", (width, inner))

@@ -30,32 +30,42 @@ def blocks_with_attention(
     m: Mapper, architecture: str, delta_net: Callable[[Block, int], None] | None = None
 ) -> list[Block]:
     """Map everything but the feed-forward layers. Qwen3-Next has a `delta_net` of its own, and plain RoPE."""
+    heads = begin_hybrid(m, architecture, with_sections=not delta_net)
+    map_decoder_ends(m, plus=1)
+    blocks = [*m.blocks(), *qwen_prediction_layers(m)]
+    linear = map_linear_layers(m, FULL, len(blocks))
+    for block in blocks:
+        block.copy("attn_norm", "input_layernorm", (heads.width,), plus=1)
+        block.copy("post_attention_norm", "post_attention_layernorm", (heads.width,), plus=1)
+        if linear[block.index]:
+            (delta_net or map_delta_net)(block, heads.width)
+        else:
+            map_gated_attention(block, heads)
+    return blocks
+
+
+def begin_hybrid(m: Mapper, architecture: str, with_sections: bool = True) -> Heads:
     config = m.config
     heads = begin_decoder(m, architecture)
     config.require("hidden_act", "silu", "swish")
     config.require("attention_bias", False)
     config.require("attn_output_gate", True)
     map_rope(m, rope := read_rope(m, heads.size, partial=True, also=SECTION_KEYS))
-    if not delta_net:
+    if with_sections:
         map_sections(m, rope, USUAL_SECTIONS, interleaved=True)
     _map_delta_net_sizes(m)
-    map_decoder_ends(m, plus=1)
-    blocks = [*m.blocks(), *(predicting := qwen_prediction_layers(m))]
+    return heads
 
-    m.layer_kinds = config.per_layer("layer_types", LINEAR, FULL)
+
+def map_linear_layers(m: Mapper, other_kind: str, blocks: int) -> list[bool]:
+    """Which of so many blocks have a delta net. A prediction layer never has."""
+    m.layer_kinds = m.config.per_layer("layer_types", LINEAR, other_kind)
     linear = [kind == LINEAR for kind in m.layer_kinds]
     usual = [(n + 1) % USUAL_INTERVAL != 0 for n in range(len(linear))]
     m.key("full_attention_interval", u32(USUAL_INTERVAL) if linear == usual else None)
-    linear += [False] * len(predicting)
+    linear += [False] * (blocks - len(linear))
     m.key("attention.recurrent_layers", flag(linear), implied=flag(usual))
-    for block in blocks:
-        block.copy("attn_norm", "input_layernorm", (heads.width,), plus=1)
-        block.copy("post_attention_norm", "post_attention_layernorm", (heads.width,), plus=1)
-        if linear[block.index]:
-            (delta_net or _map_delta_net)(block, heads.width)
-        else:
-            _map_gated_attention(block, heads)
-    return blocks
+    return linear
 
 
 def _map_delta_net_sizes(m: Mapper) -> None:
@@ -72,7 +82,7 @@ def _map_delta_net_sizes(m: Mapper) -> None:
     m.key("ssm.inner_size", u32(value_heads * size))
 
 
-def _map_gated_attention(block: Block, heads: Heads) -> None:
+def map_gated_attention(block: Block, heads: Heads) -> None:
     # Each head of Q is followed by its gate.
     block.copy("attn_q", "self_attn.q_proj", (2 * heads.count * heads.size, heads.width))
     block.copy("attn_k", "self_attn.k_proj", (heads.kv_count * heads.size, heads.width))
@@ -81,7 +91,7 @@ def _map_gated_attention(block: Block, heads: Heads) -> None:
     map_head_norms(block, heads, plus=1)
 
 
-def _map_delta_net(block: Block, width: int) -> None:
+def map_delta_net(block: Block, width: int) -> None:
     config = block.model.config
     size = config.size("linear_key_head_dim")
     kernel = config.size("linear_conv_kernel_dim")

@@ -16,7 +16,7 @@ def map_weights(m: Mapper) -> None:
     blocks = m.blocks()
     for block in blocks:
         llama.map_norms(block, heads)
-        map_attention(block, heads, paired=True)
+        map_attention(block, heads, paired=heads.size)
         map_gated(block, heads.width, m.config.size("intermediate_size"))
 
     m.config.accept("no_rope_layer_interval")

@@ -75,7 +75,8 @@ def _map_attention(block: Block, heads: Heads, target: str, layer: str, module: 
     for letter in "qkv":
         block.copy(f"{target}_{letter}", f"{layer}.{module}.{letter}", (inner, heads.width))
     block.copy(f"{target}_o", f"{layer}.{module}.o", (heads.width, inner))
-    if block.index == 0 and target == "attn":  # All layers share the first one's.
+    has_own_bias = block.index == 0 or block.model.config.type == "umt5"  # In T5 all share the first one's.
+    if has_own_bias and target == "attn":
         shape = (block.model.config.size("relative_attention_num_buckets"), heads.count)
         block.copy("attn_rel_b", f"{layer}.{module}.relative_attention_bias", shape)
 

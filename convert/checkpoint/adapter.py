@@ -24,13 +24,15 @@ UNDERSTOOD = re.compile(
     r"r|lora_alpha|use_rslora|use_dora|(rank|alpha)_pattern|fan_in_fan_out|modules_to_save|bias"
     r"|trainable_token_indices|ensure_weight_tying"
     # These chose the modules, which the tensors show, or bear only on training and bookkeeping.
-    r"|(target|exclude)_modules|layers_(to_transform|pattern)|task_type|auto_mapping|peft_(type|version)|revision"
+    r"|(target|exclude)_modules|target_parameters|layers_(to_transform|pattern)|task_type|auto_mapping|peft_(type|version)|revision"
     r"|base_model_name_or_path|inference_mode|lora_dropout|megatron_core|qalora_group_size|eva_config"
     r"|init_lora_weights|runtime_config"
 )
 # The others, such as PiSSA and LoftQ, change the base model's weights too.
 HARMLESS_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 WRAPPED = re.compile(r"\.(token_adapter\.)?(base_layer|original_module)(?=\.)|\.token_adapter(?=\.)")
+INNER_LORA = ".base_layer.lora_"
+STACK_FACTOR = re.compile(r"(?P<module>.*\.experts)(?P<inner>\.base_layer)?\.(?P<factor>lora_[AB]\.weight)")
 
 
 def read_adapter_settings(files: SourceFiles) -> dict[str, Any]:
@@ -60,12 +62,14 @@ class Adapter:
         self.settings = read_adapter_settings(files.adapter)
         self.tensors: dict[str, Stored] = {}
         self.files.fetch(name := files.adapter_weights)
-        for tensor in container_of(name).read_headers(self.files, [name]):
+        stored = container_of(name).read_headers(self.files, [name])
+        self._wrapped_twice = {t.name.partition(INNER_LORA)[0] for t in stored if INNER_LORA in t.name}
+        for tensor in stored:
             kept = tensor.name.removeprefix("base_model.model.")
             # A module that was trained whole is saved under its own name, and may be saved beside its
             # original.
             if ".original_module." not in kept and ".modules_to_save." not in kept:
-                self.tensors[plain_name(WRAPPED.sub("", kept))] = tensor
+                self.tensors[plain_name(self._unwrapped(kept))] = tensor
 
     def get(self, name: str) -> Lazy | None:
         tensor = self.tensors.get(name)
@@ -75,19 +79,51 @@ class Adapter:
             raise SourceError(f"The adapter's {tensor.name:.200} has the type {tensor.dtype}.", MERGE_ADAPTER)
         return tensor.lazy(self.files)
 
-    def scaling(self, first_factor: str) -> float:
-        """Of the module with this tensor A."""
+    def scaling(self, first_factor: str, experts: int = 1) -> float:
+        """Of the module with this tensor A, which has the rows of so many `experts`."""
         stored = self.tensors[first_factor]
-        module = stored.name.removeprefix("base_model.model.").rpartition(".lora_")[0]
+        module = self._unwrapped(stored.name.removeprefix("base_model.model.")).rpartition(".lora_")[0]
+        if self._is_targeted(f"{module}.weight"):
+            module += ".weight"
         rank = self._setting("r", "rank_pattern", module)
         alpha = self._setting("lora_alpha", "alpha_pattern", module)
-        if rank != stored.shape[0] or not rank:
+        if rank * experts != stored.shape[0] or not rank:
             raise SourceError(
-                f"{ADAPTER_CONFIG} gives {module:.200} the rank {rank}, "
-                f"and its tensors have {stored.shape[0]}.",
-                "Check that both files of the adapter come from the same save.",
+                f"{ADAPTER_CONFIG} gives {module:.200} the rank {rank:g}, "
+                f"and its tensors have {stored.shape[0] / experts:g}.",
+                "Either the two files of the adapter come from different saves, or it was trained on a "
+                "model with other experts: name that with --base.",
             )
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
+
+    def trains_inputs_first(self, is_flagged: bool) -> bool:
+        """Whether A meets the second axis of a stack of experts, and not its last.
+
+        transformers flags some stacks as transposed, and peft has read that flag in three ways.
+        """
+        numbers = re.findall(r"\d{1,9}", str(self.settings.get("peft_version")))
+        release = tuple(map(int, numbers[:3]))
+        if release < (0, 19):
+            return True
+        return not is_flagged if release == (0, 19, 0) else is_flagged
+
+    def _is_targeted(self, parameter: str) -> bool:
+        targets = self.settings.get("target_parameters")
+        return isinstance(targets, list) and any(f".{parameter}".endswith(f".{end}") for end in targets)
+
+    def _unwrapped(self, name: str) -> str:
+        """peft wraps a module of experts once for each of its stacks, and names none of them.
+
+        The inner wrapper is that of the first stack.
+        """
+        stack = STACK_FACTOR.fullmatch(name)
+        if not stack:
+            return WRAPPED.sub("", name)
+        module = stack["module"]
+        firsts = [name for name in ("gate_up_proj", "up_proj") if self._is_targeted(f"{module}.{name}")]
+        is_outer = not stack["inner"] and f"base_model.model.{module}" in self._wrapped_twice
+        parameter = "down_proj" if is_outer or not firsts else firsts[0]
+        return f"{module}.{parameter}.{stack['factor']}"
 
     def trained_tokens(self, module: str) -> list[int]:
         ids = self.settings.get("trainable_token_indices")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from ...core.errors import SourceError
@@ -40,6 +41,10 @@ class Config:
 
     def spelling(self, key: str) -> str:
         return self._resolved.aliases.get(key, key)
+
+    def also_call(self, aliases: dict[str, str]) -> None:
+        """By the names that a shared mapping asks for, this config's own."""
+        self._resolved = replace(self._resolved, aliases=self._resolved.aliases | aliases)
 
     def get(self, key: str, default: Any = None) -> Any:
         self.accept(key)

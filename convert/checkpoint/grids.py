@@ -1,5 +1,6 @@
 """Weights as whole-number levels with a scale for each group, and the GGUF types that hold them so."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,16 +18,15 @@ BLOCK = 32
 class Grid(NamedTuple):
     """Some rows.
 
-    A weight is `(level - zero) * scale + bias`; all but the levels have a column for each group.
-
-    `groups` gives each column's group, where they are not in even runs.
+    A weight is `(level - zero) * scale + bias`; all but the levels have a column for each group. `groups`
+    gives each column's group.
     """
 
     levels: Array
+    groups: Array
     scales: Array
     zeros: Array | int = 0
     biases: Array | int = 0
-    groups: Array | None = None
 
 
 def numbers(words: Array, bits: int) -> Array:
@@ -34,20 +34,30 @@ def numbers(words: Array, bits: int) -> Array:
     data = np.ascontiguousarray(words).view(np.uint8)
     if bits in (4, 8):
         return nibbles(data) if bits == 4 else data
-    stream = np.unpackbits(data, axis=-1, bitorder="little").reshape(*data.shape[:-1], -1, bits)
+    whole_numbers = 8 * data.shape[-1] // bits * bits
+    stream = np.unpackbits(data, axis=-1, count=whole_numbers, bitorder="little")
+    stream = stream.reshape(*data.shape[:-1], -1, bits)
     return np.packbits(stream, axis=-1, bitorder="little")[..., 0]
 
 
-def grid_type(bits: int, width: int, groups: int, symmetric: bool) -> str | None:
+def groups_in_order(width: int, count: int, declared_size: object, name: str) -> Array:
+    """Each column's group. With the size that the config declares, the last group may be short."""
+    if isinstance(declared_size, int) and declared_size > 0 and math.ceil(width / declared_size) == count:
+        return np.arange(width) // declared_size
+    require_fit(width % count == 0, name)
+    return np.arange(width) // (width // count)
+
+
+def grid_type(bits: int, groups: Array, symmetric: bool) -> str | None:
     """The GGUF type with the same levels, if its blocks lie within the groups."""
-    if bits != 4 or width // groups % BLOCK:
+    if bits != 4 or len(groups) % BLOCK or np.ptp(groups.reshape(-1, BLOCK), axis=1).any():
         return None
     return "Q4_0" if symmetric else "Q4_1"
 
 
 def require_fit(fits: bool, name: str) -> None:
     if not fits:
-        raise SourceError(f"The packed tensors of {name} fit neither each other nor config.json.", UNPACKED)
+        raise SourceError(f"The packed tensors of {name} are in no layout that ggufpress knows.", UNPACKED)
 
 
 def checked_groups(order: Lazy, count: int) -> Array:
@@ -88,16 +98,13 @@ def paired_halves(levels: Array) -> Array:
 def _by_column(rows: Grid, by_group: Array | int) -> Array | int:
     if isinstance(by_group, int):
         return by_group
-    if rows.groups is not None:
-        return by_group.astype(np.float32).take(rows.groups, axis=1)
-    return np.repeat(by_group.astype(np.float32), rows.levels.shape[1] // by_group.shape[1], axis=1)
+    return by_group.astype(np.float32).take(rows.groups, axis=1)
 
 
 def _repacked(rows: Grid, tensor_type: str) -> Array:
     scales = rows.scales.astype(np.float32)
     fields = [scales] if tensor_type == "Q4_0" else [scales, rows.biases - scales * rows.zeros]
-    blocks_in_group = rows.levels.shape[1] // scales.shape[1] // BLOCK
-    heads = np.repeat(np.stack(fields, axis=-1), blocks_in_group, axis=1).astype(np.float16, order="C")
+    heads = np.stack(fields, axis=-1).take(rows.groups[::BLOCK], axis=1).astype(np.float16, order="C")
     return np.concatenate([heads.view(np.uint8), paired_halves(rows.levels)], axis=-1).reshape(
         len(scales), -1
     )

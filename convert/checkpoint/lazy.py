@@ -92,6 +92,39 @@ class Lazy:
             lambda start, stop: self.read(start, stop).take(index, axis=1),
         )
 
+    def matrix(self, number: int) -> "Lazy":
+        """One of a stack."""
+        first = number * self.height
+        return Lazy(
+            self.shape[-2:],
+            f"{self.derivation}, matrix {number}",
+            lambda start, stop: self.read(first + start, first + stop),
+        )
+
+    def followed_by(self, *others: "Lazy") -> "Lazy":
+        """Matrices of one width, one below the other."""
+        parts = (self, *others)
+        ends = np.cumsum([part.height for part in parts]).tolist()
+
+        def read(start: int, stop: int) -> Array:
+            pieces = []
+            for part, end in zip(parts, ends, strict=True):
+                first = end - part.height
+                if first < stop and start < end:
+                    pieces.append(part.read(max(start, first) - first, min(stop, end) - first))
+            return _joined(pieces)
+
+        return Lazy((ends[-1], self.shape[-1]), f"{self.derivation} to {parts[-1].derivation}, joined", read)
+
+    def beside(self, other: "Lazy") -> "Lazy":
+        """Matrices of one height, side by side."""
+
+        def read(start: int, stop: int) -> Array:
+            return np.hstack([part.read(start, stop) for part in (self, other)], dtype=np.float32)
+
+        shape = (self.height, self.shape[-1] + other.shape[-1])
+        return Lazy(shape, f"{self.derivation} beside {other.derivation}", read)
+
     def reshaped(self, *shape: int) -> "Lazy":
         old, new = self.shape[-1], shape[-1]
 
@@ -124,22 +157,27 @@ class Lazy:
 
 def stacked(count: int, matrix: Callable[[int], Lazy]) -> Lazy:
     """Matrices of one shape, along a new first axis. None is kept: a model can have 70,000 of them."""
-    (first, *others), grid_types = zip(
-        *((m.derivation, m.grid_type) for m in map(matrix, range(count))), strict=True
+    (first, *others), packings = zip(
+        *((m.derivation, (m.grid_type, bool(m.packed))) for m in map(matrix, range(count))), strict=True
     )
     shape = matrix(0).shape
     derivation = f"{' to '.join([first, *others[-1:]])}, stacked"
     read = _by_matrix(shape[-2], lambda n, start, stop: matrix(n).read(start, stop))
-    if not grid_types[0] or len(set(grid_types)) > 1:
+    if not matrix(0).packed or len(set(packings)) > 1:
         return Lazy((count, *shape), derivation, read)
     packed = stacked(count, lambda n: cast(Lazy, matrix(n).packed))
-    return Lazy((count, *shape), derivation, read, packed, grid_types[0])
+    return Lazy((count, *shape), derivation, read, packed, matrix(0).grid_type)
 
 
 def computed(values: ArrayLike, label: str) -> Lazy:
     """A vector that follows from the config."""
     row = np.asarray(values, np.float32).reshape(1, -1)
     return Lazy((row.size,), label, lambda start, stop: row[start:stop])
+
+
+def zeros(*shape: int) -> Lazy:
+    """For a tensor that llama.cpp needs, and that the source does without."""
+    return Lazy(shape, "zeros", lambda start, stop: np.zeros((stop - start, shape[-1]), np.float32))
 
 
 def _by_matrix(height: int, part: Callable[[int, int, int], Array]) -> RowReader:

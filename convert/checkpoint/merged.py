@@ -1,20 +1,18 @@
 """A base model's tensors with an adapter merged in, a few rows at a time."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
-
-import numpy as np
+from functools import cached_property
 
 from ...core.errors import SourceError
 from ...core.overlay import AdaptedFiles
 from ...core.source import SourceFiles
-from ...formats.mapped import CHUNK_WEIGHTS
 from .adapter import Adapter
-from .lazy import Array, Lazy
-from .packing import Packing
+from .lazy import Lazy, stacked
+from .lora_sums import are_equal, factors_of_expert, misfit, with_lora, with_rows
 from .select import COMPLETE_COPY
-from .weights import Weights
+from .weights import Renames, Weights
 
 EMBEDDINGS = ("embed_tokens", "wte", "shared", "embeddings.word_embeddings", "embeddings.tok_embeddings")
 HEAD = "lm_head"
@@ -22,25 +20,28 @@ FACTORS = ("lora_A.weight", "lora_B.weight")
 EMBEDDING_FACTORS = ("lora_embedding_A", "lora_embedding_B")
 MAGNITUDES, TOKEN_ROWS = "lora_magnitude_vector", "trainable_tokens_delta"
 IN_ADAPTER = " of the adapter"
+ONE_EXPERT = re.compile(r"(?P<module>.*\.experts)\.(?P<number>\d+)\.(?P<matrix>\w+)")
+# transformers 5 stacks a checkpoint's experts as it loads them. These become the halves of one stack.
+HALVES = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
 
 
-def open_weights(files: SourceFiles, names: Sequence[str], packing: Packing | None) -> Weights:
+def open_weights(files: SourceFiles, names: Sequence[str], renames: Renames = ()) -> Weights:
     if isinstance(files, AdaptedFiles):
-        return MergedWeights(files, names, packing)
-    return Weights(files, names, packing)
+        return MergedWeights(files, names, renames)
+    return Weights(files, names, renames)
 
 
 class MergedWeights(Weights):
     """Where the adapter changes only one of a tied embedding and head, the two are tied no longer."""
 
-    def __init__(self, files: AdaptedFiles, names: Sequence[str], packing: Packing | None) -> None:
-        super().__init__(files, names, packing)
+    def __init__(self, files: AdaptedFiles, names: Sequence[str], renames: Renames = ()) -> None:
+        super().__init__(files, names, renames)
         self.adapter = Adapter(files)
         self.unused |= {name + IN_ADAPTER: tensor for name, tensor in self.adapter.tensors.items()}
         self._embedding = next((name for name in EMBEDDINGS if Weights.has(self, f"{name}.weight")), HEAD)
         self._shares_head = not super().has(f"{HEAD}.weight")
-        self._unties = self._shares_head and self._head_differs()
-        if self._shares_head and not self._unties:
+        self.unties = self._shares_head and self._head_differs()
+        if self._shares_head and not self.unties:
             self.skip(rf"{HEAD}\.(weight|lora_.*|{TOKEN_ROWS}){IN_ADAPTER}")
 
     @property
@@ -55,11 +56,11 @@ class MergedWeights(Weights):
         return None
 
     def has(self, name: str) -> bool:
-        return super().has(name) or (self._unties and name == f"{HEAD}.weight")
+        return super().has(name) or (self.unties and name == f"{HEAD}.weight")
 
     def take(self, name: str) -> Lazy:
         module = name.removesuffix(".weight")
-        borrowed = self._unties and name == f"{HEAD}.weight"
+        borrowed = self.unties and name == f"{HEAD}.weight"
         tensor = super().take(f"{self._embedding}.weight" if borrowed else name)
         under_adapter = borrowed and self._saves_shared_matrix
         saved = self._own(name) or (self._own(f"{self._embedding}.weight") if under_adapter else None)
@@ -69,20 +70,80 @@ class MergedWeights(Weights):
         owner = self._embedding if borrowed and f"{HEAD}.{TOKEN_ROWS}" not in self.adapter.tensors else module
         rows = self._own(f"{owner}.{TOKEN_ROWS}")
         if rows:
-            tensor = _with_rows(tensor, self.adapter.trained_tokens(owner), rows)
+            tensor = with_rows(tensor, self.adapter.trained_tokens(owner), rows)
+        module = self._as_loaded(module)
         for names in (FACTORS, EMBEDDING_FACTORS):
-            first, second = (self._own(f"{module}.{part}") for part in names)
-            if first and second:
-                transposed = names == EMBEDDING_FACTORS or self._is_transposed(tensor, first)
+            factors = self._factors(module, names)
+            if factors and len(tensor.shape) == 3:
+                return self._merged_stack(tensor, module, *factors)
+            if factors:
+                transposed = names == EMBEDDING_FACTORS or self._is_transposed(tensor, factors[0])
                 scaling = self.adapter.scaling(f"{module}.{names[0]}")
-                magnitudes = self._magnitudes(module)
-                return _with_lora(tensor, first, second, scaling, magnitudes, transposed)
-            lone = first or second
-            if lone:
-                raise SourceError(
-                    f"The adapter has {lone.derivation:.200} without its other half.", COMPLETE_COPY
-                )
-        return tensor
+                return with_lora(tensor, *factors, scaling, self._magnitudes(module), transposed)
+        expert = ONE_EXPERT.fullmatch(name.removesuffix(".weight"))
+        return self._merged_expert(tensor, expert) if expert else tensor
+
+    def _as_loaded(self, module: str) -> str:
+        """transformers 5 renames Mixtral's kind of module as it loads it, and an adapter has that name."""
+        renamed = module.replace(".block_sparse_moe.", ".mlp.")
+        return renamed if f"{renamed}.{FACTORS[0]}" in self.adapter.tensors else module
+
+    def _factors(self, module: str, names: tuple[str, str] = FACTORS) -> tuple[Lazy, Lazy] | None:
+        first, second = (self._own(f"{module}.{part}") for part in names)
+        if first and second:
+            return first, second
+        lone = first or second
+        if lone:
+            raise SourceError(
+                f"The adapter has {lone.derivation:.200} without its other half.", COMPLETE_COPY
+            )
+        return None
+
+    def _merged_stack(self, stack: Lazy, name: str, first: Lazy, second: Lazy) -> Lazy:
+        count, height, width = stack.shape
+        scaling = self.adapter.scaling(f"{name}.{FACTORS[0]}", count)
+        transposed = first.shape[-1] == height
+        if height == width:
+            # Only gpt-oss has biases. transformers holds its stacks with the inputs first, unlike MXFP4.
+            is_flagged = super().has(f"{name}_bias")
+            transposed = self.adapter.trains_inputs_first(is_flagged) != super().has(f"{name}_blocks")
+
+        def merged(expert: int) -> Lazy:
+            factors = factors_of_expert(first, second, expert, count)
+            return with_lora(stack.matrix(expert), *factors, scaling, None, transposed)
+
+        return stacked(count, merged)
+
+    def _merged_expert(self, matrix: Lazy, expert: re.Match[str]) -> Lazy:
+        """The base has a module for each expert, and the adapter was trained on their stacks."""
+        half = HALVES.get(expert["matrix"])
+        stack = self._as_loaded(f"{expert['module']}.{'down_proj' if half is None else 'gate_up_proj'}")
+        factors = self._factors(stack)
+        if not factors and expert["matrix"] == "up_proj":  # Nemotron's experts have no gate.
+            half, stack = None, f"{expert['module']}.up_proj"
+            factors = self._factors(stack)
+        if not factors:
+            return matrix
+        count = self._expert_counts[expert["module"]]
+        first, second = factors_of_expert(*factors, int(expert["number"]), count)
+        transposed = self.adapter.trains_inputs_first(is_flagged=False)
+        if half is not None:
+            if 2 * matrix.height != (first.shape[-1] if transposed else second.height):
+                raise misfit(matrix, first if transposed else second)
+            outputs = range(half * matrix.height, (half + 1) * matrix.height)
+            if transposed:
+                first = first.columns(outputs, f"half {half}")
+            else:
+                second = second.outputs(outputs, f"half {half}")
+        scaling = self.adapter.scaling(f"{stack}.{FACTORS[0]}", count)
+        return with_lora(matrix, first, second, scaling, None, transposed)
+
+    @cached_property
+    def _expert_counts(self) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for expert in filter(None, map(ONE_EXPERT.match, self.stored)):
+            counts[expert["module"]] = max(counts.get(expert["module"], 0), int(expert["number"]) + 1)
+        return counts
 
     @property
     def _saves_shared_matrix(self) -> bool:
@@ -118,90 +179,8 @@ class MergedWeights(Weights):
         for part in ("weight", TOKEN_ROWS):
             embedding, head = (self.adapter.get(f"{end}.{part}") for end in ends)
             if embedding and head:
-                if not _are_equal(embedding, head):
+                if not are_equal(embedding, head):
                     return True
             elif head or (embedding and part == "weight"):
                 return True
         return False
-
-
-def _are_equal(one: Lazy, other: Lazy) -> bool:
-    return one.shape == other.shape and all(
-        np.array_equal(one.read(*span), other.read(*span)) for span in _spans(one)
-    )
-
-
-def _spans(matrix: Lazy) -> Iterator[tuple[int, int]]:
-    stride = max(1, CHUNK_WEIGHTS // max(1, matrix.shape[-1]))
-    return ((start, min(start + stride, matrix.height)) for start in range(0, matrix.height, stride))
-
-
-def _misfit(tensor: Lazy, part: Lazy) -> SourceError:
-    return SourceError(
-        f"The adapter's {part.derivation:.200} has the shape {part.shape}, "
-        f"which does not fit the base's {tensor.shape}.",
-        "It was trained on another model: name that with --base. If it added tokens, "
-        "save it with save_embedding_layers=True.",
-    )
-
-
-def _with_rows(tensor: Lazy, ids: Sequence[int], rows: Lazy) -> Lazy:
-    """Despite their name in peft, trained rows replace the base's. Some may be new."""
-    height = max(tensor.height, 1 + max(ids, default=0))
-    if rows.shape != (len(ids), tensor.shape[-1]) or not set(ids).issuperset(range(tensor.height, height)):
-        raise _misfit(tensor, rows)
-
-    def read(start: int, stop: int) -> Array:
-        values = np.empty((stop - start, tensor.shape[-1]), np.float32)
-        last = min(stop, tensor.height)
-        if last > start:
-            values[: last - start] = tensor.read(start, last)
-        for number, token in enumerate(ids):
-            if start <= token < stop:
-                values[token - start] = rows.read(number, number + 1)
-        return values
-
-    return Lazy((height, tensor.shape[-1]), f"{tensor.derivation}, with trained rows", read)
-
-
-def _with_lora(
-    tensor: Lazy, first: Lazy, second: Lazy, scaling: float, magnitudes: Lazy | None, transposed: bool
-) -> Lazy:
-    """W + scaling·B·A. DoRA then sets the length of each output's weights."""
-    outputs, inputs = (
-        (tensor.shape[::-1] if transposed else tensor.shape)[-2:] if len(tensor.shape) == 2 else (0, 0)
-    )
-    rank = first.shape[0]
-    for part, shape in ((first, (rank, inputs)), (second, (outputs, rank)), (magnitudes, (outputs,))):
-        if part and part.shape != shape:
-            raise _misfit(tensor, part)
-
-    def summed(start: int, stop: int) -> Array:
-        if transposed:
-            left = first.whole()[:, start:stop].T
-            right = second.whole().T
-        else:
-            left = second.read(start, stop)
-            right = first.whole()
-        values: Array = (left.astype(np.float32) * np.float32(scaling)) @ right.astype(np.float32)
-        values += tensor.read(start, stop).astype(np.float32, copy=False)
-        return values
-
-    @cache
-    def column_lengths() -> Array:
-        lengths: Array = np.sqrt(sum(np.square(summed(*span)).sum(axis=0) for span in _spans(tensor)))
-        return lengths
-
-    def read(start: int, stop: int) -> Array:
-        values = summed(start, stop)
-        if magnitudes and transposed:
-            values *= magnitudes.whole().astype(np.float32) / column_lengths()
-        elif magnitudes:
-            values *= (magnitudes.whole()[start:stop].astype(np.float32) / np.linalg.norm(values, axis=1))[
-                :, None
-            ]
-        return values
-
-    return Lazy(
-        tensor.shape, f"{tensor.derivation}, with {'DoRA' if magnitudes else 'LoRA'} at {scaling:.9g}", read
-    )

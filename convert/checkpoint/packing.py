@@ -1,9 +1,12 @@
-"""How a packing is declared, and which one a source comes in, judged from its config alone."""
+"""How a packing is declared, and which ones a source comes in, judged from its config alone."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
+
+import regex
 
 from ...core.documents import read_json
 from ...core.errors import SourceError
@@ -11,25 +14,23 @@ from ...core.plugins import load_modules
 from ...core.source import SourceFiles
 from .lazy import Lazy
 from .scales import Blocks
-from .stored import StoredTensors
+from .stored import UNPACKED, StoredTensors, beside
 
 # Never the base model: a fine-tune may exist only in its packed form.
-ORIGINAL = (
-    "Have the library that packed it save it in 16 bits, and convert that. If these weights are 16-bit "
-    "already, remove quantization_config from config.json."
-)
+ORIGINAL = f"{UNPACKED} If these weights are 16-bit already, remove quantization_config from config.json."
 DEQUANTIZE_MLX = "Save it in 16 bits with `mlx_lm.convert --dequantize`, and convert that."
 # Under these keys GPTQ, AWQ and ModelOpt name their formats.
 LAYOUT_KEYS = ("checkpoint_format", "version", "quant_algo", "format")
 # Some tools describe their packing beside the config and not in it.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+CLASS_NAME = re.compile(r"[A-Z]\w*")
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """What a config says of its quantized weights. Only compressed-tensors has a `number`.
+    """What a config says of its quantized weights. Only compressed-tensors has a `number` and `targets`.
 
-    `settings` are all that it says; of compressed-tensors, those of the weights.
+    `settings` are all that it says; of compressed-tensors, those of one group's weights.
     """
 
     method: str
@@ -37,27 +38,39 @@ class Scheme:
     blocks: Blocks = ()
     number: tuple[object, object] | None = None
     layout: object = None
+    targets: tuple[str, ...] = ()
+
+    def distance(self, module: str) -> int:
+        """A module belongs to the group that names it, else to one with a pattern, else to its class's."""
+        if module in self.targets:
+            return 0
+        patterns = [target.removeprefix("re:") for target in self.targets if target.startswith("re:")]
+        try:
+            if any(regex.match(pattern, module, timeout=1) for pattern in patterns):
+                return 1
+        except (regex.error, TimeoutError):
+            raise SourceError("A pattern in the targets of config.json is not valid.", UNPACKED) from None
+        return 2 if any(map(CLASS_NAME.fullmatch, self.targets)) else 3
 
 
 @dataclass(frozen=True)
 class Packing:
-    """One way of storing quantized weights.
+    """One way of storing quantized weights. `scheme` is that of one source, or of one group in it.
 
-    A packed weight shows by a tensor of its name with `suffix` in place of the ending `replaces`, in one of
-    `dtypes` if the name alone does not tell. `scheme` is that of one source.
+    `mark` gives the name of the tensor by which a weight shows to be packed like this, if it is.
     """
 
     name: str
     title: str
-    suffix: str
-    dtypes: tuple[str, ...]
     declared_by: Callable[[Scheme], bool]
-    decode: Callable[[StoredTensors, str], Lazy]
-    replaces: str = ""
+    mark: Callable[[StoredTensors, str], str | None]
+    decode: Callable[[StoredTensors, str, Scheme], Lazy]
     scheme: Scheme = field(default_factory=lambda: Scheme("", {}))
 
-    def holds(self, dtype: str) -> bool:
-        return not self.dtypes or dtype in self.dtypes
+
+def marked_by(part: str) -> Callable[[StoredTensors, str], str | None]:
+    """For a packing that keeps a tensor of this name beside the weight."""
+    return lambda tensors, name: beside(name, part) if beside(name, part) in tensors.stored else None
 
 
 @cache
@@ -66,37 +79,50 @@ def known_packings() -> tuple[Packing, ...]:
     return tuple(sorted(found, key=lambda packing: packing.name))
 
 
-def read_packing(files: SourceFiles, config: dict[str, Any]) -> Packing | None:
-    """The packing of a source that can be decoded exactly. Any other is refused."""
+def read_packings(files: SourceFiles, config: dict[str, Any]) -> tuple[Packing, ...]:
+    """Those that the source declares. One that cannot be decoded exactly is refused."""
     settings = config.get("quantization_config") or _table(config, "text_config").get("quantization_config")
     settings = settings or config.get("compression_config")
     if config.get("quantization"):
         mlx = _table(config, "quantization")
         scheme = Scheme("mlx", mlx, layout=mlx.get("mode", "affine"))
-        return _packing_for(scheme, f"MLX in the mode {scheme.layout}", DEQUANTIZE_MLX)
+        return (_packing_for(scheme, f"MLX in the mode {scheme.layout}", DEQUANTIZE_MLX),)
     if not settings:
         for name, method in SIDE_FILES.items():
-            beside = read_json(files, name)
-            if beside:
-                return _declared({"quant_method": method, **beside}, name)
-        return None
+            in_file = read_json(files, name)
+            if in_file:
+                return _declared({"quant_method": method, **in_file}, name)
+        return ()
     if not isinstance(settings, dict):
         raise _refusal("config.json", "a method that it does not name")
-    return _declared(settings, "config.json")
+    packings = _declared(settings, "config.json")
+    if config.get("expert_dtype") == "fp4":  # DeepSeek-V4 declares its experts apart from the rest.
+        packings += (_packing_for(Scheme("deepseek", {}, layout="fp4"), "FP4"),)
+    return packings
 
 
-def _declared(settings: dict[str, Any], file: str) -> Packing:
+def _declared(settings: dict[str, Any], file: str) -> tuple[Packing, ...]:
     settings = settings | _table(settings, "quantization")  # ModelOpt's own file nests them.
     method = str(settings.get("quant_method", "a method that it does not name")).lower()
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         method = "bitsandbytes"
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
-    layout = next(filter(None, map(settings.get, LAYOUT_KEYS)), None)
-    scheme = Scheme(
-        method, settings, _blocks(settings.get("weight_block_size")), layout=layout and str(layout).lower()
-    )
-    return _packing_for(scheme, f"{method} in the format {layout}" if layout else method, file=file)
+    groups = _table(settings, "model").get("parameter_groups")
+    if isinstance(groups, list):  # Inkling's own file has the name of ModelOpt's.
+        ways = {str(group.get("weight_transform")) for group in groups if isinstance(group, dict)}
+        schemes = [Scheme("inkling", {}, layout=way) for way in sorted(ways - {"None"})]
+        return tuple(_packing_for(scheme, str(scheme.layout), file=file) for scheme in schemes)
+    layouts = [next(filter(None, map(settings.get, LAYOUT_KEYS)), None)]
+    if layouts == ["MIXED_PRECISION"] and (layers := _table(settings, "quantized_layers")):
+        layouts = sorted({str(_table(layers, name).get("quant_algo")) for name in layers})
+    blocks = _blocks(settings.get("weight_block_size"))
+    packings = []
+    for layout in layouts:
+        scheme = Scheme(method, settings, blocks, layout=layout and str(layout).lower())
+        description = f"{method} in the format {layout}" if layout else method
+        packings.append(_packing_for(scheme, description, file=file))
+    return tuple(packings)
 
 
 def _packing_for(
@@ -108,16 +134,15 @@ def _packing_for(
     raise _refusal(file, description, advice)
 
 
-def _compressed_tensors(settings: dict[str, Any]) -> Packing:
+def _compressed_tensors(settings: dict[str, Any]) -> tuple[Packing, ...]:
     sparse = _table(settings, "sparsity_config").get("format", "dense") != "dense"
     if sparse or settings.get("transform_config"):
         raise _refusal("config.json", "compressed-tensors, with transforms or sparse storage")
-    groups = _table(settings, "config_groups")
-    packings = [_group_packing(_table(groups, name), settings.get("format")) for name in groups]
-    if len({(packing.name, packing.scheme.number) for packing in packings}) != 1:
-        raise _refusal("config.json", "compressed-tensors, with no scheme or with several types")
-    blocks = tuple(block for packing in packings for block in packing.scheme.blocks)
-    return replace(packings[0], scheme=replace(packings[0].scheme, blocks=blocks))
+    groups = [_table(settings["config_groups"], name) for name in _table(settings, "config_groups")]
+    if not groups and not settings.get("kv_cache_scheme"):
+        raise _refusal("config.json", "compressed-tensors, with no scheme")
+    # A group without `weights` quantizes activations alone.
+    return tuple(_group_packing(group, settings.get("format")) for group in groups if group.get("weights"))
 
 
 def _group_packing(group: dict[str, Any], default_format: object) -> Packing:
@@ -126,8 +151,9 @@ def _group_packing(group: dict[str, Any], default_format: object) -> Packing:
     number = (weights.get("type", "int"), weights.get("num_bits"))
     grouped = weights.get("strategy") == "group"
     blocks = _blocks([1, weights.get("group_size")] if grouped else weights.get("block_structure"))
+    targets = tuple(map(str, group["targets"])) if isinstance(group.get("targets"), list) else ()
     description = f"compressed-tensors as {number[0]}{number[1]} in the format {layout}"
-    return _packing_for(Scheme("compressed-tensors", weights, blocks, number, layout), description)
+    return _packing_for(Scheme("compressed-tensors", weights, blocks, number, layout, targets), description)
 
 
 def _blocks(size: Any) -> Blocks:

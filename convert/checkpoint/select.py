@@ -10,7 +10,7 @@ from ...core.documents import read_json
 from ...core.errors import SourceError
 from ...core.source import SourceFiles
 from .containers import CONTAINERS, container_of
-from .packing import SIDE_FILES, read_packing
+from .packing import SIDE_FILES, read_packings
 
 WEIGHT_NAMES = tuple(container.file_name for container in CONTAINERS)
 SUFFIXES = "|".join(re.escape(container.suffix) for container in CONTAINERS)
@@ -44,12 +44,13 @@ def embedding_rows(files: SourceFiles) -> int | None:
     """The rows of the token embedding, if config.json gives them."""
     config = read_json(files, "config.json")
     text = config.get("text_config")
-    rows = (text.get("vocab_size") if isinstance(text, dict) else None) or config.get("vocab_size")
+    settings = config | text if isinstance(text, dict) else config
+    rows = settings.get("unpadded_vocab_size") or settings.get("vocab_size")
     return rows if type(rows) is int and rows > 0 else None
 
 
 def select_weights(files: SourceFiles) -> Selection:
-    read_packing(files, read_json(files, "config.json"))
+    read_packings(files, read_json(files, "config.json"))
     names = next(filter(None, (_find(files, name) for name in WEIGHT_NAMES)), ())
     if not names:
         raise _no_weights(files)

@@ -1,8 +1,7 @@
 """A tensor as it lies in a weight file."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -13,7 +12,7 @@ from ...core.errors import SourceError
 from ...core.source import SourceFiles
 from .lazy import Lazy
 
-UNPACKED = "Restore config.json and the weights from their origin, or save the model in 16 bits."
+UNPACKED = "Have the library that packed it save it in 16 bits, and convert that."
 # By safetensors' names.
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(kind)
@@ -42,6 +41,11 @@ class Stored:
     def size(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
+    def part(self, number: int) -> "Stored":
+        """One entry of the first axis."""
+        offset = self.offset + number * self.size // self.shape[0]
+        return replace(self, shape=self.shape[1:], offset=offset)
+
     def lazy(self, files: SourceFiles) -> Lazy:
         """The values in their own type. A scalar counts as a vector of one."""
         shape = self.shape[::-1] if self.by_columns else self.shape or (1,)
@@ -66,12 +70,12 @@ class StoredTensors:
     files: SourceFiles
     stored: dict[str, Stored]
     unused: dict[str, Stored]
-    # The sizes of a packing's blocks.
-    blocks: tuple[tuple[int, int], ...]
-    # What the config says of the packing.
-    settings: Mapping[str, Any]
 
-    def raw(self, name: str, dtypes: tuple[str, ...]) -> Lazy:
+    def dtype(self, name: str) -> str | None:
+        return self.stored[name].dtype if name in self.stored else None
+
+    def raw(self, name: str, dtypes: tuple[str, ...], viewed_as: str | None = None) -> Lazy:
+        """A tensor of one of these types. Its rows' bytes may be `viewed_as` another."""
         if name not in self.stored:
             raise SourceError(f"The scales {name} of a quantized tensor are missing.", UNPACKED)
         tensor = self.stored[name]
@@ -80,4 +84,13 @@ class StoredTensors:
                 f"The tensor {tensor.name} has the type {tensor.dtype}, not {dtypes[0]}.", UNPACKED
             )
         self.unused.pop(name, None)
+        if viewed_as:
+            *outer, width = tensor.shape or (1,)
+            width = width * DTYPES[tensor.dtype].itemsize // DTYPES[viewed_as].itemsize
+            tensor = replace(tensor, dtype=viewed_as, shape=(*outer, width))
         return tensor.lazy(self.files)
+
+
+def beside(name: str, part: str) -> str:
+    """The name of another tensor of the module whose weight has this `name`."""
+    return f"{name.removesuffix('.weight')}.{part}" if name.endswith(".weight") else ""

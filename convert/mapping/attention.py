@@ -27,9 +27,9 @@ def map_sizes(m: Mapper, context: int, own_head_size: bool = True) -> Heads:
     config = m.config
     width = config.size("hidden_size")
     count = config.size("num_attention_heads")
-    heads = Heads(
-        width, count, config.size("num_key_value_heads", count), config.size("head_dim", width // count)
-    )
+    # Some configs with latent attention give the part of a head that rotates, which may be none.
+    size = config.size("head_dim", 0, least=0) or width // count
+    heads = Heads(width, count, config.size("num_key_value_heads", count), size)
     if count % heads.kv_count:
         config.refuse("num_key_value_heads", f"it must divide num_attention_heads ({count})")
     if not own_head_size and heads.size * count != width:
@@ -44,25 +44,29 @@ def map_sizes(m: Mapper, context: int, own_head_size: bool = True) -> Heads:
     return heads
 
 
-def paired_order(heads: int, size: int) -> Array:
-    """transformers rotates element n of a head with n + size / 2; some of llama.cpp's graphs, neighbours."""
-    return np.arange(heads * size).reshape(heads, 2, size // 2).swapaxes(1, 2).reshape(-1)
+def paired_order(heads: int, size: int, rotating: int | None = None) -> Array:
+    """transformers rotates element n with n + rotating / 2; some of llama.cpp's graphs rotate neighbours."""
+    rotating = rotating or size
+    head = np.concatenate([np.arange(rotating).reshape(2, -1).T.ravel(), np.arange(rotating, size)])
+    order: Array = (size * np.arange(heads)[:, None] + head).ravel()
+    return order
 
 
 def map_attention(
     block: Block,
     heads: Heads,
     *,
-    paired: bool = False,
+    paired: int = 0,
     bias: bool = False,
     output_bias: bool = False,
     output: str = "o_proj",
     source: str = "self_attn",
 ) -> None:
+    """So many elements at the start of each head of Q and K are `paired` for RoPE."""
     for letter, count in (("q", heads.count), ("k", heads.kv_count), ("v", heads.kv_count)):
         for part, tensor in block.module(f"{source}.{letter}_proj", (count * heads.size, heads.width), bias):
             if paired and letter != "v":
-                tensor = tensor.outputs(paired_order(count, heads.size), "paired for RoPE")
+                tensor = tensor.outputs(paired_order(count, heads.size, paired), "paired for RoPE")
             block.put(f"attn_{letter}.{part}", tensor)
     block.copy("attn_output", f"{source}.{output}", (heads.width, heads.count * heads.size), output_bias)
 

@@ -77,11 +77,11 @@ def map_verdict(m: Mapper) -> None:
     m.metadata[RERANK_TEMPLATE] = string(RERANK_PROMPT)
 
 
-def map_embedding(m: Mapper, name: str) -> Lazy:
+def map_embedding(m: Mapper, name: str, scale: float = 1) -> Lazy:
     # Of two tied tensors, a save may keep either.
     only_head = _tied(m) and m.has("lm_head.weight") and not m.has(name)
     embedding = m.take("lm_head.weight" if only_head else name, _table_shape(m))
-    m.put("token_embd.weight", embedding)
+    m.put("token_embd.weight", embedding.times(scale))
     return embedding
 
 

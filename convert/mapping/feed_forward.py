@@ -111,3 +111,27 @@ def map_sigmoid_routing(m: Mapper) -> Experts:
 def map_biased_router(block: Block, experts: Experts, source: str = "mlp.gate") -> None:
     block.copy("ffn_gate_inp", source, (experts.count, experts.width))
     block.put("exp_probs_b.bias", block.take(f"{source}.e_score_correction_bias", (experts.count,)))
+
+
+def map_dense_layers(m: Mapper, key: str = "first_k_dense_replace") -> int:
+    """How many layers come before those with experts."""
+    config = m.config
+    if config.get("mlp_layer_types"):
+        config.accept(key)
+        kinds = config.per_layer("mlp_layer_types", "dense", "sparse")
+        if "dense" in kinds[(dense := kinds.count("dense")) :]:
+            config.refuse("mlp_layer_types", "llama.cpp takes dense layers only at the start")
+    else:
+        dense = config.size(key, 0, least=0)
+    m.key("leading_dense_block_count", u32(dense), implied=u32(0))
+    return dense
+
+
+def map_normed_sigmoid_routing(m: Mapper, scale_key: str) -> Experts:
+    """DeepSeek's way without groups."""
+    experts = map_expert_sizes(m, "num_experts", "moe_intermediate_size")
+    m.key("expert_feed_forward_length", u32(experts.inner))
+    m.key("expert_gating_func", u32(int(ExpertGatingFuncType.SIGMOID)))
+    m.key("expert_weights_scale", f32(m.config.number(scale_key)), implied=f32(1.0))
+    m.key("expert_weights_norm", flag(True))
+    return experts

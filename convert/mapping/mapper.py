@@ -11,21 +11,35 @@ from ...formats.header import Value, string
 from ...formats.mapped import IgnoredSetting, MappedModel, MappedTensor, ModelKind
 from ..checkpoint.config import LARGEST_SIZE, Config
 from ..checkpoint.lazy import Lazy
-from ..checkpoint.merged import MergedWeights
 from ..checkpoint.pooling import read_pooling
 from ..checkpoint.weights import Weights
 
 Shape = tuple[int, ...]
 
 NAMES_SHOWN = 3
-SAME_SAVE = "Check that config.json and the weights come from the same save."
+# The files alone do not tell the two causes apart.
+TWO_CAUSES = (
+    "Either config.json describes other weights, or the tool that saved them has a layout that ggufpress "
+    "does not know. If transformers loads the model without warnings, save it again with save_pretrained()."
+)
+
+
+class UnfitPredictionError(SourceError):
+    """The model itself may well be whole: pruning often leaves these layers as they were."""
 
 
 class Block:
-    """The tensors under one prefix of the source and one of the GGUF file."""
+    """The tensors under one prefix of the source and one of the GGUF file.
 
-    def __init__(self, model: "Mapper", source: str, target: str, index: int = 0) -> None:
+    One that `predicts` belongs to a layer for predicting a further token.
+    """
+
+    def __init__(
+        self, model: "Mapper", source: str, target: str, index: int = 0, *, predicts: bool = False
+    ) -> None:
         self.model, self.source, self.target, self.index = model, source, target, index
+        self.predicts = predicts
+        self._error = UnfitPredictionError if predicts else SourceError
 
     def has(self, name: str) -> bool:
         return self.model.weights is not None and self.model.weights.has(self.source + name)
@@ -37,15 +51,26 @@ class Block:
     def take(self, name: str, shape: Shape) -> Lazy:
         """A source tensor, which must be there with the shape that the config implies."""
         weights, name = self.model.weights, self.source + name
-        if max(shape) > LARGEST_SIZE:
+        if max(shape) > LARGEST_SIZE and not (weights and name in weights.stored):
             raise SourceError(f"config.json implies the shape {shape} for {name}.", "Check the config.")
         if weights is None:
             return Lazy(shape, name, lambda start, stop: np.empty(0))
         if not weights.has(name):
-            raise SourceError(f"The weights lack the tensor {name}.", f"Get a complete copy. {SAME_SAVE}")
+            raise self._error(f"The weights lack the tensor {name}.", TWO_CAUSES)
         tensor = weights.take(name)
         if tensor.shape != shape:
-            raise _wrong_shape(tensor, shape, self.model.config)
+            raise self._error(*_wrong_shape(tensor, shape, self.model.config))
+        return tensor
+
+    def take_integers(self, name: str, shape: Shape) -> Lazy:
+        weights, name = self.model.weights, self.source + name
+        if weights is None:
+            return Lazy(shape, name, lambda start, stop: np.zeros((stop - start, shape[-1]), np.int64))
+        if name not in weights.stored:
+            raise self._error(f"The weights lack the tensor {name}.", TWO_CAUSES)
+        tensor = weights.raw(name, ("I64", "I32"))
+        if tensor.shape != shape:
+            raise self._error(*_wrong_shape(tensor, shape, self.model.config))
         return tensor
 
     def put(self, name: str, tensor: Lazy, fixed_type: str | None = None) -> None:
@@ -57,9 +82,9 @@ class Block:
                 tensor.shape,
                 tensor.derivation,
                 tensor.read,
-                fixed_type="MXFP4" if tensor.packed and not tensor.grid_type else fixed_type,
+                fixed_type=fixed_type or ("MXFP4" if tensor.packed and not tensor.grid_type else None),
                 grid_type=tensor.grid_type,
-                read_packed=tensor.packed.read if tensor.packed else None,
+                read_packed=tensor.packed.read if tensor.packed and fixed_type != "F32" else None,
             )
         )
 
@@ -80,8 +105,16 @@ class Mapper(Block):
     `head` is the end of the source's class name, such as ForCausalLM. `pooling` is sentence-transformers'.
     """
 
-    def __init__(self, config: Config, weights: Weights | None, head: str, files: SourceFiles) -> None:
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights | None,
+        head: str,
+        files: SourceFiles,
+        with_prediction_layers: bool = True,
+    ) -> None:
         super().__init__(self, "", "")
+        self.with_prediction_layers = with_prediction_layers
         self.config, self.weights, self.head, self.files = config, weights, head, files
         self.pooling = read_pooling(files)
         self.architecture = ""
@@ -126,7 +159,7 @@ class Mapper(Block):
                 raise SourceError(
                     f"{self.config.spelling(key)} in config.json is {count}, "
                     f"but the weights have {found} under `{source}`.",
-                    f"Get a complete copy. {SAME_SAVE}",
+                    TWO_CAUSES,
                 )
         return [Block(self, f"{source}.{n}.", f"{target}.{n}.", n) for n in range(count)]
 
@@ -136,35 +169,34 @@ class Mapper(Block):
             raise SourceError(
                 f"The weights hold {', '.join(left[:NAMES_SHOWN]):.600}{more}, "
                 f"for which this config of {self.config.type} has no place.",
-                f"If that is left over from training, save the model again without it. {SAME_SAVE}",
+                f"If that is left over from training, save the model again without it. {TWO_CAUSES}",
             )
 
-    def finish(self, weight_files: tuple[str, ...], packing: str | None) -> MappedModel:
+    def finish(self, weight_files: tuple[str, ...]) -> MappedModel:
         self.require_all_used()
         return MappedModel(
             self.kind,
             self.metadata,
             tuple(self.tensors),
-            self.config.size("vocab_size"),
+            next(t.shape[0] for t in self.tensors if t.name == "token_embd.weight"),
             weight_files,
             notes=tuple(self.notes),
             ignored=tuple(self.ignored),
-            packing=packing,
+            packings=tuple(sorted(self.weights.decoded if self.weights else ())),
             implied=self.implied,
             free_keys=frozenset(self.free_keys),
             spare_tensors=frozenset(self.spare_tensors),
-            adapted=isinstance(self.weights, MergedWeights),
         )
 
 
-def _wrong_shape(tensor: Lazy, shape: Shape, config: Config) -> SourceError:
+def _wrong_shape(tensor: Lazy, shape: Shape, config: Config) -> tuple[str, str]:
     wrong = [wanted for wanted, found in zip(shape, tensor.shape, strict=False) if wanted != found]
     sizes = {key: size for key, size in config.sizes.items() if size > 1 and "layer" not in key}
     factors = [f"{key} = {size}" for key, size in sizes.items() if any(n % size == 0 for n in wrong)]
-    return SourceError(
+    return (
         f"The tensor {tensor.derivation.partition(',')[0]} has the shape {tensor.shape}, but config.json "
         f"implies {shape}" + (f" (see {', '.join(factors)})." if factors else "."),
         "This is one process's share of a sharded training run. Gather the full weights and save them again."
         if len(tensor.shape) < len(shape) or 0 in tensor.shape
-        else SAME_SAVE,
+        else TWO_CAUSES,
     )

@@ -12,7 +12,10 @@ def blocks_with_prediction_layers(m: Mapper) -> list[Block]:
     declared = min(m.config.size("num_nextn_predict_layers", 0, least=0), MOST_LAYERS)
     blocks = m.blocks(spare=declared)
     for number in range(len(blocks), len(blocks) + declared):
-        block = Block(m, f"layers.{number}.", f"blk.{number}.", number)
+        block = Block(m, f"layers.{number}.", f"blk.{number}.", number, predicts=True)
+        if not m.with_prediction_layers:
+            m.skip(rf"layers\.{number}\..*")
+            continue
         if not (block.has("eh_proj.weight") and block.has("input_layernorm.weight")):
             m.skip(rf"layers\.{number}\..*", f"an incomplete layer {number}, for predicting a further token")
             continue
@@ -24,15 +27,28 @@ def blocks_with_prediction_layers(m: Mapper) -> list[Block]:
 
 
 def qwen_prediction_layers(m: Mapper) -> list[Block]:
-    is_whole = m.has("mtp.fc.weight") and m.has("mtp.layers.0.input_layernorm.weight")
-    if not is_whole or m.has("mtp.layers.1.input_layernorm.weight"):
-        m.skip(r"mtp\..*", "the layers that predict further tokens")
+    block = qwen_prediction_block(m, "fc.weight", "input_layernorm.weight")
+    if not block:
         return []
-    number = m.config.size("num_hidden_layers")
-    block = Block(m, "mtp.layers.0.", f"blk.{number}.", number)
     names = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
-    _map_joint(block, Block(m, "mtp.", block.target), names, plus=1)
+    _map_joint(block, Block(m, "mtp.", block.target, predicts=True), names, plus=1)
     return [block]
+
+
+def qwen_prediction_block(m: Mapper, of_joint: str, of_layer: str) -> Block | None:
+    """If the weights have these two tensors of it. llama.cpp takes one such layer."""
+    is_whole = m.has(f"mtp.{of_joint}") and m.has(f"mtp.layers.0.{of_layer}")
+    if not (is_whole and m.with_prediction_layers) or m.has(f"mtp.layers.1.{of_layer}"):
+        m.skip(r"mtp\..*", "the layers that predict further tokens")
+        return None
+    number = m.config.size("num_hidden_layers")
+    return Block(m, "mtp.layers.0.", f"blk.{number}.", number, predicts=True)
+
+
+def count_prediction_layer(block: Block) -> None:
+    m = block.model
+    m.key("block_count", u32(block.index + 1))
+    m.key(PREDICTION_LAYERS, u32(block.index + 1 - m.config.size("num_hidden_layers")))
 
 
 def _map_joint(block: Block, holder: Block, names: tuple[str, str, str, str], plus: float) -> None:
@@ -42,5 +58,4 @@ def _map_joint(block: Block, holder: Block, names: tuple[str, str, str, str], pl
     holder.copy("nextn.eh_proj", projection, (width, 2 * width))
     for target, source in zip(("enorm", "hnorm", "shared_head_norm"), norms, strict=True):
         holder.copy(f"nextn.{target}", source, (width,), plus=plus)
-    m.key("block_count", u32(block.index + 1))
-    m.key(PREDICTION_LAYERS, u32(block.index + 1 - m.config.size("num_hidden_layers")))
+    count_prediction_layer(block)

@@ -19,6 +19,8 @@ from .mapper import Mapper
 
 ORIGINAL = "original_max_position_embeddings"
 RUNTIME_YARN = {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": True}
+# In these architectures llama.cpp takes the first two from the file.
+READING_BETAS = ("laguna",)
 # A divisor that stops a frequency from turning at all.
 STILL = 1e30
 SECTION_KEYS = ("mrope_section", "mrope_interleaved")
@@ -35,10 +37,11 @@ WITH_DIVISORS = (*BY_KEYS, "llama3", "longrope", "proportional")
 
 @dataclass(frozen=True)
 class Rope:
-    """`size` counts the elements of a head that rotate."""
+    """`size` counts the elements of a head that rotate. Some configs have one for each `layer_type`."""
 
     parameters: dict[str, Any]
     size: int
+    layer_type: str | None = None
 
     @property
     def type(self) -> str:
@@ -86,7 +89,7 @@ def read_rope(
         refuse_setting("head_dim", head_size, f"RoPE needs an even number of elements, not {size}")
     if rope.base <= 1:
         refuse_setting("rope_theta", rope.base, "it must be above 1")
-    return Rope(parameters, size)
+    return Rope(parameters, size, layer_type)
 
 
 def map_rope(m: Mapper, rope: Rope, takes_divisors: bool = False) -> None:
@@ -158,12 +161,16 @@ def map_yarn_frequencies(m: Mapper, rope: Rope) -> None:
     m.key("rope.scaling.type", string("yarn"))
     m.key("rope.scaling.factor", f32(yarn_factor(m, rope)))
     m.key("rope.scaling.original_context_length", u32(rope.original_context))
-    if _yarn_ramp(rope, rope.parameters) != _yarn_ramp(rope, RUNTIME_YARN):
-        differing = [
-            key for key, value in RUNTIME_YARN.items() if rope.parameters.get(key) not in (None, value)
-        ]
+    fixed = dict(RUNTIME_YARN)
+    for key in ("beta_fast", "beta_slow") if m.architecture in READING_BETAS else ():
+        m.key(f"rope.scaling.yarn_{key}", f32(rope.number(key, fixed.pop(key))))
+    if _yarn_ramp(rope, rope.parameters) != _yarn_ramp(rope, rope.parameters | fixed):
+        differing = [key for key, value in fixed.items() if rope.parameters.get(key) not in (None, value)]
         changes = ", ".join(f"{key} as {RUNTIME_YARN[key]}, not {rope.parameters[key]}" for key in differing)
-        runtime_values = {"rope_parameters": rope.parameters | RUNTIME_YARN}
+        as_run = rope.parameters | fixed
+        if rope.layer_type:
+            as_run = m.config.get("rope_parameters") | {rope.layer_type: as_run}
+        runtime_values = {"rope_parameters": as_run}
         m.ignored.append(IgnoredSetting("yarn", f"llama.cpp takes YaRN's {changes}.", runtime_values))
 
 

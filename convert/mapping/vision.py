@@ -15,7 +15,6 @@ from ...formats.quants import FILE_TYPES
 from ...formats.tensor_types import block_weights
 from ..checkpoint.config import Config
 from ..checkpoint.merged import open_weights
-from ..checkpoint.packing import read_packing
 from ..checkpoint.select import COMPLETE_COPY, weight_files
 from .feed_forward import TANH_GELU
 from .mapper import Block, Mapper
@@ -96,7 +95,7 @@ def map_projector(files: SourceFiles) -> MappedModel:
     assert mapping
     names = weight_files(files)
     config = Config(written["model_type"], written)
-    weights = open_weights(files, names, read_packing(files, written))
+    weights = open_weights(files, names)
     weights.skip(rf"(?!{TOWER}).*")
     m = Mapper(config, weights, "", files)
     mapping.map_tower(Tower(m, config.part("vision_config"), image_settings(files)))

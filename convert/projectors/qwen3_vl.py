@@ -1,4 +1,4 @@
-"""Qwen3-VL and Qwen3.5: a table of positions, and features from inner layers beside those of the last."""
+"""Qwen3-VL to Qwen4: a table of positions, and features from inner layers beside those of the last."""
 
 import math
 
@@ -7,7 +7,7 @@ from ..mapping.mapper import Block
 from ..mapping.vision import Tower
 from . import qwen_vl
 
-MODEL_TYPES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+MODEL_TYPES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp")
 
 
 def map_tower(tower: Tower) -> None:

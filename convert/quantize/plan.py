@@ -74,7 +74,7 @@ def plan_types(
 
 def _kept_type(tensor: MappedTensor, mix: Mix) -> str:
     decoded = tensor.read_packed and mix.base == "F32"
-    return tensor.fixed_type if tensor.fixed_type and not decoded else "F32"
+    return tensor.fixed_type if tensor.fixed_type and not decoded else tensor.exact_type
 
 
 def _overrides(mix: Mix, names: Sequence[str], fitted: Callable[[str], Mapping[str, str]]) -> dict[str, str]:

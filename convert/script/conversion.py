@@ -1,6 +1,7 @@
 """A model or a projector from llama.cpp's script. Every later stage treats the model as any other."""
 
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from ...core import events
 from ...core.digests import digest_of
 from ...core.errors import SourceError
 from ...core.files import scratch_folder
-from ...core.overlay import OverlaidFiles, places_in
+from ...core.overlay import AdaptedFiles
 from ...core.source import SourceFiles, read_range
 from ...formats.header import Header, TensorInfo
 from ...formats.header_reader import read_header
@@ -40,7 +41,17 @@ def script_model(script: Script, files: SourceFiles, scratch: Path, *, header_on
     """With `header_only`, nothing is downloaded, and the tensors cannot be read."""
     refuse_dense_modules(files)
     stored = lossless_type(files)
-    path = scratch / SCRIPT_OUTPUT
+    model = _script_model(script, files, scratch / SCRIPT_OUTPUT, stored, header_only=header_only)
+    if not isinstance(files, AdaptedFiles):
+        return model
+    path = scratch / f"base-{SCRIPT_OUTPUT}"
+    base = partial(_script_model, script, files.base, path, stored, header_only=header_only)
+    return replace(model, base=cache(base))
+
+
+def _script_model(
+    script: Script, files: SourceFiles, path: Path, stored: str, *, header_only: bool
+) -> MappedModel:
     header = _run(script, files, path, "--outtype", stored.lower(), header_only=header_only)
     architecture = header.get("general.architecture")
     if header_only:
@@ -70,15 +81,17 @@ def write_projector(
     script: Script, files: SourceFiles, name: str, path: Path, tensor_type: str, *, header_only: bool
 ) -> Header:
     """The header has the model's `name`, and not that of the source's folder."""
-    renamed = OverlaidFiles(name, places_in(files))
-    return _run(script, renamed, path, "--mmproj", "--outtype", tensor_type.lower(), header_only=header_only)
+    options = ("--mmproj", "--outtype", tensor_type.lower())
+    return _run(script, files, path, *options, header_only=header_only, name=name)
 
 
-def _run(script: Script, files: SourceFiles, path: Path, *options: str, header_only: bool) -> Header:
+def _run(
+    script: Script, files: SourceFiles, path: Path, *options: str, header_only: bool, name: str = ""
+) -> Header:
     title = "Asking llama.cpp's script for its tensors" if header_only else "Running llama.cpp's script"
     with events.step(title), scratch_folder(path.parent) as folder:
         # The script takes the model's name from its folder's.
-        checkpoint = folder / "source" / files.label.rpartition("/")[2]
+        checkpoint = folder / "source" / (name or files.label).rpartition("/")[2]
         stage(files, checkpoint, header_only=header_only)
         script.run(
             checkpoint,

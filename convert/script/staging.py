@@ -12,6 +12,7 @@ from ...core.source import SourceFiles
 from ..checkpoint.containers import container_of, read_stored
 from ..checkpoint.safetensors_header import LENGTH_BYTES
 from ..checkpoint.select import weight_files
+from .restated import needs_restating, write_restated
 
 # They name classes for transformers to import, which may lie in another repository.
 CODE_KEYS = ("auto_map", "custom_pipelines")
@@ -50,6 +51,9 @@ def stage(files: SourceFiles, folder: Path, *, header_only: bool) -> None:
     index = container_of(weights[0]).index_name
     indexes = [index] if len(weights) > 1 and index in files.sizes else []
     write_settings(files, folder)
+    if needs_restating(files):
+        write_restated(files, folder, header_only=header_only)
+        return
     for name in (*indexes, *weights):
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,6 +69,8 @@ def stage(files: SourceFiles, folder: Path, *, header_only: bool) -> None:
 
 def lossless_type(files: SourceFiles) -> str:
     """The narrowest type that holds the source's matrices as they are."""
+    if needs_restating(files):
+        return "F32"
     matrices = (tensor for tensor in read_stored(files, weight_files(files)) if len(tensor.shape) > 1)
     floats = {tensor.dtype for tensor in matrices} & {"F64", "F32", "F16", "BF16"}
     return floats.pop() if floats in ({"BF16"}, {"F16"}) else "F32"

@@ -11,7 +11,6 @@ from ...core import events
 from ...core.documents import read_user_text
 from ...core.errors import GgufpressError, SourceError, UsageError, system_errors_explained
 from ...core.files import scratch_folder
-from ...core.overlay import AdaptedFiles
 from ...core.source import SourceFiles
 from ...formats.mapped import MappedModel
 from ...formats.ollama import MODELFILE
@@ -69,7 +68,7 @@ def _mapping(request: Request, scratch: Path) -> tuple[MappedModel | None, str]:
     files = request.checkpoint.files
     with suppress(SourceError):
         script = request.converter.script
-        if request.converter.native_refusal and script and not isinstance(files, AdaptedFiles):
+        if request.converter.native_refusal and script:
             return script_model(script, files, scratch, header_only=False), ""
     return request.checkpoint.try_mapping()
 

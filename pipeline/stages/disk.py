@@ -124,7 +124,8 @@ def plan_disk(request: Request, model: Model, expected: Headers, scratch: Path, 
 
     alone = beside = 0
     if mapped.scripted:
-        held += read_header(scratch / SCRIPT_OUTPUT).data_size
+        # With an adapter, the converter runs on the base too.
+        held += read_header(scratch / SCRIPT_OUTPUT).data_size * (2 if mapped.base else 1)
     if gated:
         memory = request.gate.memory
         alone = plan_proof(mapped, source_lengths(request.checkpoint.files), memory).disk

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ...convert.checkpoint.adapter import MERGE_ADAPTER
 from ...convert.checkpoint.config import UnmappedSettingError
 from ...convert.checkpoint.ranking import RANKING_TASK
 from ...convert.checkpoint.select import embedding_rows
@@ -23,7 +22,6 @@ from ...core import events
 from ...core.background import in_background
 from ...core.documents import read_json
 from ...core.errors import GgufpressError, SourceError
-from ...core.overlay import AdaptedFiles
 from ...formats.header import Metadata, string
 from ...formats.mapped import MappedModel
 from ...formats.ollama import OllamaSettings
@@ -92,10 +90,6 @@ def _map(request: Request, scratch: Path) -> MappedModel | None:
     refusal, script = request.converter.native_refusal, request.converter.script
     if not refusal:
         return with_sentence_length(map_model(files), files)
-    if isinstance(files, AdaptedFiles):
-        raise SourceError(
-            f"{refusal.cause} llama.cpp's converter could, but it cannot merge an adapter.", MERGE_ADAPTER
-        )
     if not script:
         raise refusal
     if not isinstance(refusal, UnmappedSettingError):

@@ -29,8 +29,14 @@ def left_out_parts(request: Request, model: MappedModel) -> tuple[str, ...]:
         if "prediction_layers" in recipe.leave_out:
             sentences.append(NO_PREDICTION)
         elif not is_mapped:
+            cause = f"{source} has layers for multi-token prediction, which ggufpress cannot convert."
+            if model.unfit_prediction:
+                cause = (
+                    f"The layers of {source} for multi-token prediction have other sizes than the model, as "
+                    f"happens in pruning, and llama.cpp has no place for those. {model.unfit_prediction}"
+                )
             raise SourceError(
-                f"{source} has layers for multi-token prediction, which ggufpress cannot convert.",
+                cause,
                 "To build the model without them, pass --leave-out prediction_layers.",
             )
     return tuple(sentences)

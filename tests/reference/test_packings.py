@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from ggufpress.convert.checkpoint.packing import read_packing
 from ggufpress.convert.checkpoint.weights import Weights
 from ggufpress.core.source import FolderFiles
 from ggufpress.reference.checkpoint import read_checkpoint, reference_child
@@ -32,6 +31,6 @@ def test_both_decoders_give_the_weights_that_were_packed(method, bits, tmp_path)
     files = FolderFiles(tmp_path)
     with in_this_process(), reference_child(files):
         of_reference = load_state(read_checkpoint("causal", files))[f"{module}.weight"].read()
-    of_converter = Weights(files, ["model.safetensors"], read_packing(files, config)).take(f"{module}.weight")
+    of_converter = Weights(files, ["model.safetensors"]).take(f"{module}.weight")
     np.testing.assert_array_equal(of_reference, meaning)
     np.testing.assert_array_equal(of_converter.whole(), meaning)

@@ -128,6 +128,54 @@ def pack_with_compressed_tensors(folder, layout, **weights):
     return _pack(folder, PROJECTIONS, pack_one, compressed_tensors_config(layout, **weights))
 
 
+def save_with_compressed_tensors(folder, groups, with_inputs=False):
+    """As llm-compressor does without calibration. Returns a plain model with the rounded weights."""
+    import torch
+    import transformers
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    model, rounded = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False) for _ in "ab"
+    )
+    inputs = (
+        {"input_activations": {"num_bits": 8, "strategy": "token", "dynamic": True}} if with_inputs else {}
+    )
+    schemes = {
+        target: {"targets": [target], "weights": weights, **inputs} for target, weights in groups.items()
+    }
+    apply_quantization_config(model, QuantizationConfig(config_groups=schemes, ignore=["lm_head"]))
+    for name, module in model.named_modules():
+        if not hasattr(module, "weight_scale"):
+            continue
+        weight, arguments = module.weight, module.quantization_scheme.weights
+        overall = (
+            generate_gparam(weight.min(), weight.max()) if hasattr(module, "weight_global_scale") else None
+        )
+        blocks = weight.unflatten(1, (-1, arguments.group_size or weight.shape[1]))
+        scales, zeros = calculate_qparams(blocks.amin(-1), blocks.amax(-1), arguments, overall)
+        for part, value in {"scale": scales, "zero_point": zeros, "global_scale": overall}.items():
+            if hasattr(module, f"weight_{part}"):
+                getattr(module, f"weight_{part}").data.copy_(value)
+        rounded.get_submodule(name).weight.copy_(
+            fake_quantize(weight, scales, zeros, arguments, global_scale=overall)
+        )
+    with torch.no_grad():
+        compressor = ModelCompressor.from_pretrained_model(model)
+        compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    return rounded
+
+
+def save_with_mlx(source, folder, **options):
+    import mlx_lm
+
+    mlx_lm.convert(str(source), str(folder), **options)
+    return folder
+
+
 def pack_modelopt(folder):
     """ModelOpt stores the same numbers under other names, with the reciprocal of the tensor's scale."""
     meanings = pack_with_compressed_tensors(folder, "nvfp4-pack-quantized", **NVFP4)

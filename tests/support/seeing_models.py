@@ -40,6 +40,8 @@ FAMILIES = {
     "qwen3_vl": ("qwen3_vl_text", QWEN3_TOWER | {"deepstack_visual_indexes": [1]}, QWEN3_IMAGES),
     "qwen3_vl_moe": ("qwen3_vl_moe_text", QWEN3_TOWER | {"deepstack_visual_indexes": [0, 2]}, QWEN3_IMAGES),
     "qwen3_5": ("qwen3_5_text", QWEN3_TOWER, QWEN3_IMAGES),
+    **{name: (f"{name}_text", QWEN3_TOWER, QWEN3_IMAGES) for name in ("qwen4", "qwen4_moe", "qwen4_exp")},
+    "glm5_next": ("glm5_next_text", QWEN_TOWER | {"projection_intermediate_size": 96}, ("Glm5Next", {})),
     "gemma3": (
         "gemma3_text",
         TOWER | {"image_size": 112, "patch_size": 14, "vision_use_head": False},

@@ -57,7 +57,87 @@ def family_settings(family, width):
         "ssm_state_size": 16,
         "head_dim": head,
     }
+    qwen4 = {key: value for key, value in qwen35.items() if key != "intermediate_size"}
+    qwen4 |= {"hc_count": 3, "hc_lowrank": width // 2, "output_gate_type": "sigmoid"}
+    qwen4 |= {"indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 2 * head}
+    qwen4 |= {"indexer_budget": 1024, "indexer_compress_ratio": 4}
+    ngrams = {
+        "ple_layer_ids": [2],
+        "ngram_vocab_size_base": 500,
+        "split_ngram_parts": 2,
+        "heads_per_ngram": 2,
+    }
+    qwen4_moe = (
+        qwen4 | experts | ngrams | {"shared_expert_intermediate_size": 2 * width, "eos_token_id": [2, 0]}
+    )
+    inkling = base | routed | {"num_hidden_layers": 4, "layer_types": ["hybrid_sliding", "hybrid"] * 2}
+    inkling |= {
+        "num_key_value_heads": 2,
+        "head_dim": head,
+        "swa_head_dim": 2 * head,
+        "sliding_window_size": 48,
+    }
+    inkling |= {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 1, "n_layers_per_attn_res_block": 2}
+    inkling |= {
+        "rel_extent": 80,
+        "log_scaling_n_floor": 100,
+        "qk_l2_clip_threshold": 3.0,
+        "mlp_up_softcap": 2.0,
+    }
+    loop = {"loop_layer_index_start": 2, "loop_layer_index_end": 4, "loop_gate_rank": 8}
+    compressed = ["compressed_sparse_attention", "heavily_compressed_attention"]
+    hybrid = decoder | {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_n_groups": 2}
+    t5 = {"d_model": width, "d_kv": 2 * head, "d_ff": 2 * width, "num_layers": 3, "num_heads": 4}
+    t5 |= {"num_decoder_layers": 2, "relative_attention_num_buckets": 16, "decoder_start_token_id": 0}
+    windows = wide_heads | {"num_hidden_layers": 4, "sliding_window": 48}
     return {
+        "afmoe": windows | experts | {"route_scale": 1.7},
+        "laguna": windows
+        | experts
+        | {"layer_types": [SLIDING, FULL] * 2, "num_attention_heads_per_layer": [6, 4] * 2}
+        | {"moe_routed_scaling_factor": 1.7, "shared_expert_intermediate_size": 2 * width}
+        | {
+            "rope_parameters": two_ropes
+            | {FULL: rope("yarn", beta_fast=8, partial_rotary_factor=0.5, **yarn)["rope_parameters"]}
+        },
+        "exaone4": decoder | {"sliding_window": None, "layer_types": [FULL] * 2},
+        "solar_open": wide_heads | routed,
+        "bamba": hybrid | {"attn_layer_indices": [1]},
+        "granitemoehybrid": hybrid
+        | {"layer_types": [LINEAR, FULL], "shared_intermediate_size": width, "attention_multiplier": 0.2}
+        | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 1.5},
+        "camembert": encoder | {"type_vocab_size": 1, "pad_token_id": 1},
+        "distilbert": {"dim": width, "n_layers": 2, "n_heads": 4, "hidden_dim": 2 * width},
+        "t5": t5,
+        "umt5": t5,
+        "qwen4_text": qwen4 | {"intermediate_size": 2 * width},
+        "qwen4_moe_text": qwen4_moe,
+        "qwen4_exp_text": qwen4_moe,
+        "inkling2_text": inkling,
+        "inkling2_loop_text": inkling | loop,
+        "lfm3": dense
+        | {"num_hidden_layers": 4, "layer_types": ["conv", SLIDING, FULL, "conv"], "sliding_window": 48}
+        | {
+            "num_key_value_heads": 2,
+            "head_dim": 2 * head,
+            "rope_parameters": two_ropes | {FULL: proportional},
+        },
+        "deepseek_v4": base
+        | routed
+        | {"num_hidden_layers": 3, "layer_types": [SLIDING, *compressed], "num_hash_layers": 1}
+        | {"head_dim": 2 * head, "qk_rope_head_dim": head, "q_lora_rank": width, "sliding_window": 48}
+        | {
+            "o_groups": 2,
+            "o_lora_rank": width // 2,
+            "index_n_heads": 8,
+            "index_head_dim": 64,
+            "index_topk": 256,
+        }
+        | {"swiglu_limit": 1.5, "rope_scaling": {"rope_type": "yarn", **yarn}},
+        "glm5_next_text": {key: value for key, value in indexed.items() if key != "rope_parameters"}
+        | {"num_hidden_layers": 4, "layer_types": [LINEAR, FULL] * 2, "qk_rope_head_dim": 0, "index_kpool": 4}
+        | {"mlp_layer_types": ["dense", "sparse", "sparse", "sparse"], "swiglu_limit": 1.5}
+        | {"linear_num_heads": 4, "linear_head_dim": head},
         "qwen2_vl_text": decoder | rope(mrope_section=[head // 4, head // 8, head // 8]),
         "qwen2_5_vl_text": decoder | rope(mrope_section=[head // 4, head // 8, head // 8]),
         "qwen3_vl_text": sections,
@@ -138,8 +218,6 @@ def family_settings(family, width):
         "modernbert": dense
         | {"num_hidden_layers": 4, "local_attention": 40, "norm_eps": 1e-4, "rope_parameters": two_ropes}
         | {"cls_token_id": 1, "sep_token_id": 2},
-        "t5": {"d_model": width, "d_kv": 2 * head, "d_ff": 2 * width, "num_layers": 3, "num_heads": 4}
-        | {"num_decoder_layers": 2, "relative_attention_num_buckets": 16, "decoder_start_token_id": 0},
     }[family]
 
 
@@ -149,14 +227,16 @@ def tiny_model(family="llama", *, vocab_size=VOCABULARY, width=64, head=None, se
 
     settings = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "vocab_size": vocab_size}
     settings |= {"vocab_size_per_layer_input": vocab_size} if family == "gemma4_text" else {}
+    if "inkling" in family:
+        settings |= {"unpadded_vocab_size": vocab_size, "vocab_size": vocab_size + 20}
     config = transformers.AutoConfig.for_model(
         family, **copy.deepcopy(settings | family_settings(family, width) | changes)
     )
-    if "_vl_" in family:
+    if "_vl_" in family or family == "glm5_next_text":
         from .seeing_models import seeing_model  # transformers has no class for the text model alone.
 
         return randomized(seeing_model(family.removesuffix("_text"), config.to_dict()), family, seed)
-    usual = "" if "bert" in family else "ForSeq2SeqLM" if family == "t5" else "ForCausalLM"
+    usual = "" if "bert" in family else "ForSeq2SeqLM" if "t5" in family else "ForCausalLM"
     model = getattr(transformers, f"AutoModel{usual if head is None else head}").from_config(config)
     return randomized(model, family, seed)
 
@@ -166,14 +246,20 @@ def randomized(model, family, seed=0):
     import torch
 
     generator = torch.Generator().manual_seed(seed)
-    stored_less_one = family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
+    stored_less_one = family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next", "qwen4"))
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        if not tensor.ndim:  # The bounds of Gemma 4's clipped matrices.
+        if name.endswith("tid2eid"):
+            values = (
+                torch.rand(len(tensor), model.config.n_routed_experts, generator=generator).topk(2).indices
+            )
+        elif not tensor.is_floating_point():  # The constants of Qwen4's hash.
+            continue
+        elif not tensor.ndim:  # The bounds of Gemma 4's clipped matrices.
             values = torch.tensor(-2.0 if name.endswith("min") else 1.5)
         elif tensor.ndim > 1:
             inputs = tensor.shape[-2 if family == "gpt2" and ".h." in name else -1]
-            values = noise / inputs**0.5 * (0.25 if family == "t5" and name.endswith(".q.weight") else 1)
+            values = noise / inputs**0.5 * (0.25 if "t5" in family and name.endswith(".q.weight") else 1)
             values *= 3 if "lm_head" in name and not family.startswith("gemma") else 1
             values = (
                 noise * 0.02

@@ -57,7 +57,8 @@ def fine_tuned(source: Source, outputs: Sequence[Output], *, is_ours: bool) -> l
     places: dict[Output, dict[str, Place]] = {output: {} for output in readable}
     names = {name for output in readable for name in output.tensors}
     try:
-        pairs = list(_matrices(fused_like(source.model, names), fused_like(map_model(base_files), names)))
+        untrained = source.model.base() if source.model.base else map_model(base_files)
+        pairs = list(_matrices(fused_like(source.model, names), fused_like(untrained, names)))
         if not source.base:
             pairs = pairs[:: max(1, len(pairs) // FEW_TENSORS)]
         with step("Comparing with the base of the fine-tune"):

@@ -5,7 +5,6 @@ llama.cpp applies an adapter at run time, with a scale and a layout of its own. 
 published loaded on top.
 """
 
-from ...convert.mapping.families import map_model
 from ...formats.report import Check
 from ..definition import CheckDefinition
 from ..subject import Built, Resources, Source
@@ -15,8 +14,8 @@ NAME = "lora_outputs"
 
 
 def lora_outputs(source: Source, built: Built, resources: Resources) -> list[Check]:
-    assert source.model and source.base and built.lora
-    base = map_model(source.base)
+    assert source.model and source.model.base and built.lora
+    base = source.model.base()
     check = prove_mapping(source, built.metadata, resources, base, lora=built.lora)
     summary = (
         check.summary if check.status == "not_run" else f"With the LoRA file on its base: {check.summary}"

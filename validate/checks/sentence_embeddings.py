@@ -44,7 +44,7 @@ def sentence_embeddings(source: Source, metadata: Metadata, resources: Resources
     if not find_spec("sentence_transformers") or not find_spec("torch"):
         absent = not_run(NAME, "sentence-transformers is not installed. It is in the `reference` extra.")
         return [absent.model_copy(update={"needs": "sentence_transformers"})]
-    if model.packing or model.adapted:
+    if model.packings or model.base:
         return [not_run(NAME, "The source is packed, or an adapter.")]
     needed = (
         BASE_MEMORY + estimated_size(model, "F32") * 3 // 2

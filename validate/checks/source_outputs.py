@@ -44,7 +44,7 @@ NO_TORCH = "torch is not installed. Install the `reference` extra: pip install '
 UNPACKED_BY = {
     "bitsandbytes 4-bit": "bitsandbytes",
     "bitsandbytes int8": "bitsandbytes",
-    "int4": "compressed_tensors",
+    "packed integers": "compressed_tensors",
 }
 
 
@@ -70,9 +70,9 @@ def prove_mapping(
 ) -> Check:
     """Of the model's own output, or of one of its prediction layers."""
     files, lengths = source.files, source_lengths(source.files)
-    library = UNPACKED_BY.get(model.packing or "")
-    if library and not find_spec(library):
-        return not_run(NAME, NO_TORCH.replace("torch", library))
+    for library in filter(None, map(UNPACKED_BY.get, model.packings)):
+        if not find_spec(library):
+            return not_run(NAME, NO_TORCH.replace("torch", library))
     try:
         code = own_model_code(files, source.trust)
     except SourceError as error:

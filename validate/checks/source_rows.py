@@ -12,9 +12,7 @@ import numpy as np
 
 from ...convert.checkpoint.lazy import Lazy
 from ...convert.checkpoint.merged import open_weights
-from ...convert.checkpoint.packing import read_packing
 from ...convert.checkpoint.weights import NOT_TEXT, Weights
-from ...core.documents import read_json
 from ...formats.mapped import MappedModel, MappedTensor, predicts_tokens
 from ...formats.report import Check, not_run
 from ...reference.lengths import source_lengths
@@ -39,7 +37,7 @@ SCALED_TOLERANCE = 2**-6
 def source_rows(source: Source) -> list[Check]:
     model, files = source.model, source.files
     assert model
-    weights = open_weights(files, model.weight_files, read_packing(files, read_json(files, "config.json")))
+    weights = open_weights(files, model.weight_files)
     pairs = list(_tables(model, weights))
     if not pairs:
         return [not_run(NAME, "The source's embedding has a name that ggufpress does not know.")]

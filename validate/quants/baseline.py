@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...convert.mapping.families import map_model
 from ...core.child import ChildFailed
 from ...core.errors import SourceError
 from ...core.events import step, warn
@@ -135,10 +134,10 @@ def _distance_of_base(
     answers: KeptAnswers,
     path: Path,
 ) -> float | None:
-    if not source.base or not answers.evaluation.predicts_tokens:
+    if not (source.base and model.base) or not answers.evaluation.predicts_tokens:
         return None
     try:
-        base = map_model(source.base)
+        base = model.base()
         untrained = before_training(model, base)
         if not untrained:
             raise SourceError("Its tensors have other names or shapes.")

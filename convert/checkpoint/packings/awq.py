@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ..grids import Grid, grid_type, numbers, on_grid, require_fit
+from ..grids import Grid, grid_type, groups_in_order, numbers, on_grid, require_fit
 from ..lazy import Array, Lazy
-from ..packing import Packing, Scheme
+from ..packing import Packing, Scheme, marked_by
 from ..scales import SCALE_TYPES
 from ..stored import StoredTensors
 
@@ -19,7 +19,7 @@ def declared_by(scheme: Scheme) -> bool:
     return scheme.method == "awq" and scheme.layout in (None, "gemm") and bits == 4
 
 
-def decode(tensors: StoredTensors, name: str) -> Lazy:
+def decode(tensors: StoredTensors, name: str, scheme: Scheme) -> Lazy:
     module = name.removesuffix(".weight")
     words, zeros = (tensors.raw(f"{module}.{part}", ("I32",)) for part in ("qweight", "qzeros"))
     scales = tensors.raw(f"{module}.scales", SCALE_TYPES)
@@ -27,18 +27,17 @@ def decode(tensors: StoredTensors, name: str) -> Lazy:
     (groups, height) = scales.shape
     width = words.shape[0]
     by_word = words.transposed()
-    require_fit(
-        words.shape[1] * 8 == height and zeros.shape == (groups, height // 8) and width % groups == 0, name
-    )
+    require_fit(words.shape[1] * 8 == height and zeros.shape == (groups, height // 8), name)
+    size = scheme.settings.get("group_size", scheme.settings.get("q_group_size"))
+    by_column = groups_in_order(width, groups, size, name)
 
     def grid(start: int, stop: int) -> Grid:
         first, skipped = divmod(start, 8)
         levels = _by_output(by_word.read(first, math.ceil(stop / 8)).T)[skipped : skipped + stop - start]
-        return Grid(levels, scales.whole()[:, start:stop].T, _by_output(zeros.whole())[start:stop])
+        return Grid(levels, by_column, scales.whole()[:, start:stop].T, _by_output(zeros.whole())[start:stop])
 
-    return on_grid(
-        (height, width), f"{words.derivation}, as AWQ", grid, grid_type(4, width, groups, symmetric=False)
-    )
+    same_as = grid_type(4, by_column, symmetric=False)
+    return on_grid((height, width), f"{words.derivation}, as AWQ", grid, same_as)
 
 
 def _by_output(words: Array) -> Array:
@@ -46,4 +45,4 @@ def _by_output(words: Array) -> Array:
     return np.ascontiguousarray(in_order.reshape(len(words), -1).T)
 
 
-PACKING = Packing("AWQ", "AWQ", ".qweight", (), declared_by, decode, ".weight")
+PACKING = Packing("AWQ", "AWQ", declared_by, marked_by("qweight"), decode)

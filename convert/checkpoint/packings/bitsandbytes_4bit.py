@@ -14,7 +14,7 @@ from ....core.documents import decode_text, parse_json
 from ..config import LARGEST_SIZE
 from ..grids import require_fit
 from ..lazy import Array, Lazy
-from ..packing import Packing, Scheme
+from ..packing import Packing, Scheme, marked_by
 from ..stored import StoredTensors
 
 STATES = (".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
@@ -25,7 +25,7 @@ def declared_by(scheme: Scheme) -> bool:
     return scheme.method == "bitsandbytes" and not scheme.settings.get("load_in_8bit")
 
 
-def decode(tensors: StoredTensors, name: str) -> Lazy:
+def decode(tensors: StoredTensors, name: str, scheme: Scheme) -> Lazy:
     state = _read_state(tensors, name)
     packed = tensors.stored[name]
     tensors.raw(name, ("U8", "BF16", "F16", "F32"))  # For FSDP the bytes pass as floats.
@@ -92,4 +92,4 @@ def _spread(scales: Lazy, block: int, start: int, stop: int) -> Array:
     return scales.read(first, math.ceil(stop / block)).take(np.arange(start, stop) // block - first)
 
 
-PACKING = Packing("bitsandbytes 4-bit", "bitsandbytes", ".quant_map", (), declared_by, decode)
+PACKING = Packing("bitsandbytes 4-bit", "bitsandbytes", declared_by, marked_by("weight.quant_map"), decode)

@@ -11,12 +11,13 @@ from ..grids import (
     Grid,
     checked_groups,
     grid_type,
+    groups_in_order,
     numbers,
     on_grid,
     require_fit,
 )
 from ..lazy import Array, Lazy
-from ..packing import Packing, Scheme
+from ..packing import Packing, Scheme, marked_by
 from ..scales import SCALE_TYPES
 from ..stored import StoredTensors
 
@@ -35,9 +36,9 @@ def declared_by(scheme: Scheme) -> bool:
     return scheme.method == "gptq" and scheme.layout in (None, "gptq", "gptq_v2") and plain
 
 
-def decode(tensors: StoredTensors, name: str) -> Lazy:
+def decode(tensors: StoredTensors, name: str, scheme: Scheme) -> Lazy:
     module = name.removesuffix(".weight")
-    settings = tensors.settings
+    settings = scheme.settings
     words, zeros = (tensors.raw(f"{module}.{part}", ("I32",)) for part in ("qweight", "qzeros"))
     scales = tensors.raw(f"{module}.scales", SCALE_TYPES)
     order = tensors.raw(f"{module}.g_idx", ("I32", "I64")) if f"{module}.g_idx" in tensors.stored else None
@@ -48,29 +49,26 @@ def decode(tensors: StoredTensors, name: str) -> Lazy:
     (groups, height) = scales.shape
     width = words.shape[0] * 32 // bits
     by_output = words.transposed()
-    require_fit(order.shape == (width,) if order else width % groups == 0, name)
+    require_fit(not order or order.shape == (width,), name)
     symmetric = bool(settings.get("sym")) and not settings.get("dynamic")
     first_format = _is_first_format(settings)
-    in_order = not settings.get("desc_act", True) and not settings.get("dynamic") and width % groups == 0
-    same_as = grid_type(bits, width, groups, symmetric) if in_order else None
+    may_be_shuffled = order and (settings.get("desc_act", True) or settings.get("dynamic"))
+    in_order = None if may_be_shuffled else groups_in_order(width, groups, settings.get("group_size"), name)
+    same_as = None if in_order is None else grid_type(bits, in_order, symmetric)
 
     def grid(start: int, stop: int) -> Grid:
         points = _zero_points(zeros.whole(), bits, settings)[:, start:stop].T
-        by_column = checked_groups(order, groups) if order else None
+        by_column = checked_groups(order, groups) if order else in_order
+        assert by_column is not None
         if symmetric and (points != 2 ** (bits - 1)).any():
             raise SourceError(
                 f"The config calls {module} symmetric, but its zero points lie off the middle.",
                 'Its checkpoint_format is probably the other of "gptq" and "gptq_v2". '
                 "Correct that in config.json.",
             )
-        if in_order and by_column is not None:
-            require_fit(np.array_equal(by_column, np.arange(width) * groups // width), name)
-        return Grid(
-            numbers(by_output.read(start, stop), bits),
-            scales.whole()[:, start:stop].T,
-            points,
-            groups=by_column,
-        )
+        require_fit(in_order is None or np.array_equal(by_column, in_order), name)
+        levels = numbers(by_output.read(start, stop), bits)
+        return Grid(levels, by_column, scales.whole()[:, start:stop].T, points)
 
     derivation = f"{words.derivation}, as GPTQ {1 if first_format else 2}"
     if first_format and bits == 3 and _is_by_early_gptqmodel(settings):
@@ -101,4 +99,4 @@ def _zero_points(words: Array, bits: int, settings: Mapping[str, Any]) -> Array:
     return numbers(words.view(np.uint32) + np.uint32(0xFFFFFFFF // (2**bits - 1)), bits)
 
 
-PACKING = Packing("GPTQ", "GPTQ", ".qweight", (), declared_by, decode, ".weight")
+PACKING = Packing("GPTQ", "GPTQ", declared_by, marked_by("qweight"), decode)

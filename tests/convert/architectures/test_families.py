@@ -8,12 +8,23 @@ import pytest
 from ggufpress.convert.mapping.families import supported_architectures
 from ggufpress.convert.quantize.plan import Mix, plan_types
 from ggufpress.convert.quantize.write import write_files
+from ggufpress.core.errors import SourceError
 from ggufpress.formats.header import Header
 from ggufpress.formats.mapped import predicts_tokens
 from ggufpress.measure.scratch_model import bare_vocabulary
 from ggufpress.runtime.model import open_model
 from support.proofs import mapped, prove
-from support.tiny_models import FULL, LINEAR, SLIDING, add_pooling, edit_config, rope, tiny_checkpoint
+from support.tiny_models import (
+    FULL,
+    LINEAR,
+    SLIDING,
+    add_pooling,
+    edit_config,
+    edit_weights,
+    rope,
+    tiny_checkpoint,
+    tiny_model,
+)
 
 # ggml's GELU comes from a table of 16-bit floats.
 TIGHT, GELU, GEMMA4, DEEP = 1e-9, 1e-6, 5e-6, 1e-5
@@ -29,6 +40,9 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers":
 PHI3_LONG = {"width": 128, "original_max_position_embeddings": 256} | rope("longrope", **LONGROPE)
 NEMOTRON_EXPERTS = {"layers_block_type": [LINEAR, "moe", FULL], "moe_latent_size": 32}
 NEMOTRON_EXPERTS |= {"moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 96}
+LAST_SHARES = {"indexer_types": ["full"] * 3 + ["shared"], "layer_types": [LINEAR, LINEAR, FULL, FULL]}
+EXAONE_WINDOWS = {"num_hidden_layers": 64, "sliding_window": 20, "layer_types": None}
+GRANITE_DENSE = {"num_local_experts": 0, "position_embedding_type": "rope"}
 RERANKER = {"head": "ForSequenceClassification", "num_labels": 1}
 
 EXACT = {
@@ -54,6 +68,27 @@ EXACT = {
     **{name: (name, {}, TIGHT) for name in ("qwen3_next", "ministral3", "olmo2", "olmo3", "lfm2")},
     **{name: (name, {}, TIGHT) for name in ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "deepseek_v32")},
     **{name: (name, {}, TIGHT) for name in ("minimax_m2", "nemotron_h")},
+    **{name: (f"{name}_text", {}, TIGHT) for name in ("qwen4", "qwen4_moe", "qwen4_exp", "glm5_next")},
+    **{name: (f"{name}_text", {}, TIGHT) for name in ("inkling2", "inkling2_loop")},
+    **{name: (name, {}, TIGHT) for name in ("lfm3", "deepseek_v4")},
+    **{
+        f"{family} in transformers' names": (family, {"fused": True}, TIGHT)
+        for family in ("qwen4_moe_text", "glm5_next_text", "inkling2_loop_text", "deepseek_v4")
+    },
+    "lfm3 without later norms": ("lfm3", {"use_sandwich_norm": False}, TIGHT),
+    "qwen4 choosing": ("qwen4_text", {"indexer_budget": 400}, 1e-5),
+    "deepseek_v4 choosing": ("deepseek_v4", {"index_topk": 100}, 1e-5),
+    "glm5_next choosing": ("glm5_next_text", {"index_topk": 400} | LAST_SHARES, 1e-5),
+    **{name: (name, {}, TIGHT) for name in ("afmoe", "laguna", "exaone4", "solar_open", "bamba")},
+    "afmoe with muP, tied": ("afmoe", {"mup_enabled": True, "tie_word_embeddings": True}, TIGHT),
+    "afmoe tied": ("afmoe", {"tie_word_embeddings": True}, TIGHT),
+    "laguna without windows": ("laguna", {"layer_types": [FULL] * 4, "gating": "per-element"}, TIGHT),
+    "exaone4 as deep as 32B": ("exaone4", SHORT | EXAONE_WINDOWS, DEEP),
+    "granitemoehybrid": ("granitemoehybrid", {}, TIGHT),
+    "granitemoehybrid fused": ("granitemoehybrid", {"fused": True}, TIGHT),
+    "granitemoehybrid dense": ("granitemoehybrid", GRANITE_DENSE, TIGHT),
+    **{name: (name, {}, GELU) for name in ("camembert", "distilbert", "umt5")},
+    "distilbert with a masked-LM head": ("distilbert", {"head": "ForMaskedLM"}, GELU),
     "llama4": ("llama4_text", {}, TIGHT),
     "glm_moe_dsa choosing": ("glm_moe_dsa", {"index_topk": 400, "indexer_types": ["full", "shared"]}, 1e-5),
     "deepseek_v32 choosing": ("deepseek_v32", {"index_topk": 400}, 1e-5),
@@ -108,8 +143,9 @@ LIMITED = {
     "t5": ("t5", {"relative_attention_max_distance": 40}, "relative_attention_max_distance", 4),
 }  # fmt: skip
 
-# These share their whole mapping with a family above, and are proved in test_saved_forms.py.
-ALIASES = {"kimi_k2", "kimi_k25", "mistral3"}
+# These share their whole mapping with a family above, and are proved in test_saved_forms.py or by
+# `make coverage`.
+ALIASES = {"kimi_k2", "kimi_k25", "mistral3", "lfm3_vl", "exaone4_5", "qwen3_asr"}
 
 
 def error(figures, prefix=""):
@@ -197,3 +233,31 @@ def test_a_pasted_yarn_block_stretches_the_context(written, context, tmp_path):
     )
     assert mapped(folder).setting("context_length") == context
     assert f"positions up to {context - 1:,}" in prove(folder, tmp_path).summary
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("qwen4_text", {"output_gate_type": None}, 'output_gate_type.*only with "sigmoid"'),
+        ("qwen4_moe_text", {"ple_layer_ids": [1, 2]}, "one table of n-grams"),
+        ("exaone4", {"sliding_window": 48, "layer_types": [SLIDING, FULL]}, "if it has 64 layers"),
+        ("afmoe", {"global_attn_every_n_layers": 2}, "only in every 4th layer"),
+        ("lfm3", {"layer_types": ["conv", FULL] * 2}, "both sliding and full"),
+        ("deepseek_v4", {"layer_types": [SLIDING] * 3}, "crashes without"),
+        ("distilbert", RERANKER, "ForSequenceClassification head"),
+    ],
+)
+def test_what_llama_cpp_cannot_compute_is_refused_by_name(family, settings, message, tmp_path):
+    with pytest.raises(SourceError, match=message):
+        mapped(tiny_checkpoint(tmp_path, family, **settings))
+
+
+def test_a_llama_whose_layers_differ_in_size(tmp_path):
+    folder = tiny_checkpoint(tmp_path / "source", num_hidden_layers=3)
+    sizes = {"intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
+    narrow = tiny_model(num_hidden_layers=3, seed=1, **sizes).state_dict()
+    edit_weights(folder, lambda tensors: tensors | {name: t for name, t in narrow.items() if ".1." in name})
+    edit_config(folder, per_layer_config={"1": sizes})
+    model = mapped(folder)
+    assert model.setting("feed_forward_length") == (128, 96, 128)
+    assert prove(folder, tmp_path, model).figures["kl"] < TIGHT

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from ggufpress.convert.lora import changed_tensors
 from ggufpress.core.errors import SourceError
 from ggufpress.measure.scratch_model import EXACT, write_scratch_model
 from ggufpress.runtime.model import open_model
@@ -15,6 +17,8 @@ from support.tiny_models import tiny_checkpoint
 
 TIED, UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
 BOTH_ENDS = ["embed_tokens", "lm_head", "q_proj"]
+SEVEN = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 # The family, its settings, the adapter's, and whether the file has a head of its own.
 ADAPTERS = {
     "LoRA": ("llama", TIED, {}, False),
@@ -56,6 +60,16 @@ ADAPTERS = {
         {"trainable_token_indices": {"embed_tokens": [1], "lm_head": [2]}},
         True,
     ),
+    **{
+        f"all of {family}": (family, UNTIED, {}, True)
+        for family in ("qwen3_moe", "mixtral", "deepseek_v3", "qwen3_5_moe_text", "laguna", "deepseek_v4")
+    },
+    "seven modules of experts": ("qwen3_moe", UNTIED, {"target_modules": SEVEN, "use_rslora": True}, True),
+    "one stack": ("qwen3_moe", UNTIED, {"target_modules": [], "target_parameters": STACKS[1:]}, True),
+    **{
+        f"stacks of {family}": (family, UNTIED, {"target_modules": [], "target_parameters": STACKS}, True)
+        for family in ("gpt_oss", "llama4_text", "granitemoehybrid", "inkling2_text")
+    },
     "pickle": ("llama", TIED, {"save": {"safe_serialization": False}}, False),
 }
 
@@ -73,6 +87,29 @@ def test_the_file_computes_what_the_trainers_own_model_does(case, tmp_path):
     np.testing.assert_allclose(logits, trained(torch.tensor([ids])).logits[0].detach(), atol=0.02)
     check = prove(folder, tmp_path, model)
     assert (check.status, "against peft" in check.summary) == ("passed", True)
+
+
+@pytest.mark.parametrize(("family", "module"), [("qwen3_moe", "mlp"), ("mixtral", "block_sparse_moe")])
+def test_an_adapter_from_transformers_4_has_a_module_for_each_expert(family, module, tmp_path):
+    base, folder = tiny_checkpoint(tmp_path / "base", family), tmp_path / "adapter"
+    save_adapter(base, folder, target_modules=["q_proj"])
+    factors, weights = load_file(folder / "adapter_model.safetensors"), load_file(base / "model.safetensors")
+    for name in [name for name in weights if f".{module}." in name]:
+        first, second = torch.randn(4, weights[name].shape[1]) / 20, torch.randn(len(weights[name]), 4) / 20
+        stem = f"base_model.model.{name.removesuffix('.weight')}"
+        factors |= {f"{stem}.lora_A.weight": first, f"{stem}.lora_B.weight": second}
+    save_file(factors, folder / "adapter_model.safetensors")
+    model = mapped(folder)
+    assert {"blk.1.ffn_gate_inp.weight", "blk.1.ffn_up_exps.weight"} < {
+        t.name for t, _ in changed_tensors(model)
+    }
+    assert prove(folder, tmp_path, model).figures["kl"] < 1e-9
+
+
+def test_the_proof_fails_a_merge_that_leaves_the_experts_out(tmp_path):
+    save_adapter(base := tiny_checkpoint(tmp_path / "base", "qwen3_moe"), folder := tmp_path / "adapter")
+    untrained = next(tensor for tensor in mapped(base).tensors if tensor.name == "blk.1.ffn_up_exps.weight")
+    assert prove(folder, tmp_path, with_tensor(mapped(folder), untrained)).status == "failed"
 
 
 def test_the_proof_fails_a_merge_at_another_scale(tmp_path):
@@ -103,7 +140,6 @@ def test_an_adapter_that_is_merged_into_the_early_layers_only_fails(tmp_path):
         ({"lora_bias": True}, "lora_bias"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"alora_invocation_tokens": [4]}, "alora_invocation_tokens"),
-        ({"target_parameters": ["gate_up_proj"]}, "target_parameters"),
         ({"next_years_idea": 3}, "next_years_idea"),
         ({"r": 16}, "the rank 16"),
         ({"use_dora": True}, "magnitudes"),

@@ -7,12 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from ggufpress.convert.checkpoint.packing import read_packing
 from ggufpress.convert.checkpoint.select import weight_files
 from ggufpress.convert.checkpoint.weights import Weights, plain_name
 from ggufpress.convert.quantize.encode import encode_chunk
 from ggufpress.convert.quantize.plan import Mix, plan_types
-from ggufpress.core.documents import read_json
 from ggufpress.core.errors import SourceError
 from ggufpress.core.source import FolderFiles
 from ggufpress.runtime import ggml
@@ -44,7 +42,7 @@ PACKERS = {
     "FP8 by tensor": ("llama", lambda folder: pack_fp8(folder, "tensor")),
     "FP8 as E5M2": ("llama", lambda folder: pack_fp8(folder, "tensor", dtype="float8_e5m2")),
     "FP8 of fbgemm": ("llama", lambda folder: pack_fp8(folder, "channel", settings=FBGEMM)),
-    "int4": ("qwen3_moe", pack_int4),
+    "packed integers": ("qwen3_moe", pack_int4),
     "MXFP4": ("gpt_oss", pack_mxfp4),
 }
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
@@ -84,7 +82,7 @@ def test_a_packing_decodes_as_its_maker_does_and_is_repacked_where_a_type_fits(c
     pack, same_as, tolerance = OTHERS[case]
     folder = tiny_checkpoint(tmp_path / "source")
     meanings, files = pack(folder), FolderFiles(folder)
-    weights = Weights(files, weight_files(files), read_packing(files, read_json(files, "config.json")))
+    weights = Weights(files, weight_files(files))
     assert len(meanings) >= 14
     for name, meaning in meanings.items():
         tensor, rows = weights.take(plain_name(name)), len(meaning)
@@ -126,7 +124,7 @@ def test_decodes_exactly_in_any_chunks_and_passes_the_proof(case, tmp_path):
     family, pack = PACKERS[case]
     folder = tiny_checkpoint(tmp_path / "source", family)
     meanings, files = pack(folder), FolderFiles(folder)
-    weights = Weights(files, weight_files(files), read_packing(files, read_json(files, "config.json")))
+    weights = Weights(files, weight_files(files))
     assert meanings
     for name, meaning in meanings.items():
         tensor = weights.take(plain_name(name))
@@ -134,7 +132,7 @@ def test_decodes_exactly_in_any_chunks_and_passes_the_proof(case, tmp_path):
         chunks = [tensor.read(start, min(start + 27, len(expected))) for start in range(0, len(expected), 27)]
         np.testing.assert_array_equal(np.concatenate(chunks), expected)
     model = mapped(folder)
-    assert model.packing == case.split()[0]
+    assert len(model.packings) == 1 and case.startswith(model.packings)
     assert any("already quantized" in note for note in model.notes)
     assert prove(folder, tmp_path, model).figures["kl"] < 1e-9
 
@@ -153,7 +151,7 @@ def test_mxfp4_is_repacked_without_loss(tmp_path):
 def test_a_checkpoint_shaped_like_kimi_k25(tmp_path):
     folder = tiny_kimi_k25(tmp_path / "source")
     model = mapped(folder)
-    assert (model.architecture, model.packing) == ("deepseek2", "int4")
+    assert (model.architecture, model.packings) == ("deepseek2", ("packed integers",))
     assert any("vision" in note and "2 tensors" in note for note in model.notes)
     check = prove(folder, tmp_path, model)
     assert (check.status, check.figures["kl"] < 1e-9) == ("passed", True)
@@ -167,7 +165,7 @@ def test_a_checkpoint_shaped_like_kimi_k25(tmp_path):
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         ({"quant_method": "hqq"}, "hqq"),
         ("int4", "does not name"),
-        (compressed_tensors_config("int-quantized", type="int", num_bits=8), "int8"),
+        (compressed_tensors_config("marlin-24", type="int", num_bits=4), "marlin-24"),
         ({"quant_method": "fp8", "weight_block_size": [128, 0]}, "block size"),
     ],
 )
@@ -179,8 +177,8 @@ def test_other_packings_are_refused_from_the_config(settings, message, tmp_path)
 
 
 def test_packings_that_are_declared_elsewhere(tmp_path):
-    write_json(tmp_path / "config.json", {"model_type": "llama", "quantization": {"mode": "mxfp8"}})
-    with pytest.raises(SourceError, match=r"(?s)MLX in the mode mxfp8.*--dequantize"):
+    write_json(tmp_path / "config.json", {"model_type": "llama", "quantization": {"mode": "nf4"}})
+    with pytest.raises(SourceError, match=r"(?s)MLX in the mode nf4.*--dequantize"):
         mapped(tmp_path)
     write_json(tmp_path / "config.json", {"model_type": "llama"})
     write_json(tmp_path / "quantize_config.json", {"bits": 7})
