@@ -123,6 +123,11 @@ class Manifest(Record):
     def of_quant(self, quant: str) -> tuple[FileEntry, ...]:
         return tuple(entry for entry in self.files if entry.quant == quant)
 
+    @property
+    def takes_sound(self) -> bool:
+        """Whether its projector is one for audio."""
+        return bool(self.report and any(check.name == "audio_outputs" for check in self.report.checks))
+
     def with_role(self, *roles: Role) -> tuple[FileEntry, ...]:
         return tuple(entry for entry in self.files if entry.role in roles)
 

@@ -23,6 +23,7 @@ SUBJECTS = {
     "that the files have the types and sizes that their names say": ("file_type", "fitted_size"),
     "that the sampling settings are the source's": ("generation_defaults",),
     "that images work": ("projector_outputs", "projector_loads", "image_answers"),
+    "that audio works": ("audio_outputs",),
     "that multi-token prediction works": ("prediction_outputs",),
     "that passages come in the source's order": ("rerank_server", "retrieval"),
     "that the files work in Ollama": ("ollama", "ollama_images"),
@@ -64,6 +65,8 @@ def claims(report: Report) -> Iterator[str]:
         yield f"**Thinking.** {' '.join(sentences)}"
     if held("projector_outputs", "projector_loads"):
         yield "**Images.** The projector gives the source's image features, and llama-server loads it."
+    if held("audio_outputs", "projector_loads"):
+        yield "**Audio.** The projector gives the source's features for speech, and llama-server loads it."
     ranking = held("rerank_server")
     if ranking and not ranking.limits:
         yield "**Reranking.** llama-server's `/v1/rerank` puts the source's best passage first."

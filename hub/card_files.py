@@ -56,7 +56,9 @@ def quant_rows(manifest: Manifest) -> list[QuantRow]:
         entries = manifest.of_quant(quant)
         weights = sum((Counter(entry.weights) for entry in entries), Counter[str]())
         if entries[0].role != "model":
-            advice = {"projector": "For images: load it beside any quant"}.get(entries[0].role, "")
+            advice = {
+                "projector": f"For {'audio' if manifest.takes_sound else 'images'}: load it beside any quant"
+            }.get(entries[0].role, "")
         elif original := manifest.repeated_quants.get(quant):
             advice = f"The same tensors as {original}"
         elif quant in beaten:

@@ -4,12 +4,18 @@ import re
 from dataclasses import replace
 
 from ..convert.checkpoint.parts import hears, sees
+from ..convert.mapping.vision import has_audio_projector
 from ..core.overlay import AdaptedFiles
 from ..core.source import SourceFiles
 from ..formats.source_card import AUDIO_TAG, SourceCard, joined_licences, read_source_card
 from ..hub.files import HubFiles
 from ..recipes.schema import Recipe
 from .fine_tune import Base
+
+
+def takes_sound(files: SourceFiles, recipe: Recipe) -> bool:
+    """Whether the release gets a projector for audio."""
+    return has_audio_projector(files) and not recipe.text_only and "audio" not in recipe.leave_out
 
 
 def described(
@@ -26,7 +32,7 @@ def described(
             license_name=of_adapter.license_name or of_base.license_name,
             license_link=of_adapter.license_link or of_base.license_link,
         )
-    if hears(files):
+    if hears(files) and not takes_sound(files, recipe):
         card = card.without_claims(AUDIO_TAG, "image-text-to-text" if sees(files) else "text-generation")
     if own.license:
         listed = [own.license] if isinstance(own.license, str) else own.license

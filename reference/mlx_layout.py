@@ -36,6 +36,7 @@ def as_in_transformers(stored: Mapping[str, Unread], model_type: str) -> dict[st
     ):
         for name in filter(re.compile(r".*\.c_(attn|proj|fc)\.weight").fullmatch, stored):
             state[name] = _derived(torch.t, stored[name])
+        return {re.sub(r"^model\.", "transformer.", name): tensor for name, tensor in state.items()}
     if "vision_tower.patch_embed.proj.weight" in state:
         return {re.sub("^vision_tower", "model.visual", name): tensor for name, tensor in state.items()}
     return state

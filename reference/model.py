@@ -26,7 +26,7 @@ PLAIN_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eage
 PLAIN_RUN = {"use_cache": False, "return_dict": True, "output_router_logits": False}
 # A text runs without these. BERT's pooler plays no part in token states.
 TOWERS = re.compile(r"vision|visual|audio|projector|connector")
-AUDIO = re.compile("audio")
+AUDIO, NOTHING = re.compile("audio"), re.compile("$^")
 POOLER = "pooler."
 
 
@@ -60,9 +60,11 @@ def load_model(
         model, found = model_class.from_pretrained(
             None, config=shared, state_dict=state, dtype=torch.float32, output_loading_info=True, **kernels
         )
+    # Of a model that sees and hears, only the vision tower is run.
+    unused = (AUDIO if hasattr(config, "vision_config") else NOTHING) if with_towers else TOWERS
     for name in sorted(found["missing_keys"]):  # transformers fills these with noise.
         is_unused = source.kind == "embedding" and name.startswith(POOLER)
-        if not is_unused and not (AUDIO if with_towers else TOWERS).search(name):
+        if not is_unused and not unused.search(name):
             raise ChildFailed(f"transformers does not find {name} in the weights.")
     model.requires_grad_(False)
     return (with_adapter(model, source.adapter) if source.adapter else model).eval()

@@ -15,6 +15,7 @@ from ..core.source import FolderFiles
 from ..runtime.ggml import Floats
 from ..runtime.vision import MARKER
 from .checkpoint import Checkpoint
+from .multimodal import whole_model
 from .settings import make_config
 
 BEFORE, AFTER = "Look:", "What is it?"
@@ -41,40 +42,19 @@ def expected(
     """
     import torch
     from PIL import Image
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    from .image_processors import image_processor
 
     picture = Image.fromarray(image)
-    processor = AutoImageProcessor.from_pretrained(folder)
+    processor = image_processor(folder)
     inputs = processor(images=picture, return_tensors="pt")
-    features = _load(source, folder, rounding_error).base_model.get_image_features
+    features = whole_model(source, folder, rounding_error).base_model.get_image_features
     accepted = inspect.signature(features).parameters
     with torch.no_grad():
         output = features(**{name: value for name, value in inputs.items() if name in accepted})
     parts = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
     columns = [torch.cat([rows.reshape(-1, rows.shape[-1]) for rows in part]) for part in parts]
     return Expected(torch.cat(columns, dim=1).numpy(), *_chat(source, folder, processor, picture))
-
-
-_models: dict[tuple[Path, float], Any] = {}
-
-
-def _load(source: Checkpoint, folder: Path, rounding_error: float = 0) -> Any:
-    import transformers
-
-    from .changes import add_noise_to_inputs, with_noisy_weights
-    from .model import load_model
-    from .weights import load_state
-
-    if (folder, rounding_error) not in _models:
-        config = make_config(source.written["model_type"], source.written)
-        whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-        state = load_state(source, as_text_model=False)
-        if rounding_error:
-            state = with_noisy_weights(state, rounding_error)
-        model = _models[folder, rounding_error] = load_model(source, whole, config, state, with_towers=True)
-        if rounding_error:
-            add_noise_to_inputs(model, rounding_error)
-    return _models[folder, rounding_error]
 
 
 def _chat(
@@ -98,9 +78,10 @@ def answer_logits(
     """The whole model's logits for each token of this answer to a question about the image."""
     import torch
     from PIL import Image
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-    processor, rendered = _processor(source, folder, AutoImageProcessor.from_pretrained(folder))
+    from .image_processors import image_processor
+
+    processor, rendered = _processor(source, folder, image_processor(folder))
     text = rendered({"type": "image"}, {"type": "text", "text": question})
     inputs = processor(
         text=[text], images=[Image.fromarray(image)], add_special_tokens=False, return_tensors="pt"
@@ -112,7 +93,7 @@ def answer_logits(
         [inputs["input_ids"], torch.tensor([answer[:-1]], dtype=torch.long)], dim=1
     )
     with torch.no_grad():
-        return np.asarray(_load(source, folder)(**inputs, logits_to_keep=len(answer)).logits[0])
+        return np.asarray(whole_model(source, folder)(**inputs, logits_to_keep=len(answer)).logits[0])
 
 
 def _processor(source: Checkpoint, folder: Path, images: Any) -> tuple[Any, Callable[..., str]]:

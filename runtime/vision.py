@@ -1,4 +1,4 @@
-"""Turning an image into embeddings with libmtmd, in a child process."""
+"""Turning an image or a sound into embeddings with libmtmd, in a child process."""
 
 import ctypes
 from contextlib import suppress
@@ -33,8 +33,8 @@ class Multimodal:
 
 
 @dataclass(frozen=True)
-class EncodedImage:
-    """The ids before and after an image, and a row for each of its tokens."""
+class Encoded:
+    """The ids before and after an image or a sound, and a row for each of its tokens."""
 
     before: list[int]
     after: list[int]
@@ -58,17 +58,22 @@ def find_multimodal() -> Multimodal | None:
     return None
 
 
-def encode_image(
+def encode_media(
     multimodal: Multimodal,
     text_model: Path,
     projector: Path,
     text: str,
-    image: NDArray[np.uint8],
+    media: NDArray[np.uint8] | Floats,
     threads: int,
-) -> EncodedImage:
-    """In a `runtime_child` of that runtime. `text` has one `MARKER`, and `image` is rows of RGB pixels."""
+) -> Encoded:
+    """In a `runtime_child` of that runtime. `text` has one `MARKER`. `media` is pixels, or samples."""
     mtmd, context, width = _loaded(multimodal, text_model, projector, threads)
-    bitmap = mtmd.mtmd_bitmap_init(image.shape[1], image.shape[0], image.tobytes())
+    if media.ndim == 1:
+        bitmap = mtmd.mtmd_bitmap_init_from_audio(
+            len(media), media.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        )
+    else:
+        bitmap = mtmd.mtmd_bitmap_init(media.shape[1], media.shape[0], media.tobytes())
     prompt = mtmd.mtmd_input_text()
     chunks = mtmd.mtmd_input_chunks_init()
     prompt.text = text.encode()
@@ -76,7 +81,7 @@ def encode_image(
     if hasattr(prompt, "text_len"):
         prompt.text_len = len(text.encode())
     if mtmd.mtmd_tokenize(context, chunks, ctypes.byref(prompt), (ctypes.c_void_p * 1)(bitmap), 1):
-        raise RuntimeError("could not prepare the image")
+        raise RuntimeError("could not prepare the input")
     sides: tuple[list[int], list[int]] = ([], [])
     rows: list[Floats] = []
     for chunk in map(partial(mtmd.mtmd_input_chunks_get, chunks), range(mtmd.mtmd_input_chunks_size(chunks))):
@@ -87,10 +92,10 @@ def encode_image(
             )
             continue
         if mtmd.mtmd_encode_chunk(context, chunk):
-            raise RuntimeError("could not encode the image")
+            raise RuntimeError("could not encode the input")
         sides[1].clear()  # What stands between the tiles of an image.
         rows.append(np.ctypeslib.as_array(mtmd.mtmd_get_output_embd(context), (count, width)).copy())
-    return EncodedImage(*sides, np.concatenate(rows))
+    return Encoded(*sides, np.concatenate(rows))
 
 
 @cache

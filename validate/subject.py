@@ -14,8 +14,10 @@ from ..core.child import ChildFailed
 from ..core.source import SourceFiles
 from ..core.tokenizer import Tokenizer
 from ..formats.header import Header, Metadata
+from ..formats.header_reader import read_header
 from ..formats.mapped import MappedModel
 from ..formats.output import Output
+from ..formats.projector import HEARS, SEES
 from ..formats.report import Check
 from ..recipes.quant_tables import QUALITY_TOKENS
 from ..recipes.schema import Recipe
@@ -72,6 +74,16 @@ class Built:
     lora: Path | None = None
     # The text of a Modelfile that came with the file. A build writes its own.
     modelfile: str | None = None
+
+    @property
+    def takes_sound(self) -> bool:
+        """And no images. A projector for both is judged on those."""
+        header = self.projector and read_header(self.projector)
+        return bool(header and header.get(HEARS) and not header.get(SEES))
+
+    @property
+    def takes_images(self) -> bool:
+        return bool(self.projector) and not self.takes_sound
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ NO_GROUPING = {"num_key_value_heads": 4}
 HEADS = {"head_dim": 16, "num_key_value_heads": 2}
 # llama.cpp takes a window only where the published model of that depth has one.
 NO_WINDOW = {"sliding_window": 4096}
+AS_DEEP_AS_32B = {"num_hidden_layers": 64, "layer_types": None}
 FIRST_MAMBA = {"intermediate_size": 128, "time_step_rank": 4}
 INDEXED = {"first_k_dense_replace": 3, "index_head_dim": 64}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
@@ -26,8 +27,7 @@ NGRAMS |= {"eos_token_id": 2}
 OWN_SETTINGS = {
     **dict.fromkeys(["olmoe", "stablelm"], NO_GROUPING),
     **dict.fromkeys(["hunyuan_v1_dense", "nemotron"], HEADS),
-    # As deep as the published ones with a window, by which llama.cpp knows them.
-    **dict.fromkeys(["exaone4", "exaone4_5_text"], {"num_hidden_layers": 64, "layer_types": None}),
+    **dict.fromkeys(["exaone4", "exaone4_5_text"], AS_DEEP_AS_32B),
     "inkling2_text": INKLING,
     "inkling2_loop_text": INKLING | {"loop_layer_index_start": 2, "loop_layer_index_end": 4},
     "inkling2_vision": {"text_hidden_size": 64, "projection_hidden_dim": 96},

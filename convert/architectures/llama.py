@@ -11,11 +11,7 @@ from ..mapping.mapper import Block, Mapper
 from ..mapping.rope import WITH_DIVISORS, map_rope, read_rope
 
 # From the settings that may differ by layer to their keys.
-BY_LAYER = {
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "intermediate_size": "feed_forward_length",
-}
+BY_LAYER = {"num_key_value_heads": "attention.head_count_kv", "intermediate_size": "feed_forward_length"}
 
 
 def map_weights(m: Mapper, architecture: str = "llama") -> None:
@@ -29,9 +25,9 @@ def map_weights(m: Mapper, architecture: str = "llama") -> None:
     # Models that were renamed to Llama keep this, and neither transformers nor llama.cpp applies it.
     config.accept("sliding_window")
     bias = config.get("attention_bias", False)
-    for block, count, kv_count, inner in zip(m.blocks(), *sizes.values(), strict=True):
+    for block, kv_count, inner in zip(m.blocks(), *sizes.values(), strict=True):
         map_norms(block, heads)
-        own = replace(heads, count=count, kv_count=kv_count)
+        own = replace(heads, kv_count=kv_count)
         map_attention(block, own, paired=heads.size, bias=bias, output_bias=bias)
         map_gated(block, heads.width, inner, bias=config.get("mlp_bias", False))
 
@@ -41,7 +37,7 @@ def _map_sizes_by_layer(m: Mapper, sizes: dict[str, list[int]]) -> None:
         for key, size in changes.items():
             if key not in BY_LAYER:
                 m.config.refuse(
-                    "per_layer_config", f"llama.cpp lets only {', '.join(BY_LAYER)} differ by layer"
+                    "per_layer_config", f"llama.cpp lets only {' and '.join(BY_LAYER)} differ by layer"
                 )
             sizes[key][int(layer)] = whole_number(key, size)
     for setting, key in BY_LAYER.items():

@@ -113,7 +113,7 @@ def _declared(settings: dict[str, Any], file: str) -> tuple[Packing, ...]:
         ways = {str(group.get("weight_transform")) for group in groups if isinstance(group, dict)}
         schemes = [Scheme("inkling", {}, layout=way) for way in sorted(ways - {"None"})]
         return tuple(_packing_for(scheme, str(scheme.layout), file=file) for scheme in schemes)
-    layouts = [next(filter(None, map(settings.get, LAYOUT_KEYS)), None)]
+    layouts: list[Any] = [next(filter(None, map(settings.get, LAYOUT_KEYS)), None)]
     if layouts == ["MIXED_PRECISION"] and (layers := _table(settings, "quantized_layers")):
         layouts = sorted({str(_table(layers, name).get("quant_algo")) for name in layers})
     blocks = _blocks(settings.get("weight_block_size"))

@@ -1,4 +1,4 @@
-"""From a source to its projector, and the parts that vision towers share."""
+"""From a source to its projector, and the parts that its towers share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,9 @@ from ...formats.mapped import MappedModel, MappedTensor
 from ...formats.quants import FILE_TYPES
 from ...formats.tensor_types import block_weights
 from ..checkpoint.config import Config
+from ..checkpoint.images import image_settings
 from ..checkpoint.merged import open_weights
+from ..checkpoint.parts import hears, sees
 from ..checkpoint.select import COMPLETE_COPY, weight_files
 from .feed_forward import TANH_GELU
 from .mapper import Block, Mapper
@@ -69,18 +71,16 @@ class Tower:
     def blocks(self, source: str, depth: int) -> list[Block]:
         return [Block(self.m, f"{source}.{n}.", f"v.blk.{n}.", n) for n in range(depth)]
 
+    def map_pixel_range(self, fewest: object, most: object) -> None:
+        for key, count in (("image_min_pixels", fewest), ("image_max_pixels", most)):
+            if type(count) is not int or not 0 < count < 2**31:
+                raise SourceError("The source's image processor gives no range of sizes.", COMPLETE_COPY)
+            self.m.key(f"vision.{key}", u32(count))
+
     def map_activation(self, key: str) -> None:
         activation = self.config.require(key, "gelu", "silu", "quick_gelu", *TANH_GELU)
         if activation != "quick_gelu":
             self.m.key("use_silu" if activation == "silu" else "use_gelu", flag(True))
-
-
-def image_settings(files: SourceFiles) -> dict[str, Any]:
-    """transformers 5 keeps them inside the processor's file."""
-    nested = read_json(files, "processor_config.json").get("image_processor")
-    if isinstance(nested, dict):
-        return nested
-    return read_json(files, "preprocessor_config.json")
 
 
 def tower_mapping(files: SourceFiles) -> ModuleType | None:
@@ -89,14 +89,19 @@ def tower_mapping(files: SourceFiles) -> ModuleType | None:
     return next((module for module in modules if model_type in module.MODEL_TYPES), None)
 
 
+def has_audio_projector(files: SourceFiles) -> bool:
+    """A model that also sees gets a projector for its images alone."""
+    return hears(files) and not sees(files) and tower_mapping(files) is not None
+
+
 def map_projector(files: SourceFiles) -> MappedModel:
     mapping = tower_mapping(files)
     written = read_json(files, "config.json")
     assert mapping
     names = weight_files(files)
     config = Config(written["model_type"], written)
-    weights = open_weights(files, names)
-    weights.skip(rf"(?!{TOWER}).*")
+    weights = open_weights(files, names, getattr(mapping, "RENAMES", ()))
+    weights.skip(rf"(?!{getattr(mapping, 'TENSORS', TOWER)}).*")
     m = Mapper(config, weights, "", files)
     mapping.map_tower(Tower(m, config.part("vision_config"), image_settings(files)))
     m.require_all_used()

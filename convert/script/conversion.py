@@ -24,7 +24,7 @@ from ...runtime.script import Script
 from ..checkpoint.parts import has_prediction_layers
 from ..checkpoint.pooling import refuse_dense_modules
 from ..checkpoint.select import weight_files
-from .staging import lossless_type, settings_files, stage
+from .staging import lossless_type, settings_files, stage, write_image_settings
 
 SCRIPT_OUTPUT = "script.gguf"
 KEPT_KEYS = ("general.architecture", "tokenizer.ggml.token_type_count")
@@ -93,6 +93,8 @@ def _run(
         # The script takes the model's name from its folder's.
         checkpoint = folder / "source" / (name or files.label).rpartition("/")[2]
         stage(files, checkpoint, header_only=header_only)
+        if "--mmproj" in options:
+            write_image_settings(files, checkpoint)
         script.run(
             checkpoint,
             folder / "mmproj-out.gguf",

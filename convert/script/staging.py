@@ -10,6 +10,7 @@ from ...core.documents import parse_json, read_text
 from ...core.files import write_atomically, write_file
 from ...core.source import SourceFiles
 from ..checkpoint.containers import container_of, read_stored
+from ..checkpoint.images import IMAGE_SETTINGS, image_settings
 from ..checkpoint.safetensors_header import LENGTH_BYTES
 from ..checkpoint.select import weight_files
 from .restated import needs_restating, write_restated
@@ -65,6 +66,11 @@ def stage(files: SourceFiles, folder: Path, *, header_only: bool) -> None:
             os.truncate(path, files.sizes[name])
         else:
             path.symlink_to(files.fetch(name).resolve())
+
+
+def write_image_settings(files: SourceFiles, folder: Path) -> None:
+    """The script knows no defaults."""
+    write_atomically(folder / IMAGE_SETTINGS, json.dumps(_without_code(image_settings(files))).encode())
 
 
 def lossless_type(files: SourceFiles) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...convert.checkpoint.parts import sees
+from ...convert.mapping.vision import has_audio_projector
 from ...convert.script.conversion import script_model
 from ...core import events
 from ...core.documents import read_user_text
@@ -91,17 +92,19 @@ def _base_on_card(checkpoint: Checkpoint) -> SourceFiles | None:
 def _validate_projector(path: Path, request: Request) -> Report:
     """Its weights are proved beside the header of the text model, as in a build."""
     checkpoint = request.checkpoint
-    if not sees(checkpoint.files):
+    if not sees(checkpoint.files) and not has_audio_projector(checkpoint.files):
         raise UsageError(
-            f"{path.name} is a projector, and {checkpoint.origin.id} has no vision tower.",
-            "Name the model that it was made from with --source. Projectors for audio cannot be judged.",
+            f"{path.name} is a projector, and {checkpoint.origin.id} has no vision tower, and no audio "
+            "encoder that ggufpress can run.",
+            "Name the model that it was made from with --source.",
         )
     with request.in_runtime(), scratch_folder() as scratch, open_model(request, scratch) as model:
         assert model.mapped
         checkpoint.fetch_weights(model.mapped)
         subject = subject_of(request, model, scratch).with_built(projector=path)
         # Nothing else is judged here, so a proof that did not run leaves nothing to pass.
-        required = ("projector_outputs", *request.options.require)
+        proof = "audio_outputs" if subject.built.takes_sound else "projector_outputs"
+        required = (proof, *request.options.require)
         checks = with_required(with_absent(run_checks(subject, ["vision"]), required), required)
     note = "Only a build also loads the projector beside a quant, and compares answers about a picture."
     return make_report(checkpoint.origin.id, [path.name], checks, [note])

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ...convert.checkpoint.parts import sees
+from ...convert.mapping.vision import has_audio_projector
 from ...convert.quantize.plan import LOW_BIT_TYPES, Mix
 from ...convert.quantize.rounding import PLAIN_TYPES
 from ...core.overlay import AdaptedFiles
@@ -17,6 +18,7 @@ from ...formats.quants import (
     Rounding,
 )
 from ...recipes.schema import Recipe
+from ..model_card import takes_sound
 from ..request import Request
 
 # ggml's quantizers for these take no notice of an importance matrix.
@@ -81,6 +83,8 @@ def calibration_name(request: Request) -> str:
 def wants_projector(request: Request) -> bool:
     if request.recipe.text_only:
         return False
+    if has_audio_projector(request.checkpoint.files):
+        return takes_sound(request.checkpoint.files, request.recipe)
     return bool(request.recipe.projector) or sees(request.checkpoint.files)
 
 
@@ -99,7 +103,8 @@ def find_artifact(request: Request, label: str) -> Artifact | None:
         return _quant(request.recipe, label)
     if label == LORA.label and isinstance(request.checkpoint.files, AdaptedFiles):
         return LORA
-    if label == PROJECTOR.label and (wants_projector(request) or sees(request.checkpoint.files)):
+    files = request.checkpoint.files
+    if label == PROJECTOR.label and (wants_projector(request) or sees(files) or has_audio_projector(files)):
         return PROJECTOR
     return VOCABULARY if label == VOCABULARY.label else None
 

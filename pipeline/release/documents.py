@@ -143,7 +143,8 @@ def _ollama_files(manifest: Manifest, place: Destination, old: Release | None) -
     entries = manifest.of_quant(manifest.suggested_quant or "")
     if not manifest.ollama or len(entries) != 1 or (manifest.report and ollama_obstacle(manifest.report)):
         return {}
-    names = [entry.name for entry in (*entries, *manifest.with_role("projector"))]
+    projectors = [] if manifest.takes_sound else manifest.with_role("projector")  # Ollama takes no audio.
+    names = [entry.name for entry in (*entries, *projectors)]
     files = {MODELFILE: manifest.ollama.modelfile(*names)}
     files |= manifest.ollama.hub_files() if place.repo else {}
     for name in [name for name in files if is_theirs(place, old, name)]:

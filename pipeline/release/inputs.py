@@ -3,7 +3,7 @@
 import re
 from dataclasses import asdict
 
-from ...convert.mapping.vision import image_settings
+from ...convert.checkpoint.images import saved_image_settings
 from ...convert.script.conversion import script_inputs
 from ...core.digests import digest_of, file_digest
 from ...core.errors import UsageError
@@ -30,7 +30,9 @@ def file_inputs(request: Request, artifact: Artifact) -> Hashes:
     recipe = request.recipe
     if artifact == PROJECTOR:
         named = digest_of(projector_type(request), request.stem)
-        mix = digest_of(named, request.checkpoint.config_digest, image_settings(request.checkpoint.files))
+        mix = digest_of(
+            named, request.checkpoint.config_digest, saved_image_settings(request.checkpoint.files)
+        )
         return _weight_inputs(request) | {"mix": mix} | recipe_inputs(recipe, "projector")
     if artifact == LORA:
         return _weight_inputs(request) | _header_inputs(request)

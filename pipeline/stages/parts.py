@@ -3,6 +3,7 @@
 from ...convert.checkpoint.parts import has_prediction_layers, hears
 from ...core.errors import SourceError
 from ...formats.mapped import PREDICTION_LAYERS, MappedModel
+from ..model_card import takes_sound
 from ..request import Request
 
 NO_AUDIO = "These files take no audio: the model's audio encoder was left out."
@@ -17,7 +18,7 @@ def left_out_parts(request: Request, model: MappedModel) -> tuple[str, ...]:
         return ()
     recipe, source = request.recipe, request.checkpoint.origin.id
     sentences = []
-    if hears(request.checkpoint.files):
+    if hears(request.checkpoint.files) and not takes_sound(request.checkpoint.files, recipe):
         if not recipe.text_only and "audio" not in recipe.leave_out:
             raise SourceError(
                 f"{source} has an audio encoder, which ggufpress cannot convert and prove.",

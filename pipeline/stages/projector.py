@@ -1,4 +1,4 @@
-"""Stage: write a vision model's projector.
+"""Stage: write the projector of a model that sees or hears.
 
 It is written before the plan, because its proof runs the very file that is published, and a fault in it
 should show before hours go into calibration.
@@ -28,7 +28,7 @@ def or_left_out() -> Iterator[None]:
     try:
         yield
     except (SourceError, UsageError, GateError) as error:
-        error.advice = f"{error.advice} To build the model without its vision, pass --text-only.".strip()
+        error.advice = f"{error.advice} To build the model without its projector, pass --text-only.".strip()
         raise
 
 

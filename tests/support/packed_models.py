@@ -169,13 +169,6 @@ def save_with_compressed_tensors(folder, groups, with_inputs=False):
     return rounded
 
 
-def save_with_mlx(source, folder, **options):
-    import mlx_lm
-
-    mlx_lm.convert(str(source), str(folder), **options)
-    return folder
-
-
 def pack_modelopt(folder):
     """ModelOpt stores the same numbers under other names, with the reciprocal of the tensor's scale."""
     meanings = pack_with_compressed_tensors(folder, "nvfp4-pack-quantized", **NVFP4)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .tiny_models import add_tokenizer, family_settings, randomized
+from .tiny_models import add_tokenizer, family_settings, randomized, write_json
 
 QWEN_TOKENS = {
     "vision_start_token": "<|vision_start|>",
@@ -21,6 +21,8 @@ TOKENS = {
 }
 TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 2}
 QWEN_TOWER = {"depth": 3, "num_heads": 2, "hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64}
+LFM_TOWER = TOWER | {"num_key_value_heads": 1, "layer_types": ["conv", "full_attention", "conv"]}
+INKLING_TOWER = TOWER | {"posemb_grid_size": 6, "projection_hidden_dim": 96, "text_hidden_size": 64}
 QWEN3_TOWER = QWEN_TOWER | {"num_position_embeddings": 36}
 QWEN_IMAGES = {"size": {"shortest_edge": 64 * 64, "longest_edge": 1024 * 1024}}
 HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -42,6 +44,8 @@ FAMILIES = {
     "qwen3_5": ("qwen3_5_text", QWEN3_TOWER, QWEN3_IMAGES),
     **{name: (f"{name}_text", QWEN3_TOWER, QWEN3_IMAGES) for name in ("qwen4", "qwen4_moe", "qwen4_exp")},
     "glm5_next": ("glm5_next_text", QWEN_TOWER | {"projection_intermediate_size": 96}, ("Glm5Next", {})),
+    "lfm3_vl": ("lfm3", LFM_TOWER, QWEN3_IMAGES),
+    **{name: (f"{name}_text", INKLING_TOWER, ("Inkling2", {})) for name in ("inkling2", "inkling2_loop")},
     "gemma3": (
         "gemma3_text",
         TOWER | {"image_size": 112, "patch_size": 14, "vision_use_head": False},
@@ -80,6 +84,7 @@ def seeing_model(family, text=None, **vision_changes):
         "pad_token_id": 0,
     }
     settings |= {"vocab_size_per_layer_input": ROWS} if family == "gemma4" else {}
+    settings |= {"unpadded_vocab_size": ROWS} if "inkling" in family else {}
     ids = {f"{name}_id": number for number, name in enumerate(TOKENS.get(family, QWEN_TOKENS), start=300)}
     if family in ("gemma3", "mistral3"):
         ids = {name.replace("_id", "_index"): number for name, number in ids.items()}
@@ -114,5 +119,8 @@ def add_processor(folder, family):
         folder
     )
     name, settings = FAMILIES[family][2]
-    getattr(transformers, f"{name}ImageProcessorPil")(**settings).save_pretrained(folder)
+    if name == "Inkling2":  # Its class needs torchvision.
+        write_json(folder / "preprocessor_config.json", {"image_processor_type": "Inkling2ImageProcessor"})
+    else:
+        getattr(transformers, f"{name}ImageProcessorPil")(**settings).save_pretrained(folder)
     return folder

@@ -137,6 +137,7 @@ ELSEWHERE = (
     "limit_effects",
     "retrieval",
     "image_answers",
+    "audio_outputs",
     "ollama_images",
 )
 # These need a vocabulary with tags and markers.

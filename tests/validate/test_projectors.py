@@ -1,36 +1,20 @@
 """Each native projector gives transformers' features in libmtmd, and a faulty one does not."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
-from ggufpress.convert.mapping.vision import map_projector, projector_header
-from ggufpress.convert.quantize.write import write_files
 from ggufpress.formats.output import Output
-from ggufpress.pipeline.request import resolve
-from ggufpress.pipeline.stages.model import open_model
-from ggufpress.pipeline.stages.prove import subject_of
-from ggufpress.recipes.options import Options
-from support.gate import checks_of
 from support.parts import program
 from support.press import run, run_json, statuses
+from support.projectors import judged
 from support.proofs import in_this_process
 from support.seeing_models import FAMILIES, seeing_checkpoint
 from support.synthetic import in_memory, overwrite, values_of
-from support.tiny_models import tiny_checkpoint
+from support.tiny_models import tiny_checkpoint, write_json
 
 TOWERS = {"gemma4": {"use_clipped_linears": True, "standardize": True}}
-
-
-def judged(folder, tmp_path, change=lambda tensors: tensors):
-    program("llama-server")
-    request = resolve(folder, Options(threads=1))
-    with open_model(request, tmp_path) as opened, in_this_process():
-        model = map_projector(request.checkpoint.files)
-        model = replace(model, tensors=change(model.tensors))
-        write_files(model, {tmp_path / "mmproj.gguf": projector_header(model, "F16", {})}, threads=1)
-        subject = subject_of(request, opened, tmp_path).with_built(projector=tmp_path / "mmproj.gguf")
-        return checks_of(subject, "vision")["projector_outputs"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -51,8 +35,10 @@ def test_a_projector_with_two_tensors_swapped_fails(tmp_path):
         "v.blk.2.ffn_up.weight": "v.blk.1.ffn_up.weight",
     }
 
-    def swapped(tensors):
-        return tuple(replace(tensor, name=names.get(tensor.name, tensor.name)) for tensor in tensors)
+    def swapped(model):
+        return replace(
+            model, tensors=tuple(replace(t, name=names.get(t.name, t.name)) for t in model.tensors)
+        )
 
     assert judged(seeing_checkpoint(tmp_path / "source", "qwen3_vl"), tmp_path, swapped).status == "failed"
 
@@ -73,10 +59,18 @@ def test_validate_judges_a_projector(tmp_path):
 
 
 def test_a_small_fault_fails_by_the_bound_that_the_source_gives(tmp_path):
-    def scaled(tensors):
+    def scaled(model):
         name = "v.blk.0.attn_v.bias"
-        return tuple(
-            in_memory(name, 0.8 * values_of(each)) if each.name == name else each for each in tensors
-        )
+        tensors = (in_memory(name, 0.8 * values_of(t)) if t.name == name else t for t in model.tensors)
+        return replace(model, tensors=tuple(tensors))
 
     assert judged(seeing_checkpoint(tmp_path / "source", "qwen2_5_vl"), tmp_path, scaled).status == "failed"
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "mistral3"])
+def test_what_a_processors_class_supplies_need_not_be_saved(family, tmp_path):
+    folder = seeing_checkpoint(tmp_path / "source", family)
+    saved = json.loads((folder / "preprocessor_config.json").read_text())
+    bare = {key: saved[key] for key in ("image_processor_type", "size", "patch_size") if key in saved}
+    write_json(folder / "preprocessor_config.json", bare)
+    assert judged(folder, tmp_path).figures["cosine"] > 0.9999

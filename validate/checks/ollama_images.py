@@ -62,7 +62,7 @@ CHECK = CheckDefinition(
     revision=1,
     run=lambda subject, _: ollama_images(subject.source, subject.built, subject.resources),
     applies=lambda subject: (
-        subject.built.projector and subject.built.planned and generating(subject.built.outputs)
+        subject.built.takes_images and subject.built.planned and generating(subject.built.outputs)
     ),
     needs=("ollama", "torch"),  # Pillow comes with the same extra as torch.
     in_each_runtime=False,

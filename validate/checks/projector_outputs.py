@@ -13,40 +13,29 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pydantic import JsonValue
 
-from ...convert.mapping.vision import image_settings
-from ...convert.quantize.plan import Mix, plan_types
-from ...convert.script.staging import write_settings
+from ...convert.checkpoint.images import image_settings
 from ...core.child import ChildFailed
 from ...core.errors import SourceError
 from ...core.events import step
-from ...core.files import scratch_folder
 from ...core.source import SourceFiles
-from ...formats.header import Header, Metadata
-from ...formats.output import Output, write_header_only
+from ...formats.header import Metadata
+from ...formats.output import Output
 from ...formats.report import Check, Example, Limit, not_run
-from ...measure.metrics import cosines
-from ...reference.checkpoint import read_checkpoint, reference_child
 from ...reference.vision import Expected, expected
-from ...runtime.choice import using
-from ...runtime.ggml import Floats
-from ...runtime.library import runtime_child
-from ...runtime.vision import EncodedImage, Multimodal, encode_image, find_multimodal
+from ...runtime.vision import Encoded, Multimodal, find_multimodal
 from ..definition import CheckDefinition
 from ..limits.jobs import IMAGE_PREPROCESSING, IMAGE_TOKENS
 from ..pictures import picture
-from ..quants.bounds import TYPICAL_ERROR
+from ..projectors import NO_LIBRARY, are_as_long, cosine_bound, mean_cosine, rounding_of, side_by_side
 from ..subject import Built, Resources, Source
 
 NAME = "projector_outputs"
-MIN_COSINE, MIN_COSINE_IN_8_BITS = 0.999, 0.995
-# A projector may lose so many times what the source does under noise as from BF16, or from its own 8 bits.
-NOISE_MARGIN = 3
-MAX_LENGTH_ERROR = 0.02
-# Width and height. Towers that take any size leave the first alone, and Gemma 4 the second.
-WHOLE_PATCHES = ((448, 448), (960, 672))
+# Width and height. Towers that take any size leave the first alone, Gemma 4 the second, and
+# Inkling 2 the third.
+WHOLE_PATCHES = ((448, 448), (960, 672), (480, 440))
+LARGEST_TOKEN = 64
 OTHER_SHAPES = ((400, 300), (250, 610))
 ROW_END = "v.token_embd.img_break"
-NO_LIBRARY = "No libmtmd was found. It comes with llama-server, which `make publish-RECIPE` builds."
 
 Size = tuple[int, int]
 
@@ -60,7 +49,7 @@ class Trial:
 
     size: Size
     source: Expected
-    runtime: EncodedImage
+    runtime: Encoded
     cosine: float | None
     noisy_cosine: float = -1
 
@@ -77,11 +66,13 @@ class Trial:
         return float(np.linalg.norm(self.runtime.rows) / np.linalg.norm(self.source.rows))
 
     def bound(self, loosest: float) -> float:
-        return round(max(loosest, 1 - NOISE_MARGIN * (1 - self.noisy_cosine)), 7)
+        return cosine_bound(loosest, self.noisy_cosine)
 
     def is_close(self, bound: float) -> bool:
         return (
-            self.cosine is not None and self.cosine > bound and abs(self.length_ratio - 1) < MAX_LENGTH_ERROR
+            self.cosine is not None
+            and self.cosine > bound
+            and are_as_long(self.source.rows, self.runtime.rows)
         )
 
 
@@ -92,9 +83,7 @@ def projector_outputs(source: Source, built: Built, resources: Resources) -> lis
     if not multimodal:
         return [not_run(NAME, NO_LIBRARY, names).model_copy(update={"needs": "llama-server"})]
     projector = Output("mmproj", (built.projector,))
-    in_8_bits = any(tensor.info.type in ("Q8_0", "BF16") for tensor in projector.tensors.values())
-    bound = MIN_COSINE_IN_8_BITS if in_8_bits else MIN_COSINE
-    noise = TYPICAL_ERROR["Q8_0" if in_8_bits else "BF16"]
+    bound, noise = rounding_of(projector)
     try:
         with (
             step("Proving the projector against transformers"),
@@ -123,9 +112,11 @@ def projector_outputs(source: Source, built: Built, resources: Resources) -> lis
 def _native_sizes(files: SourceFiles) -> list[Size]:
     settings = image_settings(files)
     size = settings.get("crop_size") or settings.get("size")
-    if isinstance(size, dict) and size.get("width") and size.get("height"):
+    # Inkling 2 gives the size of one token here, which would try no positions.
+    if isinstance(size, dict) and min(size.get("width") or 0, size.get("height") or 0) > LARGEST_TOKEN:
         return [(size["width"], size["height"]), *WHOLE_PATCHES]
-    return list(WHOLE_PATCHES[::-1] if "max_soft_tokens" in settings else WHOLE_PATCHES)
+    first = WHOLE_PATCHES["max_soft_tokens" in settings]
+    return list(dict.fromkeys([first, *WHOLE_PATCHES]))
 
 
 def _verdict(native: Trial, others: Sequence[Trial], bound: float, names: tuple[str, ...]) -> Check:
@@ -168,56 +159,29 @@ def _verdict(native: Trial, others: Sequence[Trial], bound: float, names: tuple[
 def _trials(
     source: Source, metadata: Metadata, resources: Resources, multimodal: Multimodal, projector: Output
 ) -> Iterator[Callable[[Size, float], Trial]]:
-    files, model = source.files, source.model
-    assert model
-    checkpoint = read_checkpoint(model.kind, files)
-    with (
-        scratch_folder(resources.scratch) as folder,
-        reference_child(files) as reference,
-        using(multimodal.runtime),
-        runtime_child() as runtime,
-    ):
-        write_settings(files, folder / "settings")
-        # libmtmd needs the text model's vocabulary and width, and none of its weights.
-        write_header_only(
-            folder / "text.gguf", Header(metadata, plan_types(model, [Mix("Q8_0", "Q8_0")])["Q8_0"])
-        )
+    with side_by_side(source, metadata, resources, multimodal, projector) as sides:
 
         def attempt(size: Size, noise: float) -> Trial:
             image = picture(*size)
             try:
-                wanted = reference.call(expected, checkpoint, folder / "settings", image)
+                wanted = sides.in_source(expected, image)
             except ChildFailed as failure:
                 raise SourceError(
                     f"transformers cannot run the source's vision tower. {failure.cause}"
                 ) from None
-            encoded = runtime.call(
-                encode_image,
-                multimodal,
-                folder / "text.gguf",
-                projector.paths[0],
-                wanted.text,
-                image,
-                resources.threads,
-            )
+            encoded = sides.in_runtime(wanted.text, image)
             row_end = projector.tensors.get(ROW_END)
             if row_end:  # The source's text model adds these itself.
                 is_patch = (encoded.rows != np.frombuffer(row_end.read(0, 1), np.float32)).any(axis=1)
                 encoded = replace(encoded, rows=encoded.rows[is_patch])
             alike = encoded.rows.shape == wanted.rows.shape
-            cosine = _mean_cosine(wanted.rows, encoded.rows) if alike else None
+            cosine = mean_cosine(wanted.rows, encoded.rows) if alike else None
             if not noise or not alike:
                 return Trial(size, wanted, encoded, cosine)
-            noisy = reference.call(expected, checkpoint, folder / "settings", image, noise)
-            return Trial(size, wanted, encoded, cosine, _mean_cosine(wanted.rows, noisy.rows))
+            noisy = sides.in_source(expected, image, noise)
+            return Trial(size, wanted, encoded, cosine, mean_cosine(wanted.rows, noisy.rows))
 
         yield attempt
-
-
-def _mean_cosine(expected: Floats, found: Floats) -> float:
-    return round(
-        float(np.nan_to_num(cosines(expected.astype(np.float64), found.astype(np.float64))).mean()), 7
-    )
 
 
 CHECK = CheckDefinition(
@@ -227,7 +191,7 @@ CHECK = CheckDefinition(
     revision=3,
     in_each_runtime=False,
     run=lambda subject, _: projector_outputs(subject.source, subject.built, subject.resources),
-    applies=lambda subject: subject.built.projector and subject.source.model,
+    applies=lambda subject: subject.built.takes_images and subject.source.model,
     needs=("torch",),
     also_needs=("llama-server",),
     needed_to_publish=True,

@@ -2,6 +2,9 @@
 
 from .definition import RuntimeLimit
 
+AUDIO_PREPARATION = RuntimeLimit(
+    "audio_preparation", "llama.cpp pads a sound, or puts tokens around it, otherwise than the source does."
+)
 DEFAULT_PROMPT = RuntimeLimit(
     "default_prompt",
     "sentence-transformers writes a prompt before each text by default, and llama.cpp cannot.",

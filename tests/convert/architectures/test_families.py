@@ -146,6 +146,7 @@ LIMITED = {
 # These share their whole mapping with a family above, and are proved in test_saved_forms.py or by
 # `make coverage`.
 ALIASES = {"kimi_k2", "kimi_k25", "mistral3", "lfm3_vl", "exaone4_5", "qwen3_asr"}
+ALIASES |= {"qwen2_audio", "audioflamingo3", "voxtral"}
 
 
 def error(figures, prefix=""):
@@ -254,7 +255,7 @@ def test_what_llama_cpp_cannot_compute_is_refused_by_name(family, settings, mess
 
 def test_a_llama_whose_layers_differ_in_size(tmp_path):
     folder = tiny_checkpoint(tmp_path / "source", num_hidden_layers=3)
-    sizes = {"intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 1}
+    sizes = {"intermediate_size": 96, "num_key_value_heads": 1}
     narrow = tiny_model(num_hidden_layers=3, seed=1, **sizes).state_dict()
     edit_weights(folder, lambda tensors: tensors | {name: t for name, t in narrow.items() if ".1." in name})
     edit_config(folder, per_layer_config={"1": sizes})

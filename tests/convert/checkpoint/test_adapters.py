@@ -62,9 +62,15 @@ ADAPTERS = {
     ),
     **{
         f"all of {family}": (family, UNTIED, {}, True)
-        for family in ("qwen3_moe", "mixtral", "deepseek_v3", "qwen3_5_moe_text", "laguna", "deepseek_v4")
+        for family in ("qwen3_moe", "mixtral", "deepseek_v3", "qwen3_5_moe_text", "laguna")
     },
     "seven modules of experts": ("qwen3_moe", UNTIED, {"target_modules": SEVEN, "use_rslora": True}, True),
+    "under other names": (
+        "deepseek_v4",
+        UNTIED,
+        {"target_modules": ["q_b_proj"], "target_parameters": STACKS},
+        True,
+    ),
     "one stack": ("qwen3_moe", UNTIED, {"target_modules": [], "target_parameters": STACKS[1:]}, True),
     **{
         f"stacks of {family}": (family, UNTIED, {"target_modules": [], "target_parameters": STACKS}, True)

@@ -2,15 +2,17 @@
 
 import json
 
+import mlx.core as mx
+import mlx_lm
 import numpy as np
 import pytest
 import torch
 
 from ggufpress.measure.scratch_model import EXACT, write_scratch_model
 from ggufpress.runtime.model import open_model
-from support.packed_models import INT4, NVFP4, save_with_compressed_tensors, save_with_mlx
+from support.packed_models import INT4, NVFP4, pack_mxfp4, save_with_compressed_tensors
 from support.proofs import mapped, prove
-from support.tiny_models import edit_config, tiny_checkpoint
+from support.tiny_models import edit_config, rope, tiny_checkpoint
 
 IDS = [5, 1, 77, 2, 299, 200, 13, 14]
 ATTENTION, MLP = r"re:.*self_attn\..*_proj", r"re:.*mlp\..*_proj"
@@ -31,6 +33,9 @@ MLX = {
     },
     **{mode: ("llama", {"quantize": True, "q_mode": mode}) for mode in ("mxfp4", "mxfp8", "nvfp4")},
 }
+AS_PUBLISHED = {"qwen3_5_moe_text": {"fused": True}, "gpt2": {"head": "", "n_inner": None}}
+# mlx-lm reads a scaled RoPE only from the older key.
+AS_PUBLISHED |= {"deepseek_v3": rope() | {"rms_norm_eps": 1e-6}, "gpt_oss": rope()}
 
 
 def logits_of(folder, scratch):
@@ -52,14 +57,16 @@ def test_compressed_tensors(case, tmp_path):
 @pytest.mark.parametrize("case", MLX)
 def test_mlx(case, tmp_path):
     family, options = MLX[case]
-    source = tiny_checkpoint(tmp_path / "source", family)
-    config = json.loads((source / "config.json").read_text())
-    edit_config(source, **older_keys(config))
-    folder = save_with_mlx(source, tmp_path / "mlx", **options)
-    if options:
-        source = save_with_mlx(folder, tmp_path / "unpacked", dequantize=True)
-    np.testing.assert_allclose(logits_of(folder, tmp_path), logits_of(source, tmp_path), atol=0.002)
-    assert prove(folder, tmp_path).figures["kl"] < 1e-6
+    source = tiny_checkpoint(tmp_path / "source", family, **AS_PUBLISHED.get(family, {}))
+    edit_config(source, **older_keys(json.loads((source / "config.json").read_text())))
+    if family == "gpt_oss":
+        pack_mxfp4(source)
+    mlx_lm.convert(str(source), str(folder := tmp_path / "mlx"), **options)
+    model, _ = mlx_lm.load(folder)
+    model.set_dtype(mx.float32)
+    np.testing.assert_allclose(logits_of(folder, tmp_path), np.array(model(mx.array([IDS]))[0]), atol=0.02)
+    check = prove(folder, tmp_path)
+    assert (check.status, check.figures.get("kl", 1) < 1e-6) == ("passed", True), check.summary
 
 
 def older_keys(config):
