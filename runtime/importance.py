@@ -35,8 +35,9 @@ class WatchedContext:
             n_ctx=chunk_tokens,
             n_batch=chunk_tokens,
             n_ubatch=chunk_tokens,
-            # This makes every token an output. Otherwise the last layer would see the last token alone.
-            embeddings=True,
+            # The layers after pooling run only with this. With several residual streams libllama would read
+            # more embeddings than there are, and abort.
+            embeddings=api.llama_model_n_embd_out(model) <= api.llama_model_n_embd(model),
             cb_eval=self.watcher.callback,
         )
         if not self.context:

@@ -1,6 +1,7 @@
 """A tiny random model of any of transformers' classes, from its config's defaults."""
 
 import re
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -43,10 +44,13 @@ def shared_types(tree: Path) -> dict[str, str]:
     code = (tree / "conversion/__init__.py").read_text()
     listed = set(re.findall(r'"(\w+)":', re.search(r"(?ms)^TEXT_MODEL_MAP.*?^}", code)[0]))
     found = {}
-    for task in ("FOR_CAUSAL_LM_", "FOR_MULTIMODAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "", "FOR_MASKED_LM_"):
+    tasks = ("FOR_CAUSAL_LM_", "FOR_MULTIMODAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "", "FOR_MASKED_LM_")
+    for is_taken, task in product((lambda _, name: name in listed, maps_class), tasks):
         for model_type, name in getattr(modeling_auto, f"MODEL_{task}MAPPING_NAMES").items():
-            is_taken = isinstance(name, str) and (name in listed or maps_class(model_type, name))
-            if is_taken and getattr(transformers, name).config_class.model_type == model_type:
+            if (
+                is_taken(model_type, name)
+                and getattr(transformers, name).config_class.model_type == model_type
+            ):
                 found.setdefault(model_type, name)
     return dict(sorted(found.items()))
 

@@ -104,7 +104,9 @@ def _map_attention(block: Block, heads: Heads) -> None:
     block.copy("attn_q_b", "self_attn.q_b_proj", (inner, rank))
     block.copy("attn_kv", "self_attn.kv_proj", (heads.size, heads.width))
     block.copy("attn_kv_a_norm", "self_attn.kv_norm", (heads.size,))
-    block.copy("attn_output_a", "self_attn.o_a_proj", (reduced, inner // groups))
+    # Each group of heads has a matrix of its own, and importance values of its own.
+    by_group = block.take("self_attn.o_a_proj.weight", (reduced, inner // groups))
+    block.put("attn_output_a.weight", by_group.reshaped(groups, reduced // groups, inner // groups))
     block.copy("attn_output_b", "self_attn.o_b_proj", (heads.width, reduced))
     if kind != SLIDING:
         _map_compressor(block, "attn_compressor", "self_attn.compressor", heads.size, kind)

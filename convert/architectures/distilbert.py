@@ -6,7 +6,7 @@ from ..mapping.mapper import Mapper
 from .bert import map_encoder
 
 RENAMES = renames({
-    r"^(distilbert\.)?(transformer\.)?layer": "encoder.layer", r"^distilbert\.embeddings": "embeddings",
+    "^layer": "encoder.layer",
     "q_lin": "self.query", "k_lin": "self.key", "v_lin": "self.value", "out_lin": "output.dense",
     "sa_layer_norm": "attention.output.LayerNorm", "output_layer_norm": "output.LayerNorm",
     r"ffn\.lin1": "intermediate.dense", r"ffn\.lin2": "output.dense", r"^vocab_\w+": r"cls.\g<0>",

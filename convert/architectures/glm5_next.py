@@ -24,6 +24,7 @@ def map_weights(m: Mapper) -> None:
     heads = begin_decoder(m, "glm5-next")
     config.require("hidden_act", "silu", "swish")
     config.require("attention_bias", False)
+    config.accept("indexer_rope_interleave")  # Nothing rotates here.
     latents = deepseek_v3.map_latent_sizes(m, gain=1)
     map_decoder_ends(m, head_needed=True)
     blocks = blocks_with_prediction_layers(m)

@@ -4,7 +4,9 @@ from functools import partial
 
 import numpy as np
 
+from ...core.errors import SourceError
 from ...formats.header import f32, flag, u32
+from ..checkpoint.config import refuse_setting
 from ..checkpoint.lazy import Lazy
 from ..checkpoint.mlx_layout import Take
 from ..checkpoint.weights import renames
@@ -39,6 +41,13 @@ def map_weights(m: Mapper, architecture: str = "inkling2") -> list[Block]:
     )
     m.layer_kinds = config.per_layer("layer_types", SLIDING, FULL)
     slides = [kind == SLIDING for kind in m.layer_kinds]
+    local = [number for number, is_sliding in enumerate(slides) if is_sliding]
+    if (
+        config.get("local_layer_ids", local) != local
+    ):  # Inkling's own code reads this, and transformers does not.
+        refuse_setting(
+            "local_layer_ids", config.get("local_layer_ids"), "layer_types says otherwise", SourceError
+        )
     by_layer = [sliding if is_sliding else full for is_sliding in slides]
     m.key("attention.head_count", u32([heads.count for heads in by_layer]))
     m.key("attention.head_count_kv", u32([heads.kv_count for heads in by_layer]))
@@ -64,6 +73,8 @@ def _map_settings(m: Mapper) -> None:
     config = m.config
     config.require("hidden_act", "silu", "swish")
     config.require("scoring_func", "sigmoid")
+    for key in ("use_value_norm_no_gamma", "attn_res_normalize_values"):
+        config.require(key, True)
     m.key("rope.dimension_count", u32(0))
     for key, setting in {
         "attention.sliding_window": "sliding_window_size",

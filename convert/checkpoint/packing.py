@@ -87,6 +87,11 @@ def read_packings(files: SourceFiles, config: dict[str, Any]) -> tuple[Packing, 
         mlx = _table(config, "quantization")
         scheme = Scheme("mlx", mlx, layout=mlx.get("mode", "affine"))
         return (_packing_for(scheme, f"MLX in the mode {scheme.layout}", DEQUANTIZE_MLX),)
+    # Inkling's own file has the name of ModelOpt's, and says more than the config does.
+    groups = _table(read_json(files, "hf_quant_config.json"), "model").get("parameter_groups")
+    if isinstance(groups, list):
+        ways = {str(group.get("weight_transform")) for group in groups if isinstance(group, dict)}
+        return tuple(_packing_for(Scheme("inkling", {}, layout=way), way) for way in sorted(ways - {"None"}))
     if not settings:
         for name, method in SIDE_FILES.items():
             in_file = read_json(files, name)
@@ -96,7 +101,7 @@ def read_packings(files: SourceFiles, config: dict[str, Any]) -> tuple[Packing, 
     if not isinstance(settings, dict):
         raise _refusal("config.json", "a method that it does not name")
     packings = _declared(settings, "config.json")
-    if config.get("expert_dtype") == "fp4":  # DeepSeek-V4 declares its experts apart from the rest.
+    if config.get("model_type") == "deepseek_v4":  # It declares its experts apart, or not at all.
         packings += (_packing_for(Scheme("deepseek", {}, layout="fp4"), "FP4"),)
     return packings
 
@@ -108,11 +113,6 @@ def _declared(settings: dict[str, Any], file: str) -> tuple[Packing, ...]:
         method = "bitsandbytes"
     if method == "compressed-tensors":
         return _compressed_tensors(settings)
-    groups = _table(settings, "model").get("parameter_groups")
-    if isinstance(groups, list):  # Inkling's own file has the name of ModelOpt's.
-        ways = {str(group.get("weight_transform")) for group in groups if isinstance(group, dict)}
-        schemes = [Scheme("inkling", {}, layout=way) for way in sorted(ways - {"None"})]
-        return tuple(_packing_for(scheme, str(scheme.layout), file=file) for scheme in schemes)
     layouts: list[Any] = [next(filter(None, map(settings.get, LAYOUT_KEYS)), None)]
     if layouts == ["MIXED_PRECISION"] and (layers := _table(settings, "quantized_layers")):
         layouts = sorted({str(_table(layers, name).get("quant_algo")) for name in layers})

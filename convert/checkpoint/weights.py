@@ -13,7 +13,9 @@ from .packing import Packing, known_packings, read_packings
 from .stored import UNPACKED, StoredTensors
 
 # What task heads, multimodal wrappers, torch.compile and parallel training put around the same tensors.
-PREFIXES = re.compile(r"^((model|language_model|llm|transformer|bert|roberta|backbone|nomic_bert|module)\.)+")
+PREFIXES = re.compile(
+    r"^((model|language_model|llm|transformer|bert|roberta|distilbert|backbone|nomic_bert|module)\.)+"
+)
 TRAINING_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 OLD_SUFFIXES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 ADAPTER_TENSOR = re.compile(r"\.(lora_(embedding_)?[AB]|base_layer)\b")

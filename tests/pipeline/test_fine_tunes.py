@@ -77,6 +77,10 @@ def test_the_newest_finished_checkpoint_is_taken_and_named(source):
         ("llama", {"use_rslora": True, "rank_pattern": {"q_proj": 2}}),
         ("qwen3", {"target_modules": ["embed_tokens", "lm_head", "k_proj"]}),
         ("gpt2", {}),
+        (
+            "qwen3_moe",
+            {"target_modules": ["gate"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+        ),
     ],
 )
 def test_a_lora_file_on_its_base_computes_what_peft_does(family, settings, tmp_path):
@@ -84,7 +88,9 @@ def test_a_lora_file_on_its_base_computes_what_peft_does(family, settings, tmp_p
     with in_this_process():
         report = run_json("build", tmp_path / "tuned", "--adapter-only", "--out", tmp_path / "out")
     assert (report["files"], statuses(report)["lora_outputs"]) == (["tuned-LoRA.gguf"], "passed")
-    assert max(min(tensor.shape) for tensor in read_header(tmp_path / "out/tuned-LoRA.gguf").tensors) == 4
+    assert (
+        max(min(tensor.shape[-2:]) for tensor in read_header(tmp_path / "out/tuned-LoRA.gguf").tensors) == 4
+    )
     assert "--lora tuned-LoRA.gguf" in (tmp_path / "out/README.md").read_text()
 
 

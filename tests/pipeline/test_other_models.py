@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 from unittest.mock import Mock, patch
 
 import pytest
@@ -16,6 +18,8 @@ from ggufpress.formats.output import Output
 from ggufpress.runtime.converter import converter_tree
 from ggufpress.runtime.install import find_runtime
 from ggufpress.runtime.script import Script
+from support.adapters import save_adapter
+from support.packed_models import pack_awq, pack_mlx
 from support.parts import llama_cpp_tree, program
 from support.press import contents, run, run_json, statuses
 from support.proofs import in_this_process
@@ -71,6 +75,23 @@ def test_cohere2_passes_the_gate_by_way_of_the_script_which_gets_no_code_to_run(
     assert (proof["status"], proof["figures"]["kl"] < 1e-4, sign.exists()) == ("passed", True, False)
     assert read_header(tmp_path / "out" / "cohere-Q8_0.gguf").get("general.architecture") == "cohere2"
     assert json.loads((tmp_path / "out" / "manifest.json").read_text())["tools"]["convert_hf_to_gguf.py"]
+
+
+@pytest.mark.parametrize("options", [("--quant", "Q8_0"), ("--adapter-only",)])
+def test_an_adapter_on_a_family_that_only_the_script_maps(options, cohere2, tmp_path):
+    save_adapter(cohere2, tmp_path / "tuned")
+    with in_this_process():
+        found = statuses(run_json("build", tmp_path / "tuned", *options, "--out", tmp_path / "out"))
+    wanted = ["lora_outputs"] if "--adapter-only" in options else ["source_outputs", "fine_tuned"]
+    assert [found[name] for name in wanted] == ["passed"] * len(wanted)
+
+
+@pytest.mark.parametrize("pack", [pack_awq, partial(pack_mlx, bits=4)])
+def test_a_packing_that_the_script_cannot_read(pack, cohere2, tmp_path):
+    pack(folder := Path(shutil.copytree(cohere2, tmp_path / "packed")))
+    with in_this_process():
+        report = run_json("build", folder, "--quant", "Q8_0", "--out", tmp_path / "out")
+    assert statuses(report)["source_outputs"] == "passed"
 
 
 def test_keys_that_the_script_takes_from_weights_reach_the_header(tmp_path):

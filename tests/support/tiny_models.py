@@ -347,32 +347,41 @@ def with_prediction_layer(folder, family, width=64):
     import torch
 
     is_qwen, generator = family.startswith("qwen"), torch.Generator().manual_seed(0)
-    kinds = {"layer_types": [LINEAR, FULL, FULL]} if is_qwen else {}
+    kinds = {"layer_types": [LINEAR, FULL, FULL]} if is_qwen or family == "glm5_next_text" else {}
+    kinds |= {"ple_layer_ids": [1]} if family == "qwen4_moe_text" else {}
+    kinds |= {"mlp_layer_types": ["dense", "sparse", "sparse"]} if family == "glm5_next_text" else {}
     tiny_checkpoint(folder, family, width=width, num_hidden_layers=3, **kinds)
-    config = json.loads((folder / "config.json").read_text())
-    lists = {key: value[:2] for key, value in config.items() if "types" in key and isinstance(value, list)}
-    edit_config(
-        folder,
-        num_hidden_layers=2,
-        **lists,
-        **{"mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers": 1},
-    )
-    names = (
-        ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
-        if is_qwen
-        else ("eh_proj", "enorm", "hnorm", "shared_head.norm")
-    )
+    whole = json.loads((folder / "config.json").read_text())
+    config = whole.get("text_config", whole)
+    config |= {key: value[:2] for key, value in config.items() if "types" in key and isinstance(value, list)}
+    config |= {"num_hidden_layers": 2, "mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers": 1}
+    write_json(folder / "config.json", whole)
+    shapes = {"eh_proj": (width, 2 * width)} | dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), (width,))
+    if family.startswith("qwen4"):
+        wide, rank, mixer = 3 * width, width // 2, "hyper_connection_mixer"
+        shapes = {"fc_embedding": (width, width), "fc_hidden": (width, width), f"{mixer}.hc_norm": (wide,)}
+        shapes |= {"pre_fc_norm_embedding": (width,), "pre_fc_norm_hidden": (wide,)}
+        shapes |= {
+            f"{mixer}.input_mix_weight_down": (rank, wide),
+            f"{mixer}.input_mix_weight_up": (wide, rank),
+        }
+    elif is_qwen:
+        names = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        shapes = dict(zip(names, shapes.values(), strict=True))
 
     def change(tensors):
-        prefix = "mtp" if is_qwen else "model.layers.2"
+        layer = next(filter(None, map(re.compile(r".*layers\.2(?=\.)").match, tensors)))[0]
         tensors = {
-            re.sub(r".*layers\.2\.", "mtp.layers.0.", name) if is_qwen else name: t
-            for name, t in tensors.items()
+            name.replace(layer, "mtp.layers.0") if is_qwen else name: tensor
+            for name, tensor in tensors.items()
+            if not name.startswith(f"{layer}.hc_")
         }
-        tensors[f"{prefix}.{names[0]}.weight"] = torch.randn(width, 2 * width, generator=generator) / 11
-        return tensors | {
-            f"{prefix}.{name}.weight": 1 + torch.randn(width, generator=generator) / 5 for name in names[1:]
-        }
+        for name, shape in shapes.items():
+            noise = torch.randn(shape, generator=generator)
+            tensors[f"{'mtp' if is_qwen else layer}.{name}.weight"] = (
+                noise / 11 if shape[1:] else 1 + noise / 5
+            )
+        return tensors
 
     edit_weights(folder, change)
     return folder

@@ -53,7 +53,7 @@ def test_libmtmds_own_type_for_voxtral_would_fail(tmp_path):
         )
 
     check = judged(hearing_checkpoint(tmp_path / "source", "voxtral"), tmp_path, as_the_converter_has_it)
-    assert (check.status, "libmtmd does not run" in check.summary) == ("failed", False), check.summary
+    assert (check.status, "output tokens" in check.summary) == ("failed", True), check.summary
 
 
 def test_a_build_has_the_projector_unless_audio_is_left_out(tmp_path):

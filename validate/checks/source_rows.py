@@ -24,8 +24,8 @@ NAME = "source_rows"
 EMBEDDINGS, HEAD, POSITIONS = "token_embd.weight", "output.weight", "position_embd.weight"
 # What transformers calls each table, written down apart from any mapping.
 SOURCE_NAMES = {
-    EMBEDDINGS: r"shared|(.*\.)?(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|embeddings)",
-    HEAD: r"lm_head|embed_out",
+    EMBEDDINGS: r"shared|embed|(.*\.)?(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|embeddings)",
+    HEAD: r"lm_head|embed_out|head|unembed",
     "per_layer_token_embd.weight": r"embed_tokens_per_layer",
     POSITIONS: r"wpe|embeddings\.position_embeddings",
     "token_types.weight": r"embeddings\.token_type_embeddings",

@@ -212,7 +212,7 @@ def _pair(mapped: Mapping[str, MappedTensor], tally: _Tally) -> list[_Copy]:
             tally.faults[name] = "it is missing"
         elif not stored[target].has_shape(mapped[source].shape):
             tally.faults[name] = f"its shape is {stored[target].info.shape}, not {mapped[source].shape}"
-        elif stored[target].info.type not in ("F32", *TYPICAL_ERROR):
+        elif stored[target].info.type not in (mapped[source].exact_type, *TYPICAL_ERROR):
             tally.faults[name] = f"its type is {stored[target].info.type}, which ggufpress cannot judge"
         else:
             label = name if name in stored else f"{name} (missing, so {EMBEDDINGS} stands in)"

@@ -16,7 +16,7 @@ LAYOUTS = {
 
 def declared_by(scheme: Scheme) -> bool:
     in_layout = scheme.layout in LAYOUTS.get(scheme.method, ()) and scheme.number in (None, ("float", 8))
-    return in_layout or scheme.method in ("fp8", "fbgemm_fp8")
+    return in_layout or scheme.method in ("fp8", "fbgemm_fp8", "mxfp8")
 
 
 def mark(tensors: StoredTensors, name: str) -> str | None:

@@ -1,5 +1,6 @@
 """Layers that predict a further token are written as llama.cpp's converter writes them, and proved."""
 
+import re
 import shutil
 from dataclasses import replace
 from unittest.mock import patch
@@ -20,6 +21,7 @@ from support.press import run, run_json, statuses
 from support.proofs import in_this_process, mapped, prove
 from support.synthetic import in_memory, values_of, with_tensor
 from support.tiny_models import (
+    edit_config,
     edit_weights,
     with_prediction_layer,
 )
@@ -42,7 +44,40 @@ def test_the_layer_gives_what_the_equations_do_and_not_with_its_norms_swapped(fa
     assert prove(folder, tmp_path, swapped, name="prediction_outputs").status == "failed"
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+@pytest.mark.parametrize("family", ["qwen4_text", "qwen4_moe_text", "glm5_next_text"])
+def test_a_layer_beside_several_streams(family, tmp_path):
+    model = mapped(folder := with_prediction_layer(tmp_path / "source", family))
+    for name in ("source_outputs", "prediction_outputs"):
+        check = prove(folder, tmp_path, model, name=name)
+        assert check.figures.get("kl", 1) < 1e-8, check.summary
+    norm = next(tensor for tensor in model.tensors if tensor.name == "blk.2.nextn.hnorm.weight")
+    turned = with_tensor(model, in_memory(norm.name, values_of(norm)[..., ::-1].copy()))
+    assert prove(folder, tmp_path, turned, name="prediction_outputs").status == "failed"
+
+
+def test_a_pruned_model_is_built_once_its_unpruned_layer_is_left_out(tmp_path):
+    folder = with_prediction_layer(tmp_path / "source", "glm4_moe")
+
+    def prune(tensors):
+        kept = {
+            name: t for name, t in tensors.items() if not re.search(r"layers\.1\.mlp\.experts\.[67]", name)
+        }
+        return {name: t[:6] if "layers.1.mlp.gate." in name else t for name, t in kept.items()}
+
+    edit_weights(folder, prune)
+    edit_config(folder, n_routed_experts=6, remove=["num_local_experts"])
+    build = ("build", folder, "--quant", "Q8_0", "--out", tmp_path / "out")
+    said = run(*build, expect=3).stderr
+    assert ("pruning" in said, "--leave-out prediction_layers" in said, "same save" in said) == (
+        True,
+        True,
+        False,
+    )
+    with in_this_process():
+        assert statuses(run_json(*build, "--leave-out", "prediction_layers"))["source_outputs"] == "passed"
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "qwen4_moe_text"])
 def test_the_equations_are_those_of_transformers_own_drafter(family, tmp_path):
     import torch
     import transformers
@@ -54,12 +89,12 @@ def test_the_equations_are_those_of_transformers_own_drafter(family, tmp_path):
         child.call(save_answers, source, Variation(prediction_layer=0), [given], tmp_path / "answers", 1)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     # The class looks for the layer's weights under the number that the published model gives it.
-    model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2.*"]
+    model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2.*", "^mtp.*"]
     drafter = MtpModel.from_pretrained(model)
-    cache = transformers.cache_utils.MtpCache(config=drafter.config)
-    states, positions = torch.from_numpy(given.states(64))[None], torch.arange(len(given.ids))[None]
+    width = 64 * getattr(model.config, "hc_count", 1)
+    states, positions = torch.from_numpy(given.states(width))[None], torch.arange(len(given.ids))[None]
     with torch.no_grad():
-        drafted = drafter.forward_layer(0, states, positions, cache, input_ids=torch.tensor([given.ids]))
+        drafted = drafter.forward_layer(0, states, positions, None, input_ids=torch.tensor([given.ids]))
         np.testing.assert_allclose(np.load(tmp_path / "answers/0.npy"), model.lm_head(drafted)[0], atol=1e-4)
 
 

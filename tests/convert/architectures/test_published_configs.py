@@ -56,7 +56,58 @@ LATENT = {
     "num_nextn_predict_layers": 1,
     "topk_method": "noaux_tc",
 }
+QWEN4 = {"model_type": "qwen4_exp_text", "hidden_size": 2560, "num_hidden_layers": 48, "eos_token_id": 248044}
+QWEN4 |= {"num_attention_heads": 24, "linear_num_value_heads": 48, "full_attention_interval": 4}
+QWEN4 |= {"indexer_budget": 2048, "indexer_compress_ratio": 4, "indexer_head_dim": 128, "indexer_n_heads": 4}
+QWEN4 |= {
+    "indexer_kv_heads": 1,
+    "ple_layer_ids": [2],
+    "split_ngram_parts": 128,
+    "output_gate_type": "sigmoid",
+}
+QWEN4 |= {
+    "partial_rotary_factor": 0.25,
+    "rope_parameters": MROPE
+    | {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25, "rope_theta": 10000000},
+}
+GLM5 = {"model_type": "glm5_next_text", "head_dim": 0, "qk_head_dim": 256, "first_k_dense_replace": 3}
+GLM5 |= {
+    "layer_types": (["linear_attention"] * 3 + ["deepseek_sparse_attention"]) * 11 + ["linear_attention"]
+}
+GLM5 |= {"linear_attn_config": {"num_heads": 64, "head_dim": 128, "gate_lower_bound": -5.0}, "mhc": True}
+GLM5 |= {
+    "mla_use_nope": True,
+    "index_kpool": 4,
+    "index_kpool_compress": True,
+    "indexer_rope_interleave": True,
+}
+GLM5 |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_nextn_predict_layers": 1}
+INKLING = {"model_type": "inkling2_loop_text", "model_max_length": 1048576, "num_hidden_layers": 24}
+INKLING |= {
+    "local_layer_ids": [n for n in range(24) if n % 6 != 5],
+    "n_shared_experts": 0,
+    "intermediate_size": 1152,
+}
+INKLING |= {
+    "loop_config": {"core_start": 6, "core_end": 18, "num_passes": 3, "gate_rank": 64, "is_varloop": False}
+}
 CONFIGS = {
+    "qwen4_exp": {"text_config": QWEN4},
+    "glm5_next": {"text_config": GLM5},
+    "inkling2_loop": {"text_config": INKLING},
+    "lfm3": {"max_position_embeddings": 262144},
+    "deepseek_v4": {
+        "expert_dtype": "fp4",
+        "num_hash_layers": 3,
+        "qk_rope_head_dim": 64,
+        "topk_method": "noaux_tc",
+        "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+        "quantization_config": {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]},
+        "rope_theta": 10000,
+        "compress_rope_theta": 160000,
+        "rope_scaling": {"type": "yarn", "factor": 16, "beta_fast": 32, "beta_slow": 1}
+        | {"original_max_position_embeddings": 65536},
+    },
     "qwen3_moe": {
         "use_qk_norm": True,
         "qkv_bias": False,
