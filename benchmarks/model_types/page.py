@@ -18,7 +18,7 @@ CAUSES = {
     r".*(convert_hf_to_gguf|script gave).*": "the converter fails",
     r"^llama.cpp could not load.*": "llama.cpp does not load the file",
     r"^In F32, the whole model gives (a mean KL|a cosine) of ([\d.e-]+).*": r"\1 of \2",
-    r"\. On \d+ tokens.*": "",
+    r"\. (On \d+ tokens|This gives).*|\.$": "",
 }
 
 

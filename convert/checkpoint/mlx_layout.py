@@ -57,7 +57,8 @@ def restorers(stored: Mapping[str, Stored]) -> Restorers:
     if any(".linear_attn." in name for name in turned):  # Qwen3.5 and Qwen3-Next keep norms less one.
         found |= {name: partial(_less_one, name) for name in filter(RAISED_NORMS.fullmatch, stored)}
     joint = stored.get("h.0.attn.c_attn.weight")
-    if joint and len(joint.shape) == 2 and joint.shape[0] > joint.shape[1]:
+    # GPTBigCode has the same names and MLX's shapes, but never MLX's prefix.
+    if joint and joint.name.startswith("model.") and joint.shape[:1] > joint.shape[1:]:
         found |= {name: partial(_transposed, name) for name in filter(GPT2_MATRIX.fullmatch, stored)}
     for name, tensor in stored.items():
         if name.endswith(".embed_q.weight"):
