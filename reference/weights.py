@@ -21,6 +21,8 @@ from .unread import Origin, Unread
 WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 # The text model of a multimodal checkpoint is loaded as a model of its own.
 TEXT_MODEL = re.compile(r"^(model\.(?=language_model\.))?(language_model\.)?|(?<=^model\.)text_model\.")
+# Only the whole of Kimi K2.5 knows that transformers saves its text model's layers under this name.
+KIMIS_LAYERS = re.compile(r"(?<=^language_model\.model\.)blocks\.")
 # By safetensors' names.
 DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn",
@@ -36,7 +38,7 @@ def load_state(source: Checkpoint, *, as_text_model: bool = True) -> dict[str, A
     state = {}
     decoded = unpacked(dict(_stored_tensors(source)), source.packing)
     for name, tensor in as_in_transformers(decoded, str(source.written.get("model_type"))).items():
-        name = WRAPPERS.sub("", name)
+        name = KIMIS_LAYERS.sub("layers.", WRAPPERS.sub("", name))
         state[TEXT_MODEL.sub("", name) if as_text_model else name] = tensor
     return state
 

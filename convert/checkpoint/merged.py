@@ -23,6 +23,13 @@ IN_ADAPTER = " of the adapter"
 ONE_EXPERT = re.compile(r"(?P<module>.*\.experts)\.(?P<number>\d+)\.(?P<matrix>\w+)")
 # transformers 5 stacks a checkpoint's experts as it loads them. These become the halves of one stack.
 HALVES = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1}
+# It also renames these modules of Mixtral's and Granite's kinds, and an adapter has the new names.
+RENAMED_IN_LOADING = {
+    ".block_sparse_moe.": ".mlp.",
+    "_moe.input_linear": "_moe.experts.gate_up_proj",
+    "_moe.output_linear": "_moe.experts.down_proj",
+    ".router.layer": ".router",
+}
 
 
 def open_weights(files: SourceFiles, names: Sequence[str], renames: Renames = ()) -> Weights:
@@ -84,9 +91,8 @@ class MergedWeights(Weights):
         return self._merged_expert(tensor, expert) if expert else tensor
 
     def _as_loaded(self, module: str) -> str:
-        """transformers 5 renames Mixtral's kind of module as it loads it, and an adapter has that name."""
-        renamed = module.replace(".block_sparse_moe.", ".mlp.")
-        return renamed if f"{renamed}.{FACTORS[0]}" in self.adapter.tensors else module
+        names = (module.replace(saved, loaded) for saved, loaded in RENAMED_IN_LOADING.items())
+        return next((name for name in names if f"{name}.{FACTORS[0]}" in self.adapter.tensors), module)
 
     def _factors(self, module: str, names: tuple[str, str] = FACTORS) -> tuple[Lazy, Lazy] | None:
         first, second = (self._own(f"{module}.{part}") for part in names)
