@@ -28,7 +28,9 @@ def show_table(titles: Sequence[str], rows: Iterable[Sequence[object]], *, stder
     table = Table(box=None, pad_edge=False, show_header=any(titles), header_style="bold")
     for title in titles:
         table.add_column(
-            title.removesuffix(">"), justify="right" if title.endswith(">") else "left", overflow="fold"
+            Text(visible(title.removesuffix(">"))),
+            justify="right" if title.endswith(">") else "left",
+            overflow="fold",
         )
     for row in rows:
         table.add_row(*(Text(visible(str(cell)), COLOURS.get(str(cell), "")) for cell in row))

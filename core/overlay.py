@@ -1,10 +1,12 @@
 """A source that is put together from the files of others."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from .errors import SourceError
 from .source import SourceFiles, require_file
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -62,3 +64,24 @@ def origin_of(files: SourceFiles, name: str) -> Place:
     if isinstance(files, OverlaidFiles):
         return origin_of(*files.places[name])
     return (files, name)
+
+
+@dataclass(frozen=True)
+class MadeFiles:
+    """Small files that exist only in memory."""
+
+    label: str
+    contents: Mapping[str, bytes]
+
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        return {name: len(data) for name, data in self.contents.items()}
+
+    def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
+        return self.contents[name][offset:][:length]
+
+    def fetch(self, name: str) -> Path:
+        raise SourceError(f"{self.label} has no file {name}.", "Name its checkpoint with --checkpoint.")
+
+    def digest(self, name: str) -> str:
+        return hashlib.sha256(self.contents[name]).hexdigest()

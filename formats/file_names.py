@@ -10,6 +10,15 @@ from .quants import FILE_TYPES
 
 # llama.cpp never takes a file as the model if its name has one of these, in this letter case.
 SIDECAR_WORDS = re.compile("imatrix|mmproj|mtp-|dflash-|eagle3-|dspark-")
+# llama.cpp finds all but the first beside a model, and has a `--spec-type` for each.
+SMALL_MODEL, MTP = "draft", "mtp"
+DRAFT_KINDS = {
+    SMALL_MODEL: "draft-simple",
+    MTP: "draft-mtp",
+    "dflash": "draft-dflash",
+    "eagle3": "draft-eagle3",
+    "dspark": "draft-dspark",
+}
 SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 WORD = regex.compile(r"(?:[\p{L}\p{N}_.]\p{M}*)+")
 QUANT_LIKE = re.compile(r"([IT]?Q|MXFP)\d_\w+|B?F(16|32)")
@@ -63,3 +72,27 @@ def quant_tag(path: str, own_mixes: Collection[str] = ()) -> str | None:
             return mix
     words = re.split("[-. ]", name)
     return next((word for word in reversed(words) if word in own_mixes or QUANT_LIKE.fullmatch(word)), None)
+
+
+def without_quant(name: str) -> str:
+    """A file's name without its suffix, its shard's number and its quant."""
+    shard = SHARD.fullmatch(name)
+    stem = shard["stem"] if shard else name.rpartition(".")[0]
+    return re.sub(rf"(^|[-._])(UD-)?({QUANT_LIKE.pattern})$", "", stem, flags=re.IGNORECASE)
+
+
+def draft_kind(name: str) -> str | None:
+    """One of `DRAFT_KINDS`, if a file's name says that it is a draft."""
+    if name.endswith(f"-{SMALL_MODEL}.gguf"):
+        return SMALL_MODEL
+    return next((kind for kind in DRAFT_KINDS if kind != SMALL_MODEL and f"{kind}-" in name), None)
+
+
+def draft_name(stem: str, kind: str) -> str:
+    """A small model has no quant in its name, or `-hf repo:QUANT` could take it for the model."""
+    return f"{stem}-{kind}.gguf" if kind == SMALL_MODEL else f"{kind}-{stem}.gguf"
+
+
+def names_gguf(address: str) -> bool:
+    """Of a path, or of a link, which may end with `?download=true`."""
+    return bool(re.search(r"(?i)\.gguf(\?[^/]*)?$", address.strip()))

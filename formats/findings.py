@@ -205,6 +205,11 @@ def outputs_compared(report: Report) -> bool:
 
 def caveat(report: Report) -> str:
     """What a reader must know before all else: how much less than the whole model was proved."""
+    if report.reference_file:
+        return (
+            f"The reference is the GGUF file {report.reference_file}. Nothing was compared with the "
+            "checkpoint that it was made from, so any fault of that file is in these too."
+        )
     proof = result_of(report, "source_outputs")
     if not proof:
         return ""

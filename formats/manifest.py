@@ -16,7 +16,7 @@ from .report import Record, Report
 MANIFEST = "manifest.json"
 SUGGESTED = ("Q4_K_M", "Q8_0")
 
-Role = Literal["model", "vocab", "imatrix", "projector", "adapter", "document"]
+Role = Literal["model", "vocab", "imatrix", "projector", "adapter", "draft", "document"]
 Hashes = Mapping[str, str]
 
 

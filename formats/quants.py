@@ -38,6 +38,8 @@ LADDERS = {
 }
 # The best file of a size in bytes, as in 4_5G_FIT, or of another mix's size, as in Q4_K_M_FIT.
 FITTED = re.compile(rf"(\d+(?:_\d+)?[KMGT]?I?B?|{'|'.join(FILE_TYPES)})_FIT")
+# `llama-server -hf` reads the first number in a file's tag as an int, and exits if it is none.
+LARGEST_NUMBER_IN_TAG = 2**31 - 1
 DEFAULT_QUANTS = ("Q8_0", "Q4_K_M")
 
 Rounding = Literal["ggml", "compensated", "best"]
@@ -54,6 +56,10 @@ def quant_name(typed: str, own_mixes: tuple[str, ...] = ()) -> str:
         raise UsageError(
             f"{typed!r} is not a quant.", f"{did_you_mean(name, known)}The quants are {', '.join(known)}."
         )
+    in_bytes = re.fullmatch(r"(\d+)B?_FIT", name)
+    if in_bytes and int(in_bytes[1]) > LARGEST_NUMBER_IN_TAG:
+        gigabytes, rest = divmod(int(in_bytes[1]), 10**9)
+        return f"{gigabytes}_{rest:09}".rstrip("0").rstrip("_") + "G_FIT"
     return name
 
 

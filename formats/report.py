@@ -94,7 +94,10 @@ class ChatChange(Record):
 
 
 class Report(Record):
-    """`files` were judged. `notes` are the choices made and the things disclosed, as sentences."""
+    """`files` were judged. `notes` are the choices made and the things disclosed, as sentences.
+
+    `reference_file` names the GGUF file that stood for the source, if no checkpoint did.
+    """
 
     format: Literal[1] = 1
     source: str
@@ -103,6 +106,7 @@ class Report(Record):
     checks: tuple[Check, ...]
     notes: tuple[str, ...] = ()
     changed_chats: tuple[ChatChange, ...] = ()
+    reference_file: str = ""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

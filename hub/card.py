@@ -100,6 +100,7 @@ def _from_report(manifest: Manifest) -> dict[str, Any]:
     return {
         "ollama_was_tried": any(check.figures.get("works") for check in report.checks),
         "ollama_fails": bool(findings.ollama_obstacle(report)),
+        "drafts": [c for c in report.checks if c.name == "draft" and c.status == "passed" and not c.runtime],
         "claims": [Markdown(claim) for claim in claims(report)],
         "runtimes": findings.judging_runtimes(report),
         "too_old": [check.summary for check in report.checks if check.name == findings.RUNTIME],

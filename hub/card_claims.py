@@ -25,6 +25,7 @@ SUBJECTS = {
     "that images work": ("projector_outputs", "projector_loads", "image_answers"),
     "that audio works": ("audio_outputs",),
     "that multi-token prediction works": ("prediction_outputs",),
+    "that the draft works": ("draft",),
     "that passages come in the source's order": ("rerank_server", "retrieval"),
     "that the files work in Ollama": ("ollama", "ollama_images"),
 }  # fmt: skip

@@ -51,13 +51,15 @@ def quant_rows(manifest: Manifest) -> list[QuantRow]:
     measured = {q.quant: q for q in qualities}
     distances = distance_column(manifest)[1]
     sizes = {quant: sum(entry.size for entry in manifest.of_quant(quant)) for quant in manifest.quants}
+    projector = sum(entry.size for entry in manifest.with_role("projector"))
     rows = []
     for quant in sorted(sizes, key=lambda quant: -sizes[quant]):
         entries = manifest.of_quant(quant)
         weights = sum((Counter(entry.weights) for entry in entries), Counter[str]())
         if entries[0].role != "model":
             advice = {
-                "projector": f"For {'audio' if manifest.takes_sound else 'images'}: load it beside any quant"
+                "projector": f"For {'audio' if manifest.takes_sound else 'images'}: load it beside any quant",
+                "draft": "A draft, for faster answers: load it beside any quant",
             }.get(entries[0].role, "")
         elif original := manifest.repeated_quants.get(quant):
             advice = f"The same tensors as {original}"
@@ -72,7 +74,7 @@ def quant_rows(manifest: Manifest) -> list[QuantRow]:
                 file=entries[0].name,
                 shards=len(entries),
                 size=human_size(sizes[quant]),
-                memory=human_size(sizes[quant] + guide.cache_bytes, up=True) if guide else "",
+                memory=human_size(sizes[quant] + projector + guide.cache_bytes, up=True) if guide else "",
                 bits=f"{8 * sizes[quant] / weights.total():.2f}" if weights else "",
                 distance=distances.get(quant, ""),
                 advice=advice,

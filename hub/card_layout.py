@@ -9,10 +9,17 @@ from jinja2.meta import find_undeclared_variables
 from jinja2.sandbox import SandboxedEnvironment
 
 from ..core.errors import UsageError
+from ..core.visible import visible
 from .card_files import QuantRow
 from .pages import Markdown, markdown_text
 
 PLACEHOLDERS = ("name", "source", "commit", "repo", "license", "suggested")
+PLACEHOLDER = rf"(?<![{{$])\{{(?P<name>{'|'.join(PLACEHOLDERS)})\}}"
+# A fenced block, or a span within one paragraph.
+CODE = (
+    r"(?ms)(?P<code>^ {0,3}(?P<fence>`{3,}(?=[^`\n]*$)|~{3,}).*?(^ {0,3}(?P=fence)|\Z)"
+    r"|(?<![`\\])(?P<ticks>`+)(?!`)((?!\n\s*\n).)+?(?<!`)(?P=ticks)(?!`))"
+)
 SECTIONS = ("title", "notices", "intro", "text", "files", "run", "prompt_format", "details", "checks")
 # No layout can hide what was waived, or what differs from the source.
 REQUIRED = ("notices", "checks")
@@ -56,6 +63,12 @@ class Layout:
 
 def with_placeholders(text: str, values: Mapping[str, str]) -> str:
     """Any other braces stay, since a card may well show a template."""
-    return re.sub(
-        rf"(?<![{{$])\{{({'|'.join(PLACEHOLDERS)})\}}", lambda found: markdown_text(values[found[1]]), text
-    )
+
+    def filled(found: re.Match[str]) -> str:
+        if found["code"]:  # A backslash would show there, and only a backtick could end it.
+            return re.sub(
+                PLACEHOLDER, lambda inner: visible(values[inner["name"]]).replace("`", "'"), found[0]
+            )
+        return markdown_text(values[found["name"]])
+
+    return re.sub(f"{CODE}|{PLACEHOLDER}", filled, text)

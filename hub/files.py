@@ -63,13 +63,13 @@ class HubFiles:
         if not self.cached(name):
             if self.is_streamed(name):
                 raise UsageError("That needs all of the source's weights on the disk.", "Raise --max-disk.")
-            self._fetched[name] = self._download(name)
+            self._fetched[name] = self.download(name)
         return self._fetched[name]
 
     @contextmanager
     def streaming(self, names: Iterable[str], folder: Path, room: int) -> Iterator[None]:
         """Within the block, reading these files downloads them into `folder`, `room` bytes at a time."""
-        self._streamed.update(dict.fromkeys(names, RollingCopies(folder, room, self.sizes, self._download)))
+        self._streamed.update(dict.fromkeys(names, RollingCopies(folder, room, self.sizes, self.download)))
         try:
             yield
         finally:
@@ -81,7 +81,7 @@ class HubFiles:
     def digest(self, name: str) -> str:
         return self.lfs_digests.get(name) or file_digest(self.fetch(name))
 
-    def _download(self, name: str, folder: Path | None = None) -> Path:
+    def download(self, name: str, folder: Path | None = None) -> Path:
         """Into the Hub's cache, unless there is a `folder`."""
         size = self.sizes[name]
         with (

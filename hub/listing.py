@@ -8,14 +8,19 @@ from .client import explained, hub_api
 
 
 def matching_models(author: str, pattern: str, *, with_private: bool) -> list[str]:
-    """Ids whose name matches a shell-style pattern in any letter case. GGUF repositories are no sources."""
+    """Ids whose name matches a shell-style pattern in any letter case.
+
+    GGUF repositories match only a pattern that says GGUF.
+    """
     return [
         model.id
         for model in _models(author)
         if fnmatchcase(model.id.partition("/")[2].lower(), pattern.lower())
         and (with_private or not model.private)
-        and "gguf" not in (model.tags or ())
-        and not model.id.lower().endswith("gguf")
+        and (
+            "gguf" in pattern.lower()
+            or not ("gguf" in (model.tags or ()) or model.id.lower().endswith("gguf"))
+        )
     ]
 
 

@@ -32,8 +32,12 @@ class Mark:
 
 
 def plot_quality(report: Report) -> str | None:
+    return plot_qualities(qualities(report))
+
+
+def plot_qualities(largest_first: Sequence[Quality]) -> str | None:
     """None where no quant has a divergence to show: an embedding model, or a lone baseline."""
-    points = [q for q in qualities(report) if LEAST_KL < q.measures.get("kl", 0) < math.inf and q.size]
+    points = [q for q in largest_first if LEAST_KL < q.measures.get("kl", 0) < math.inf and q.size]
     if not points:
         return None
     bars = [_error_bar(point) for point in points]

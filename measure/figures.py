@@ -51,6 +51,10 @@ def keep_answers(evaluation: Evaluation, answers: Iterable[Floats], folder: Path
 
 
 def compare_answers(baseline: KeptAnswers, answers: Iterable[Floats]) -> dict[str, Any]:
+    return figures_of(baseline, compare_rows(baseline, answers))
+
+
+def compare_rows(baseline: KeptAnswers, answers: Iterable[Floats]) -> ByRow:
     evaluation, batches = baseline.evaluation, []
     targets = iter(evaluation.targets if evaluation.predicts_tokens else ())
     for expected, found in zip(map(np.load, baseline.batches), answers, strict=True):
@@ -62,16 +66,16 @@ def compare_answers(baseline: KeptAnswers, answers: Iterable[Floats]) -> dict[st
             batches.append({"cosine": cosines(expected, found)})
         else:
             batches.append({"score_difference": np.abs(expected - found).max(axis=1)})
-    return _figures(baseline, _joined(batches))
+    return _joined(batches)
 
 
 def figures_of_baseline(baseline: KeptAnswers) -> dict[str, Any]:
     if not baseline.evaluation.predicts_tokens:
         return compare_answers(baseline, map(np.load, baseline.batches))
-    return _figures(baseline, {"kl": np.zeros(len(baseline.evaluation.texts)), **baseline.predictions})
+    return figures_of(baseline, {"kl": np.zeros(len(baseline.evaluation.texts)), **baseline.predictions})
 
 
-def _figures(baseline: KeptAnswers, by_row: ByRow) -> dict[str, Any]:
+def figures_of(baseline: KeptAnswers, by_row: ByRow) -> dict[str, Any]:
     if "top" in by_row:
         by_row = {**by_row, "top1": by_row["top"] == baseline.predictions["top"]}
     texts = np.array(baseline.evaluation.texts)

@@ -6,11 +6,13 @@ require_posix()  # Before the imports that would fail there.
 
 from ..core.errors import AccessError, GgufpressError, SourceError, UsageError
 from ..core.events import Event, listening
+from ..formats.comparison import Comparison
 from ..formats.outcomes import Audit, Publication, Repair
 from ..formats.report import Check, GateError, Report
 from ..formats.usage import Counts
 from .commands.audit import audit
 from .commands.build import build
+from .commands.compare import compare
 from .commands.count import count
 from .commands.publish import publish
 from .commands.repair import repair
@@ -20,6 +22,7 @@ __all__ = [
     "AccessError",
     "Audit",
     "Check",
+    "Comparison",
     "Counts",
     "Event",
     "GateError",
@@ -31,6 +34,7 @@ __all__ = [
     "UsageError",
     "audit",
     "build",
+    "compare",
     "count",
     "listening",
     "publish",

@@ -11,6 +11,7 @@ from ..core.documents import read_json, read_user_text
 from ..core.errors import SourceError, UsageError
 from ..core.source import SourceFiles
 from ..core.tokenizer import Tokenizer
+from ..formats.gguf_set import GgufSet
 from ..formats.report import ChatChange
 from ..formats.sampling import SAMPLING_PREFIX, sampling_keys
 from ..recipes.schema import Recipe
@@ -47,6 +48,15 @@ def overrides_in_words(recipe: Recipe, changes: Sequence[ChatChange]) -> tuple[s
         settings = (f"{key.removeprefix(SAMPLING_PREFIX)} {value.data:g}" for key, value in keys.items())
         sentences.append(f"These sampling defaults are the publisher's: {', '.join(settings)}.")
     return tuple(sentences)
+
+
+def requantized_in_words(gguf: GgufSet | None) -> tuple[str, ...]:
+    if not gguf or not gguf.is_quantized:
+        return ()
+    return (
+        f"These files were quantized again from {gguf.file_name}, which holds {gguf.precision} weights. They "
+        "have its error as well as their own, and the figures here show only their own.",
+    )
 
 
 def replaced_inputs(files: SourceFiles, recipe: Recipe) -> dict[str, str]:

@@ -8,16 +8,18 @@ from pathlib import Path
 
 from ..core.errors import UsageError
 from ..core.overlay import AdaptedFiles
-from ..formats.file_names import file_stem
+from ..formats.file_names import file_stem, names_gguf
+from ..formats.gguf_set import GgufSet
+from ..formats.header import TensorInfo
 from ..formats.source_card import SourceCard
 from ..recipes.catalogue import Found, find_source
 from ..recipes.merge import with_options
 from ..recipes.options import Options, PathLike
-from ..recipes.schema import Recipe
+from ..recipes.schema import OWN_DRAFT, Recipe
 from ..runtime.choice import choose_runtimes, using
 from ..runtime.install import Runtime
 from ..validate.gate import require_known_checks
-from .checkpoint import Checkpoint, open_checkpoint
+from .checkpoint import Checkpoint, open_checkpoint, open_gguf
 from .converter import ConverterChoice, choose_converter
 from .gate_settings import GateSettings, gate_settings
 from .model_card import described, lineage_of
@@ -39,7 +41,7 @@ class Request:
 
     @property
     def name(self) -> str:
-        return self.recipe.name or self.checkpoint.origin.id.rpartition("/")[2]
+        return self.recipe.name or self.checkpoint.name
 
     @property
     def stem(self) -> str:
@@ -55,7 +57,8 @@ class Request:
     def card(self) -> SourceCard:
         checkpoint, adapter_only = self.checkpoint, self.options.adapter_only
         named_base = self.recipe.card.base_model
-        lineage = lineage_of(checkpoint.place, checkpoint.base, named_base, adapter_only=adapter_only)
+        place = checkpoint.beside or checkpoint.place
+        lineage = lineage_of(place, checkpoint.base, named_base, adapter_only=adapter_only)
         return described(checkpoint.files, self.recipe, lineage, adapter_only=adapter_only)
 
     @cached_property
@@ -69,6 +72,8 @@ class Request:
 
     @cached_property
     def converter(self) -> ConverterChoice:
+        if self.checkpoint.gguf:
+            return ConverterChoice(None, None)
         files, table = self.checkpoint.files, self.recipe.llama_cpp
         return choose_converter(files, table, self.runtimes[0], vocab_only=self.options.vocab_only)
 
@@ -76,6 +81,31 @@ class Request:
     def runtimes(self) -> tuple[Runtime, ...]:
         """The first makes the files, and all judge them."""
         return choose_runtimes(self.options.runtime, self.recipe.runtime)
+
+    @cached_property
+    def layouts(self) -> dict[str, tuple[TensorInfo, ...]]:
+        """By the name of each mix that copies a GGUF file's types, that file's tensors."""
+        mixes = self.recipe.mixes.items()
+        return {name: open_gguf(mix.types_file).header.tensors for name, mix in mixes if mix.types_file}
+
+    @cached_property
+    def draft(self) -> "Request | GgufSet | None":
+        """The other model that the recipe names as a draft. A GGUF file is taken as it is."""
+        named = self.recipe.draft
+        if not named or named == OWN_DRAFT:
+            return None
+        if names_gguf(named):
+            return open_gguf(named)
+        options = Options(
+            quants=("Q8_0",),
+            text_only=True,
+            threads=self.options.threads,
+            memory=self.recipe.memory,
+            recipes=self.options.recipes,
+            runtime=[runtime.place for runtime in self.runtimes],
+            waivers=self.recipe.waivers,
+        )
+        return resolve(named, options)
 
     def in_runtime(self) -> AbstractContextManager[None]:
         return using(self.runtimes[0], self.options.gpu_layers)

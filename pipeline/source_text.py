@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..convert.vocab.size import list_tokens, tokens_in_use
+from ..core.errors import UsageError
 from ..core.tokenizer import Tokenizer
 from ..formats.report import ChatChange
 from ..recipes.schema import Recipe
@@ -13,10 +14,11 @@ from ..runtime.library import gpu_name
 from ..text.chat.roles import Roles, find_roles, rendered_chats
 from ..text.load import open_tokenizer
 from ..text.trust import Trust
+from ..validate.chat.file_tokenizer import header_tokenizer
 from ..validate.subject import Resources, Source, Subject
 from ..validate.vocab.probes import ProbeOptions
 from .fine_tune import new_tokens
-from .overrides import changed_chats, overrides_in_words
+from .overrides import changed_chats, overrides_in_words, requantized_in_words
 from .request import Request
 
 
@@ -38,7 +40,15 @@ class SourceText:
 
 def open_request_tokenizer(request: Request) -> AbstractContextManager[Tokenizer]:
     files, table = request.checkpoint.files, request.recipe.tokenizer
-    return open_tokenizer(files, table, _trust(request), request.own_template)
+    gguf = request.checkpoint.reference_file
+    if not gguf:
+        return open_tokenizer(files, table, _trust(request), request.own_template)
+    if table.model_dump(exclude_defaults=True):
+        raise UsageError(
+            f"The recipe's [tokenizer] table needs a checkpoint, and {gguf.file_name} has none beside it.",
+            "Name one with --checkpoint, or take the table out.",
+        )
+    return header_tokenizer(gguf.header, request.options.thread_count, request.own_template)
 
 
 @contextmanager
@@ -56,6 +66,7 @@ def open_source_text(request: Request) -> Iterator[SourceText]:
             *request.checkpoint.notes,
             *token_notes,
             *overrides_in_words(recipe, changes),
+            *requantized_in_words(request.checkpoint.gguf),
             *_gpu_notes(request.options.gpu_layers),
         )
         yield SourceText(tokenizer, roles, recipe, probes, changes, notes)
@@ -72,6 +83,8 @@ def gate_subject(request: Request, text: SourceText, scratch: Path) -> Subject:
         text.probes,
         base=checkpoint.base.files if checkpoint.base else None,
         trust=_trust(request),
+        gguf=checkpoint.gguf,
+        has_checkpoint=not checkpoint.reference_file,
     )
     resources = Resources(
         scratch,

@@ -45,8 +45,8 @@ def _matches(found: Found) -> Iterator[Found]:
         | {"license_files": ()}
     )
     destination = recipe.destination.model_copy(update={"allow_public": False})
-    inherited: dict[str, Any] = dict.fromkeys(("revision", "name", "base"))
-    inherited |= {"trusted_code": {}, "card": card, "destination": destination}
+    inherited: dict[str, Any] = dict.fromkeys(("revision", "name", "base", "checkpoint"))
+    inherited |= {"trusted_code": {}, "card": card, "destination": destination, "requantize": False}
     is_private = destination.private or not hub_repo((destination.to or "").replace("{name}", "name"))
     for pattern in recipe.watch:
         for repo in matching_models(pattern.author, pattern.pattern, with_private=is_private):
@@ -54,6 +54,7 @@ def _matches(found: Found) -> Iterator[Found]:
                 found,
                 recipe=recipe.model_copy(update=inherited | {"source": repo}),
                 folder=None,
+                gguf=None,
                 matched=True,
             )
 

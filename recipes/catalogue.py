@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ..core.errors import UsageError, did_you_mean
+from ..formats.file_names import names_gguf
 from .reader import read_recipe
 from .schema import Recipe
 
@@ -20,13 +21,15 @@ HUB_PREFIX = re.compile(r"^\s*(hf://|(https?://)?(www\.)?(huggingface|hf)\.co/)"
 class Found:
     """`name` is None for a Hub id or a folder without a recipe. `folder` is set if the source is one.
 
-    A `matched` source is not the recipe's own, but one that its watch patterns found.
+    A `matched` source is not the recipe's own, but one that its watch patterns found. `gguf` is the name
+    of a file in the folder or the repository, if that file is the source.
     """
 
     name: str | None
     recipe: Recipe
     folder: Path | None = None
     matched: bool = False
+    gguf: str | None = None
 
 
 def recipe_paths(own: Path | None = None) -> dict[str, Path]:
@@ -38,7 +41,7 @@ def recipe_paths(own: Path | None = None) -> dict[str, Path]:
 
 
 def find_source(source: str, own: Path | None = None) -> Found:
-    """SOURCE is tried as a recipe file, a recipe's name, a folder, and a Hub id or URL."""
+    """SOURCE is tried as a recipe file, a recipe's name, a folder or a GGUF file, and a Hub id or URL."""
     path = Path(source).expanduser()
     recipes = recipe_paths(own)
     if path.suffix.lower() == ".toml":
@@ -54,6 +57,8 @@ def find_source(source: str, own: Path | None = None) -> Found:
     found = _locate(None, Recipe.model_construct(source=source), Path())
     if found:
         return found
+    if names_gguf(source):
+        raise UsageError(f"{source} is not a file.", "For one on the Hub, write hf://owner/repo/NAME.gguf.")
     hint = f"Name its folder, {path.parent}. " if path.is_file() else did_you_mean(source, recipes)
     raise UsageError(
         f"{source!r} is not a recipe, a folder or a Hub id (owner/model).",
@@ -69,7 +74,7 @@ def load_found(path: Path) -> Found:
     if found:
         return found
     raise UsageError(
-        f"{path}: source {recipe.source!r} is neither a folder nor a Hub id (owner/model).",
+        f"{path}: source {recipe.source!r} is neither a folder, a GGUF file nor a Hub id (owner/model).",
         "A relative path starts at the recipe's own folder.",
     )
 
@@ -78,10 +83,28 @@ def _locate(name: str | None, recipe: Recipe, base: Path) -> Found | None:
     folder = base / Path(recipe.source).expanduser()
     if recipe.source and folder.is_dir():
         return Found(name, recipe, folder.resolve())
-    repo, revision = parse_model_id(recipe.source)
-    if not repo:
+    if names_gguf(recipe.source) and folder.is_file():
+        return Found(name, recipe, folder.parent.resolve(), gguf=folder.name)
+    repo, revision, gguf = parse_hub_file(recipe.source) or (*parse_model_id(recipe.source), None)
+    if not repo or (names_gguf(recipe.source) and not gguf and not HUB_PREFIX.match(recipe.source)):
         return None
-    return Found(name, recipe.model_copy(update={"source": repo, "revision": recipe.revision or revision}))
+    on_hub = recipe.model_copy(update={"source": repo, "revision": recipe.revision or revision})
+    return Found(name, on_hub, gguf=gguf)
+
+
+def parse_hub_file(text: str) -> tuple[str, str | None, str] | None:
+    """The repository, any revision, and the path in `hf://owner/repo/X.gguf` or in a link to such a file."""
+    from huggingface_hub.utils import parse_hf_uri
+
+    prefix = HUB_PREFIX.match(text)
+    if not prefix or not names_gguf(text):
+        return None
+    scheme = "hf://" if prefix[1].lower() == "hf://" else "https://huggingface.co/"
+    with suppress(ValueError):
+        uri = parse_hf_uri(scheme + text[prefix.end() :].strip())
+        if uri.type == "model" and uri.path_in_repo:
+            return uri.id, uri.revision, uri.path_in_repo
+    return None
 
 
 def parse_model_id(text: str) -> tuple[str | None, str | None]:

@@ -3,7 +3,9 @@
 import os
 from typing import Any
 
-from ..formats.quants import fitted_name
+from ..core.errors import UsageError
+from ..formats.file_names import names_gguf, quant_tag
+from ..formats.quants import fitted_name, quant_names
 from .options import OPTIONS, Options
 from .reader import parse_recipe
 from .schema import Recipe
@@ -25,7 +27,16 @@ def with_options(recipe: Recipe, options: Options) -> Recipe:
     quants = list(options.quants)
     if options.fit:
         quants.append(fitted_name(options.fit))
-    data["quants"] = recipe.quant_names(tuple(quants))
+    if options.layout:
+        address = os.fspath(options.layout)
+        if not names_gguf(address):
+            raise UsageError(
+                f"--layout is {address}, which is no GGUF file.", "Name one file, here or on the Hub."
+            )
+        quants.append(f"{quant_tag(address.partition('?')[0]) or 'LAYOUT'}_COPY")
+        data["mixes"] = data.get("mixes", {}) | {quants[-1]: {"types_file": address}}
+    own_mixes = tuple(data.get("mixes", ()))
+    data["quants"] = quant_names(quants or recipe.quants, own_mixes)
     return parse_recipe(data, "options")
 
 

@@ -17,7 +17,7 @@ PathLike = str | os.PathLike[str]
 BUILDING = ("build", "convert", "check", "publish")
 VALIDATING = (*BUILDING, "validate")
 JUDGING = (*VALIDATING, "audit", "repair")
-READING = (*JUDGING, "count", "init")
+READING = (*JUDGING, "count", "init", "compare")
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,9 @@ class Options:
     )
     out: Path | None = _option(
         None,
-        (*BUILDING, "repair", "republish"),
+        (*BUILDING, "repair", "republish", "compare"),
         {
+            "compare": "Write the page and the plot to this folder, which is dist unless you choose another.",
             "": "The build folder, which is dist/NAME unless you choose another.",
             "repair": "Write the repaired files to this folder.",
             "republish": "The folder that holds the build folders, which is dist unless you choose another.",
@@ -95,9 +96,16 @@ class Options:
         (),
         BUILDING,
         "Build without this part of the model.",
-        choices=("audio", "prediction_layers"),
+        choices=("audio", "prediction_layers", "drafts"),
         repeats=True,
         key="leave_out",
+    )
+    draft: PathLike | None = _option(
+        None,
+        BUILDING,
+        "Ship a draft for speculative decoding: a source, or prediction_layers for the model's own.",
+        value="SOURCE",
+        key="draft",
     )
     adapter_only: bool = _option(
         False, BUILDING, "Write an adapter as a LoRA file, to be loaded on top of its base."
@@ -106,6 +114,9 @@ class Options:
     # How it is quantized.
     fit: int | str | None = _option(
         None, BUILDING, "Make the best file of this size, such as 4.5G or Q4_K_M.", value="SIZE"
+    )
+    layout: PathLike | None = _option(
+        None, BUILDING, "Make a quant with the tensor types of this file, here or on the Hub.", value="GGUF"
     )
     rounding: Literal["ggml", "compensated", "best"] | None = _option(
         None,
@@ -154,13 +165,23 @@ class Options:
     # The source.
     source: PathLike | None = _option(
         None,
-        ("audit", "repair"),
+        ("audit", "repair", "compare"),
         "The model that the files were made from.",
         value="SOURCE",
         when_absent="the one that the card or the header names",
     )
     revision: str | None = _option(
         None, READING, "The source's branch, tag or commit.", value="REV", key="revision", when_absent="main"
+    )
+    checkpoint: PathLike | None = _option(
+        None,
+        (*VALIDATING, "init"),
+        "The checkpoint that a GGUF source was made from, for the gate to compare with.",
+        value="MODEL",
+        key="checkpoint",
+    )
+    requantize: bool = _option(
+        False, (*BUILDING, "init"), "Take a GGUF source that is a quant of under 8 bits.", key="requantize"
     )
     base: PathLike | None = _option(
         None,
@@ -270,10 +291,31 @@ class Options:
         when_absent="256, and 8192 to publish",
     )
 
+    # What `compare` measures.
+    baseline: PathLike | None = _option(
+        None,
+        ("compare",),
+        "Measure against this file, here or on the Hub.",
+        value="GGUF",
+        when_absent="the source's own weights",
+    )
+    texts: Sequence[str] = _option(
+        (),
+        ("compare",),
+        "Measure on your own prose or chats. Of a chat, only the assistant's tokens are scored.",
+        value="TEXT",
+        repeats=True,
+        spelling="--text",
+        when_absent="prose, code, chat and other languages",
+    )
+    tokens: int = _option(
+        8192, ("compare",), "Run each file on about so many tokens.", value="N", least=256, when_absent="8192"
+    )
+
     # The machine, and llama.cpp.
     threads: int | None = _option(
         None,
-        (*JUDGING, "count", "republish"),
+        (*JUDGING, "count", "republish", "compare"),
         "Use so many threads.",
         value="N",
         least=1,
@@ -298,13 +340,16 @@ class Options:
     )
     max_disk: int | None = _option(
         None,
-        ("check", "publish", "republish"),
-        "Work in batches that fit this much disk, such as 80G.",
+        ("check", "publish", "republish", "compare"),
+        {
+            "": "Work in batches that fit this much disk, such as 80G.",
+            "compare": "The most disk to use for the baseline and a download, such as 80G.",
+        },
         value="SIZE",
     )
     gpu_layers: int = _option(
         0,
-        (*VALIDATING, "republish"),
+        (*VALIDATING, "republish", "compare"),
         "Put so many layers, or with -1 all, on the GPU for importance matrices and quality.",
         value="N",
         least=-1,
@@ -318,7 +363,7 @@ class Options:
     )
     runtime: Sequence[str] = _option(
         (),
-        (*JUDGING, "republish", "watch", "doctor"),
+        (*JUDGING, "republish", "watch", "doctor", "compare"),
         "A llama.cpp to judge with: a folder, an added tag or `pin`. The first one also makes the files.",
         value="RUNTIME",
         repeats=True,

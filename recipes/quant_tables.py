@@ -9,9 +9,10 @@ from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from ..core.documents import read_user_text
 from ..core.errors import UsageError
+from ..formats.file_names import names_gguf
 from ..formats.quants import ALIASES, FILE_TYPES, quant_name
 from ..formats.tensor_type_file import parse_tensor_types
-from .table import RecipePath, Stale, Table, beside_recipe, parse_size
+from .table import RecipePath, Stale, Table, beside_recipe, parse_size, path_or_id
 
 # The rule that compares a quant with a smaller one is safe from this many tokens on.
 QUALITY_TOKENS = 256
@@ -64,11 +65,16 @@ class MixTable(Table):
     """A size, or a standard quant that is as large, for which the types are searched. It replaces `base` and
     `types`."""
 
+    types_file: Annotated[str, AfterValidator(path_or_id)] = ""
+    """A file in the format of `llama-quantize --tensor-type-file`, whose patterns follow those of `types`. Or
+    a GGUF file, here or on the Hub, whose header gives each tensor's type; that needs no `base`."""
+
     @model_validator(mode="before")
     @classmethod
     def _read_types_file(cls, table: Any, info: ValidationInfo) -> Any:
-        """`types_file` is read at once, and its patterns follow those of `types`."""
-        if not isinstance(table, dict) or not isinstance(name := table.get("types_file"), str):
+        """A text file is read at once. A GGUF file may be on the Hub, so it waits until it is needed."""
+        name = table.get("types_file") if isinstance(table, dict) else None
+        if not name or not isinstance(name, str) or names_gguf(name):
             return table
         read = parse_tensor_types(read_user_text(beside_recipe(Path(name), info)))
         own = table.get("types", {})
@@ -81,7 +87,7 @@ class MixTable(Table):
 
     @model_validator(mode="after")
     def _base_or_size(self) -> Self:
-        if bool(self.base) == bool(self.size) or (self.size and self.types):
+        if bool(self.base or self.types_file) == bool(self.size) or (self.size and self.types):
             raise ValueError("give either base, with any types, or size")
         return self
 

@@ -15,15 +15,26 @@ from pydantic import (
 )
 
 from ..core.errors import UsageError
-from ..formats.quants import ALIASES, DEFAULT_QUANTS, FILE_TYPES, FITTED, Rounding, quant_names
+from ..formats.quants import (
+    ALIASES,
+    DEFAULT_QUANTS,
+    FILE_TYPES,
+    FITTED,
+    LARGEST_NUMBER_IN_TAG,
+    Rounding,
+    quant_names,
+)
 from ..formats.sampling import LARGEST_SETTING, SAMPLING_PREFIX, SETTINGS, SHARES, WHOLE_SETTINGS
 from .chat_tables import ChatTable, InfillTable
 from .quant_tables import ImatrixTable, MixTable, QualityTable, fitted_size
-from .table import NOTHING_STALE, RecipePath, RuntimePlace, Size, Stale, Table, folder_or_id
+from .table import NOTHING_STALE, RecipePath, RuntimePlace, Size, Stale, Table, path_or_id
 from .tokenizer_table import TokenizerTable
 
 Words = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+SourcePlace = Annotated[Words, AfterValidator(path_or_id)]
 Sha256 = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, pattern="^[0-9a-fA-F]{64}$")]
+
+OWN_DRAFT = "prediction_layers"
 
 # Keys that change how a file loads or runs come from the source, where the gate can judge them.
 DESCRIPTIVE_KEYS = re.compile(
@@ -125,10 +136,15 @@ class Recipe(Table):
     format: Annotated[Literal[1], NOTHING_STALE] = 1
     """The version of the recipe's format."""
     source: Annotated[str, StringConstraints(strip_whitespace=True), Stale("tensors", "weights")] = ""
-    """The model to convert: a Hub id, a URL on the Hub, or a folder."""
+    """The model to convert: a Hub id, a URL on the Hub, a folder, or a GGUF file here or on the Hub."""
     revision: Annotated[Words | None, Stale("tensors", "weights")] = None
     """The source's branch, tag or commit."""
-    base: Annotated[Annotated[Words, AfterValidator(folder_or_id)] | None, Stale("header")] = None
+    checkpoint: Annotated[SourcePlace | None, Stale("header")] = None
+    """The Hub id or the folder of the checkpoint that a GGUF source was made from. The gate then holds the
+    files to it."""
+    requantize: Annotated[bool, NOTHING_STALE] = False
+    """Take a GGUF source that is a quant of under 8 bits. The card says so."""
+    base: Annotated[SourcePlace | None, Stale("header")] = None
     """The Hub id or the folder of the model that a fine-tune was trained from."""
     name: Annotated[Words | None, Stale("header", "metadata")] = None
     """The model's name, with which its files begin. Characters that would mislead a shell or `llama-server
@@ -138,10 +154,15 @@ class Recipe(Table):
     """The quants and ladders to make."""
     projector: Annotated[Literal["F32", "F16", "BF16", "Q8_0"] | None, Stale("projector")] = None
     """The type of a vision model's projector, which is F16 unless you choose another."""
+    draft: Annotated[SourcePlace | None, Stale("draft", "draft")] = None
+    """A draft for speculative decoding: any source, or `"prediction_layers"` to put the model's own into a
+    file of their own."""
     text_only: Annotated[bool, Stale("card")] = False
     """Leave out the model's vision and audio."""
     leave_out: Annotated[
-        tuple[Literal["audio", "prediction_layers"], ...], BeforeValidator(_as_list), Stale("header")
+        tuple[Literal["audio", "prediction_layers", "drafts"], ...],
+        BeforeValidator(_as_list),
+        Stale("header"),
     ] = ()
     """The parts of the model to build without."""
     rounding: Annotated[Rounding | None, Stale("tensors", "recipe.rounding")] = None
@@ -195,6 +216,8 @@ class Recipe(Table):
         for name in map(str.upper, mixes):
             if not re.fullmatch("[A-Z0-9_]+([-.][A-Z0-9_]+)*", name) or name in FILE_TYPES or name in ALIASES:
                 raise ValueError(f"{name} must be a new name of letters, digits, _ . and -, such as Q4_K_L")
+            if any(int(number) > LARGEST_NUMBER_IN_TAG for number in re.findall(r"\d+", name)):
+                raise ValueError(f"{name} holds a number that is too large for `llama-server -hf`")
         return {name.upper(): mix for name, mix in mixes.items()}
 
     @field_validator("metadata", mode="before")
@@ -226,6 +249,8 @@ class Recipe(Table):
             raise ValueError(
                 f"{self.rounding} rounding needs a calibration text, which a matrix's file is not"
             )
+        if self.draft == OWN_DRAFT and OWN_DRAFT in self.leave_out:
+            raise ValueError(f"{OWN_DRAFT} cannot be both the draft and left out")
         try:
             self.quant_names()
             for bound in self.quality.bounds.values():

@@ -25,7 +25,7 @@ class Table(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
-Target = Literal["tensors", "imatrix", "header", "projector", "verdict", "card", "nothing"]
+Target = Literal["tensors", "imatrix", "header", "projector", "draft", "verdict", "card", "nothing"]
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ def beside_recipe(path: Path, info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", "."), path.expanduser())
 
 
-def folder_or_id(name: str, info: ValidationInfo) -> str:
-    folder = beside_recipe(Path(name), info)
-    return str(folder) if folder.is_dir() else name
+def path_or_id(name: str, info: ValidationInfo) -> str:
+    path = beside_recipe(Path(name), info)
+    return str(path) if path.exists() else name
 
 
 def _runtime_place(place: str, info: ValidationInfo) -> str:

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -64,6 +65,10 @@ class Model:
     def generate(self, ids: Sequence[int], budget: int) -> Generation:
         """The likeliest tokens, until one ends generation, or the budget or the context runs out."""
         return self._child.call(_generate, list(ids), budget)
+
+    def speeds(self, prompt: Sequence[int], answer: Sequence[int]) -> tuple[float, float]:
+        """Tokens a second in reading the `prompt`, and in going through the `answer` one token at a time."""
+        return self._child.call(_speeds, list(prompt), list(answer))
 
 
 @contextmanager
@@ -236,6 +241,18 @@ def _generate(prompt: list[int], budget: int) -> Generation:
         stopped = bool(llama().llama_vocab_is_eog(_session.vocab, made[-1]))
     text = b"".join(map(_piece, made[:-1] if stopped else made)).decode(errors="replace")
     return Generation(tuple(made), text, stopped)
+
+
+def _speeds(prompt: list[int], answer: list[int]) -> tuple[float, float]:
+    _logits(_begin(answer[:1]), 0)  # The first run reads the weights from the disk.
+    _begin(prompt)
+    began = time.perf_counter()
+    for start in range(0, len(prompt), BATCH):
+        _logits(prompt[start : start + BATCH], start, all_outputs=False)
+    read = time.perf_counter()
+    for position, token in enumerate(answer, len(prompt)):
+        _logits([token], position)
+    return len(prompt) / (read - began), len(answer) / (time.perf_counter() - read)
 
 
 def _piece(token: int) -> bytes:

@@ -9,7 +9,16 @@ from .subject import SharedWork, Subject
 
 # In the order in which they run. The first two need no tensor, and `header` needs no tensor's data.
 Stage = Literal[
-    "vocabulary", "chat", "vision", "mapping", "header", "weights", "generation", "adapter", "projector"
+    "vocabulary",
+    "chat",
+    "vision",
+    "mapping",
+    "header",
+    "weights",
+    "generation",
+    "adapter",
+    "projector",
+    "draft",
 ]
 
 
@@ -25,6 +34,8 @@ class CheckDefinition:
     # the model has nothing of the kind to judge.
     run: Callable[[Subject, SharedWork], Iterable[Check]]
     applies: Callable[[Subject], object] = lambda subject: True
+    # It compares with the maker's own files, which a GGUF source may be without.
+    needs_checkpoint: bool = False
     # The optional packages and programs without which it is not run.
     needs: tuple[Dependency, ...] = ()
     # Those that it needs only for some models, or in another form, and looks for by itself.

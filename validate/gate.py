@@ -20,7 +20,7 @@ from ..runtime.server import find_server
 from .checks.source_outputs import NO_TORCH
 from .definition import CheckDefinition, Stage
 from .limits.catalogue import LIMIT_NAMES
-from .subject import Results, SharedWork, Subject
+from .subject import Results, SharedWork, Source, Subject
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 BEFORE_WEIGHTS: tuple[Stage, ...] = ("vocabulary", "chat")
@@ -98,7 +98,7 @@ def _run_in_other_runtime(
 def _run(
     check: CheckDefinition, subject: Subject, work: SharedWork, other: Runtime | None
 ) -> Iterable[Check]:
-    if not check.applies(subject):
+    if (check.needs_checkpoint and not subject.source.has_checkpoint) or not check.applies(subject):
         return []
     projector = subject.built.projector
     files = (projector.name,) if projector else ()
@@ -207,6 +207,12 @@ def make_report(source: str, files: Iterable[str], checks: Iterable[Check], note
         checks=tuple(checks),
         notes=tuple(dict.fromkeys(notes)),
     )
+
+
+def with_reference(report: Report, source: Source) -> Report:
+    if source.has_checkpoint or not source.gguf:
+        return report
+    return report.model_copy(update={"reference_file": source.gguf.file_name})
 
 
 def require_pass(report: Report) -> None:

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 from ..convert.quantize.write import Kernels
+from ..convert.script.staging import lossless_type
 from ..core.child import ChildFailed
 from ..core.source import SourceFiles
 from ..core.tokenizer import Tokenizer
+from ..formats.gguf_set import GgufSet
 from ..formats.header import Header, Metadata
 from ..formats.header_reader import read_header
 from ..formats.mapped import MappedModel
@@ -49,6 +51,14 @@ class Source:
     # Otherwise, one that its card names. No more than a sample of that is ever read.
     named_base: SourceFiles | None = None
     trust: Trust = field(default_factory=lambda: Trust(False, {}))
+    # The GGUF file that its tensors come from, if any. Without a checkpoint, that is the reference too.
+    gguf: GgufSet | None = None
+    has_checkpoint: bool = True
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether its tensors come from a file that cannot hold the checkpoint's weights as they are."""
+        return bool(self.gguf and self.gguf.precision not in ("F32", lossless_type(self.files)))
 
     @property
     def vocab_source(self) -> VocabSource:
@@ -72,6 +82,7 @@ class Built:
     outputs: Sequence[Output] = ()
     projector: Path | None = None
     lora: Path | None = None
+    draft: Path | None = None
     # The text of a Modelfile that came with the file. A build writes its own.
     modelfile: str | None = None
 

@@ -26,13 +26,17 @@ SAME_INPUT = (
 )
 
 
+def sharing_input(name: str) -> list[str]:
+    layer, _, kind = name.removesuffix(".weight").rpartition(".")
+    return [f"{layer}.{other}.weight" for group in SAME_INPUT if kind in group for other in group]
+
+
 def with_shared_entries(model: MappedModel, matrix: ImportanceMatrix) -> ImportanceMatrix:
     """A tensor without an entry gets that of another with the same input."""
     entries = dict(matrix.entries)
     for tensor in model.tensors:
-        layer, _, kind = tensor.name.removesuffix(".weight").rpartition(".")
-        for other in next((group for group in SAME_INPUT if kind in group), ()):
-            entry = matrix.entries.get(f"{layer}.{other}.weight")
+        for other in sharing_input(tensor.name):
+            entry = matrix.entries.get(other)
             if entry:
                 entries.setdefault(tensor.name, entry)
     return replace(matrix, entries=entries)

@@ -15,7 +15,7 @@ from ...formats.tensor_types import block_weights
 from ...runtime import mixes as rules
 from ...runtime.ggml import aborts_without_importance
 from ...runtime.library import runtime_child
-from .coverage import EXEMPT_TENSORS, some_names, usable_importance
+from .coverage import EXEMPT_TENSORS, sharing_input, some_names, usable_importance
 
 TENSOR_TYPES = (
     "F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q2_0", "Q1_0",
@@ -33,6 +33,7 @@ class Mix:
     """`base` is one of llama.cpp's mixes. `types` maps patterns to tensor types; the first match wins.
 
     A mix with a `size`, in bytes or as another mix's, gets its base and its `fitted` types from a search.
+    `copied` are the tensors of another file, whose types replace the base's.
     """
 
     name: str
@@ -40,6 +41,11 @@ class Mix:
     types: Mapping[str, str] = field(default_factory=dict)
     size: int | str | None = None
     fitted: Mapping[str, str] = field(default_factory=dict)
+    copied: tuple[TensorInfo, ...] = ()
+
+    @property
+    def named_types(self) -> set[str]:
+        return {*self.types.values(), *(tensor.type for tensor in self.copied)}
 
 
 def plan_types(
@@ -62,6 +68,7 @@ def plan_types(
         for mix in mixes:
             types = child.call(rules.mix_types, shapes_file, mix.base, bool(imatrix))
             types = {name: tensor_type for name, tensor_type in types.items() if name not in fixed}
+            types |= _copied(mix, model, types) if mix.copied else {}
             types |= _overrides(mix, list(types), fitted)
             types |= mix.fitted
             types |= _raised(mix, types, covered, bool(imatrix))
@@ -75,6 +82,27 @@ def plan_types(
 def _kept_type(tensor: MappedTensor, mix: Mix) -> str:
     decoded = tensor.read_packed and mix.base == "F32"
     return tensor.fixed_type if tensor.fixed_type and not decoded else tensor.exact_type
+
+
+def _copied(mix: Mix, model: MappedModel, quantized: Container[str]) -> dict[str, str]:
+    """Converters differ in whether they fuse experts, repeat a tied head, or keep prediction layers."""
+    theirs = {tensor.name: tensor for tensor in mix.copied}
+    required = {tensor.name for tensor in model.without_prediction_layers().tensors}
+    types = {}
+    for tensor in (tensor for tensor in model.tensors if tensor.name in quantized):
+        stand_ins = {"output.weight": ["token_embd.weight"]}.get(tensor.name, sharing_input(tensor.name))
+        found = next((theirs[name] for name in (tensor.name, *stand_ins) if name in theirs), None)
+        if found and found.shape[-1] == tensor.shape[-1]:
+            types[tensor.name] = found.type
+        elif tensor.name in required:
+            raise UsageError(
+                f"The file that {mix.name} copies is of another model: it has no such {tensor.name}.",
+                "Name a quant of this model, or of one with the same sizes.",
+            )
+    unknown = sorted(set(types.values()) - set(TENSOR_TYPES))
+    if unknown:
+        raise UsageError(f"{mix.name} copies the type {unknown[0]}, which ggufpress cannot write.")
+    return types
 
 
 def _overrides(mix: Mix, names: Sequence[str], fitted: Callable[[str], Mapping[str, str]]) -> dict[str, str]:

@@ -42,7 +42,7 @@ def plan_files(
         "general.file_type": u32(FILE_TYPES[mix.base]),
         "general.quantization_version": u32(GGML_QUANT_VERSION),
     }
-    if mix.size:  # It is none of llama.cpp's mixes, and llama.cpp does without the key.
+    if mix.size or mix.copied:  # It is none of llama.cpp's mixes, and llama.cpp does without the key.
         del metadata["general.file_type"]
     metadata_size = _entries_size(metadata)
     whole = aligned(PREAMBLE_BYTES + metadata_size + sum(len(encode_tensor_info(t)) for t in tensors))

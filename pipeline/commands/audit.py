@@ -13,12 +13,11 @@ from ...core.files import scratch_folder
 from ...formats.outcomes import Advice, Audit, AuditedFile
 from ...formats.report import EFFECTS
 from ...formats.source_card import read_source_card
-from ...hub.files import open_repository
 from ...recipes.catalogue import find_source
 from ...recipes.options import Options, PathLike, parse_options
 from ...runtime.choice import using
 from ..existing.diagnosis import Auditors, rank
-from ..existing.files import ExistingFile, gguf_files_at, gguf_files_in, repositories
+from ..existing.files import ExistingFile, gguf_files_at, gguf_files_of, repositories
 
 
 @system_errors_explained()
@@ -45,7 +44,7 @@ def _gather(targets: Sequence[str]) -> Iterator[ExistingFile | AuditedFile]:
             yield from gguf_files_at(Path(target))
         for repo in repos or ():
             try:
-                yield from gguf_files_in(open_repository(repo), f"hf://{repo}")
+                yield from gguf_files_of(target, repo)
             except GgufpressError as error:
                 if len(targets) == 1 and len(repos or ()) == 1:
                     raise

@@ -15,7 +15,15 @@ from ...formats.outcomes import Forecast
 from ...formats.report import Limit
 from ...recipes.options import PathLike, parse_options
 from ...reference.lengths import source_lengths
-from ...validate.gate import BEFORE_WEIGHTS, CHECKS, is_installed, make_report, run_checks, with_unreached
+from ...validate.gate import (
+    BEFORE_WEIGHTS,
+    CHECKS,
+    is_installed,
+    make_report,
+    run_checks,
+    with_reference,
+    with_unreached,
+)
 from ...validate.mapping.plan import ProofPlan, plan_proof
 from ..release.artifact import wanted_artifacts
 from ..release.reuse import tensors_of
@@ -43,9 +51,11 @@ def check(source: PathLike, **options: Any) -> Forecast:
         for_publishing = plan_disk(replace(request, publishing=True), model, expected, scratch, gated=True)
         batches = disk.batches(max_disk)
         stream = disk.stream(max_disk)
-        checks = run_checks(subject_of(request, model, scratch), BEFORE_WEIGHTS)
+        subject = subject_of(request, model, scratch)
+        checks = run_checks(subject, BEFORE_WEIGHTS)
         checks = with_unreached(checks, "`check` reads no weights.")
         report = make_report(request.checkpoint.origin.id, (), checks, model.notes)
+        report = with_reference(report, subject.source)
 
     mapped, proof = model.mapped, None
     limits: list[Limit] = []
@@ -75,7 +85,7 @@ def check(source: PathLike, **options: Any) -> Forecast:
         batches=tuple(tuple(artifact.label for artifact in batch) for batch in batches),
         memory=max(memory_needs),
         calibration_seconds=_calibration_seconds(request, mapped, expected) if mapped else 0,
-        planned_checks=_planned_checks(proof, too_large, streamed=bool(stream)),
+        planned_checks=_planned_checks(request, proof, too_large, streamed=bool(stream)),
         limits=tuple(limits),
         report=report,
     )
@@ -114,7 +124,9 @@ def _calibration_seconds(request: Request, model: MappedModel, expected: Headers
     return math.ceil(seconds / request.options.thread_count)
 
 
-def _planned_checks(proof: ProofPlan | None, too_large: list[str], *, streamed: bool) -> dict[str, str]:
+def _planned_checks(
+    request: Request, proof: ProofPlan | None, too_large: list[str], *, streamed: bool
+) -> dict[str, str]:
     names = [name for name, check in CHECKS.items() if check.always_listed]
     if not proof:
         return dict.fromkeys(names, "Will not run: the file has no tensors.")
@@ -123,6 +135,8 @@ def _planned_checks(proof: ProofPlan | None, too_large: list[str], *, streamed: 
         plans["loads"] = plans["quality"] = "Will not run: each shard is made and sent alone."
     elif too_large:
         plans["loads"] = plans["quality"] = f"Will not run on {', '.join(too_large)}, for lack of memory."
+    if request.checkpoint.reference_file:
+        return plans | {"source_outputs": "Will not run: no checkpoint is named beside the GGUF source."}
     if is_installed("torch"):
         return plans | {"source_outputs": proof.description}
     return plans | {"source_outputs": "Will not run: torch is not installed."}

@@ -10,7 +10,7 @@ import tomlkit
 from ...core.errors import UsageError, system_errors_explained
 from ...recipes.catalogue import OWN, find_source
 from ...recipes.options import PathLike, parse_options
-from ..request import resolve
+from ..request import Request, resolve
 
 HINTS = """
 # Where `ggufpress publish` and `republish` send it:
@@ -31,9 +31,9 @@ def draft_recipe(source: PathLike, **options: Any) -> Path:
     if path.exists():
         raise UsageError(f"{path} exists already.", "Edit it, or remove it first.")
     recipe = {
-        "source": os.path.relpath(found.folder, folder.resolve())
-        if found.folder
-        else request.checkpoint.origin.id,
+        "source": _address(request, folder),
+        **({"checkpoint": _from_folder(parsed.checkpoint, folder)} if parsed.checkpoint else {}),
+        **({"requantize": True} if parsed.requantize else {}),
         **({"revision": request.recipe.revision} if request.recipe.revision else {}),
         "quants": list(request.recipe.quant_names()),
     }
@@ -44,3 +44,15 @@ def draft_recipe(source: PathLike, **options: Any) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     path.write_text(tomlkit.dumps(recipe | trust) + HINTS, encoding="utf-8")
     return path
+
+
+def _address(request: Request, folder: Path) -> str:
+    found = request.found
+    if found.folder:
+        return os.path.relpath(found.folder / (found.gguf or ""), folder.resolve())
+    repo = request.checkpoint.origin.id
+    return f"hf://{repo}/{found.gguf}" if found.gguf else repo
+
+
+def _from_folder(source: PathLike, folder: Path) -> str:
+    return os.path.relpath(source, folder.resolve()) if Path(source).exists() else os.fspath(source)

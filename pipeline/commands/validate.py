@@ -21,7 +21,15 @@ from ...hub.files import HubFiles, open_repository
 from ...recipes.catalogue import parse_model_id
 from ...recipes.options import PathLike, parse_options
 from ...runtime.architectures import require_architecture
-from ...validate.gate import make_report, run_checks, with_absent, with_required, with_unreached, with_waivers
+from ...validate.gate import (
+    make_report,
+    run_checks,
+    with_absent,
+    with_reference,
+    with_required,
+    with_unreached,
+    with_waivers,
+)
 from ..checkpoint import Checkpoint
 from ..existing.files import local_output
 from ..existing.variants import as_in_file
@@ -61,7 +69,8 @@ def validate(file: PathLike, source: PathLike, **options: Any) -> Report:
 
         checks = with_waivers(with_unreached(run_checks(subject), why_no_weights), request.recipe.waivers)
         checks = with_required(with_absent(checks, parsed.require), parsed.require)
-        return make_report(checkpoint.origin.id, output.names, checks, text.notes)
+        report = make_report(checkpoint.origin.id, output.names, checks, text.notes)
+        return with_reference(report, subject.source)
 
 
 def _mapping(request: Request, scratch: Path) -> tuple[MappedModel | None, str]:

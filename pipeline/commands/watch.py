@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...convert.checkpoint.select import weight_files
 from ...convert.quantize.shards import DEFAULT_SPLIT_SIZE
 from ...core.documents import read_json
 from ...core.errors import SourceError, system_errors_explained
@@ -63,7 +62,7 @@ def _least_disk(request: Request, artifacts: Iterable[Artifact]) -> int:
 
     `check` adds the gate's scratch files.
     """
-    sizes = sorted(request.checkpoint.files.sizes[name] for name in weight_files(request.checkpoint.files))
+    sizes = sorted(request.checkpoint.files.sizes[name] for name in request.checkpoint.weight_files)
     most_bits = 0
     for artifact in artifacts:
         number = re.search(r"\d+", artifact.mix.base if artifact.mix else "")

@@ -91,7 +91,7 @@ class Auditor:
     def _mapping(self) -> tuple[MappedModel | None, str]:
         return self.request.checkpoint.try_mapping()
 
-    def close_tokenizer(self) -> None:
+    def close(self) -> None:
         """The results are kept."""
         self._stack.close()
         vars(self).pop("text", None)
@@ -112,6 +112,8 @@ class Auditor:
 
     def repaired_keys(self, header: Header, findings: Sequence[Check]) -> Metadata:
         """Raises `SourceError` if the tensors were made for another vocabulary."""
+        if self.request.checkpoint.reference_file:
+            raise SourceError("A new header needs the model's checkpoint.", "Name that with --source.")
         names = {check.name for check in findings}
         if "hyperparameters" in names and (model := self._mapping[0]):
             model = as_in_file(header, model, self.request.checkpoint.files)
@@ -184,4 +186,4 @@ class Auditors:
 
     def close(self) -> None:
         if self._latest:
-            self._latest.close_tokenizer()
+            self._latest.close()

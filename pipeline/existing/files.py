@@ -3,21 +3,20 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
 from pathlib import Path
 
 from ...core.digests import digest_of, file_stamp
 from ...core.errors import SourceError, UsageError
 from ...core.source import FolderFiles, SourceFiles
 from ...formats.file_names import all_shards, group_shards
-from ...formats.header import Header
-from ...formats.header_reader import parse_header, read_header
+from ...formats.gguf_set import GgufSet, set_of
+from ...formats.header_reader import read_header
 from ...formats.output import Output, labelled_quant
 from ...formats.source_card import read_source_card
-from ...hub.files import HubFiles
+from ...hub.files import HubFiles, open_repository
 from ...hub.folder_destination import SEARCH_DEPTH
 from ...hub.listing import gguf_repositories
-from ...recipes.catalogue import HUB_PREFIX, parse_model_id
+from ...recipes.catalogue import HUB_PREFIX, parse_hub_file, parse_model_id
 from ..release.provenance import COMMIT_KEY
 
 SOURCE_KEYS = ("general.source.huggingface.repository", "general.source.repo_url")
@@ -25,20 +24,14 @@ BASE_KEY = "general.base_model.0.repo_url"
 
 
 @dataclass(frozen=True)
-class ExistingFile:
-    """One GGUF file, or one split set, in the folder or repository at `address`."""
+class ExistingFile(GgufSet):
+    """In the folder or repository at `address`."""
 
-    files: SourceFiles
     address: str
-    names: tuple[str, ...]
 
     @property
     def path(self) -> str:
         return f"{self.address}/{self.names[0]}"
-
-    @cached_property
-    def headers(self) -> list[Header]:
-        return [parse_header(partial(self.files.read, name), name) for name in self.names]
 
     @property
     def identity(self) -> str:
@@ -48,26 +41,6 @@ class ExistingFile:
                 {name: self.files.lfs_digests.get(name, self.files.commit) for name in self.names}
             )
         return digest_of({name: file_stamp(self.files.fetch(name).stat()) for name in self.names})
-
-    @property
-    def is_model(self) -> bool:
-        """By the header, since many a quant has `imatrix` in its name."""
-        header = self.headers[0]
-        kind = header.get("general.type", "model")
-        architecture = header.get("general.architecture")
-        return bool(kind == "model" and architecture != "clip")
-
-    def require_whole(self) -> None:
-        advice = "Convert the model again."
-        lost = [name for name in all_shards(self.names[0]) if name not in self.names]
-        if lost:
-            raise SourceError(f"The shard {lost[0]} is missing.", advice)
-        for name, header in zip(self.names, self.headers, strict=True):
-            end = header.data_start + max(
-                (t.offset + t.size for t in header.tensors), default=-header.data_start
-            )
-            if self.files.sizes[name] < end:
-                raise SourceError(f"{name} ends {end - self.files.sizes[name]:,} bytes early.", advice)
 
     def named_source(self) -> str:
         """The Hub id that the card or the header gives. Never a path: both are untrusted text."""
@@ -109,7 +82,7 @@ def repositories(target: str) -> list[str] | None:
     """The repositories that a target names; None if it is a path."""
     if not HUB_PREFIX.match(target):
         return None
-    repo = parse_model_id(target)[0]
+    repo = (parse_hub_file(target) or parse_model_id(target))[0]
     if repo:
         return [repo]
     owner = re.split("[?#]", HUB_PREFIX.sub("", target))[0].strip().strip("/")
@@ -121,7 +94,7 @@ def repositories(target: str) -> list[str] | None:
 def gguf_files_in(files: SourceFiles, address: str) -> Iterator[ExistingFile]:
     """One by one, so that each file's headers can be let go before the next is read."""
     for names in group_shards(name for name in files.sizes if name.lower().endswith(".gguf")):
-        yield ExistingFile(files, address, names)
+        yield ExistingFile(files, names, address)
 
 
 def gguf_files_at(path: Path) -> Iterable[ExistingFile]:
@@ -129,10 +102,17 @@ def gguf_files_at(path: Path) -> Iterable[ExistingFile]:
         return gguf_files_in(FolderFiles(path, SEARCH_DEPTH), str(path))
     if not path.is_file():
         raise UsageError(f"{path} is not a file or a folder.", "For a repository, write hf://owner/repo.")
-    files = FolderFiles(path.parent, depth=0)
-    return [
-        ExistingFile(files, str(path.parent), tuple(n for n in all_shards(path.name) if n in files.sizes))
-    ]
+    gguf = set_of(FolderFiles(path.parent, depth=0), path.name)
+    return [ExistingFile(gguf.files, gguf.names, str(path.parent))]
+
+
+def gguf_files_of(target: str, repo: str) -> Iterable[ExistingFile]:
+    """Those of one of the target's repositories, or the one file there that it names."""
+    _, revision, name = parse_hub_file(target) or (*parse_model_id(target), None)
+    files, address = open_repository(repo, revision), f"hf://{repo}"
+    return (
+        [ExistingFile(files, set_of(files, name).names, address)] if name else gguf_files_in(files, address)
+    )
 
 
 def local_output(path: Path) -> Output:

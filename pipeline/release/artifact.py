@@ -8,6 +8,7 @@ from ...convert.quantize.plan import LOW_BIT_TYPES, Mix
 from ...convert.quantize.rounding import PLAIN_TYPES
 from ...core.overlay import AdaptedFiles
 from ...formats.manifest import FileEntry, Role
+from ...formats.projector import SEES
 from ...formats.quants import (
     FILE_TYPES,
     FITTED,
@@ -20,6 +21,7 @@ from ...formats.quants import (
 from ...recipes.schema import Recipe
 from ..model_card import takes_sound
 from ..request import Request
+from .drafts import drafts_of
 
 # ggml's quantizers for these take no notice of an importance matrix.
 WITHOUT_IMPORTANCE = (*UNQUANTIZED, "Q8_0")
@@ -41,6 +43,11 @@ class Artifact:
     rounding: Rounding = "ggml"
     split_size: int | None = field(default=None, compare=False)
     kept_matrix: FileEntry | None = field(default=None, compare=False)
+
+    @property
+    def is_companion(self) -> bool:
+        """Whether it is loaded, and so proved, beside a quant."""
+        return self.role in ("projector", "draft")
 
     def entry(self, name: str, size: int, sha256: str, made_from: str | None = None) -> FileEntry:
         """One of its files, as the manifest lists it."""
@@ -68,8 +75,9 @@ def wanted_artifacts(request: Request) -> tuple[Artifact, ...]:
         return (VOCABULARY,)
     if request.options.adapter_only:
         return (LORA,)
-    quants = tuple(_quant(request.recipe, name) for name in request.recipe.quant_names())
-    return (*quants, PROJECTOR) if wants_projector(request) else quants
+    quants = [_quant(request, name) for name in request.recipe.quant_names()]
+    projectors = [PROJECTOR] if wants_projector(request) else []
+    return (*quants, *projectors, *(Artifact("draft", kind) for kind in drafts_of(request)))
 
 
 def imatrix_name(request: Request) -> str:
@@ -83,13 +91,17 @@ def calibration_name(request: Request) -> str:
 def wants_projector(request: Request) -> bool:
     if request.recipe.text_only:
         return False
+    copied = request.checkpoint.companions.get(PROJECTOR.label)
+    if copied:
+        return bool(copied.header.get(SEES)) or "audio" not in request.recipe.leave_out
     if has_audio_projector(request.checkpoint.files):
         return takes_sound(request.checkpoint.files, request.recipe)
     return bool(request.recipe.projector) or sees(request.checkpoint.files)
 
 
 def projector_type(request: Request) -> str:
-    return request.recipe.projector or "F16"
+    copied = request.checkpoint.companions.get(PROJECTOR.label)
+    return request.recipe.projector or (copied.precision if copied else "F16")
 
 
 def find_artifact(request: Request, label: str) -> Artifact | None:
@@ -100,40 +112,47 @@ def find_artifact(request: Request, label: str) -> Artifact | None:
         or FITTED.fullmatch(label)
         or label in request.recipe.mixes
     ):
-        return _quant(request.recipe, label)
+        return _quant(request, label)
+    if label in drafts_of(request):
+        return Artifact("draft", label)
     if label == LORA.label and isinstance(request.checkpoint.files, AdaptedFiles):
         return LORA
     files = request.checkpoint.files
-    if label == PROJECTOR.label and (wants_projector(request) or sees(files) or has_audio_projector(files)):
+    if label == PROJECTOR.label and (
+        wants_projector(request) or request.checkpoint.sees or has_audio_projector(files)
+    ):
         return PROJECTOR
     return VOCABULARY if label == VOCABULARY.label else None
 
 
 def with_ggml_rounding(request: Request, artifact: Artifact) -> Artifact:
     """The quant as this command would make it with `--rounding ggml`."""
-    return _quant(request.recipe.model_copy(update={"rounding": "ggml"}), artifact.label)
+    return _quant(request, artifact.label, "ggml")
 
 
-def _quant(recipe: Recipe, name: str) -> Artifact:
-    mix = _mix(recipe, name)
+def _quant(request: Request, name: str, rounding: Rounding | None = None) -> Artifact:
+    recipe, mix = request.recipe, _mix(request, name)
     table = recipe.imatrix
-    rounding = recipe.rounding or _default_rounding(recipe, mix)
+    rounding = rounding or recipe.rounding or _default_rounding(recipe, mix)
     asked = table.file or table.calibration or table.sample or rounding != "ggml"
-    needed = mix.size or mix.base in NEED_IMATRIX or any(kind in LOW_BIT_TYPES for kind in mix.types.values())
+    needed = mix.size or mix.base in NEED_IMATRIX or any(kind in LOW_BIT_TYPES for kind in mix.named_types)
     split_size = int(recipe.split_size) if recipe.split_size else None
-    if needed or (asked and (mix.types or mix.base not in WITHOUT_IMPORTANCE)):
+    if needed or (asked and (mix.named_types or mix.base not in WITHOUT_IMPORTANCE)):
         return Artifact("model", name, mix, True, rounding, split_size)
     return Artifact("model", name, mix, split_size=split_size)
 
 
 def _default_rounding(recipe: Recipe, mix: Mix) -> Rounding:
     """A matrix from a file comes without its text, which compensating needs."""
-    has_nothing_to_gain = {mix.base, *mix.types.values()} <= {*UNCALIBRATED_BY_DEFAULT}
+    has_nothing_to_gain = {mix.base, *mix.named_types} <= {*UNCALIBRATED_BY_DEFAULT}
     return "ggml" if recipe.imatrix.file or has_nothing_to_gain else "compensated"
 
 
-def _mix(recipe: Recipe, name: str) -> Mix:
+def _mix(request: Request, name: str) -> Mix:
+    recipe = request.recipe
     own = recipe.mixes.get(name)
+    if own and own.types_file:
+        return Mix(name, own.base or "Q8_0", own.types, copied=request.layouts[name])
     if own:
         return Mix(name, own.base, own.types, own.size)
     size = recipe.size_of_mix(name)

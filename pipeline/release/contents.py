@@ -24,6 +24,7 @@ GGUF_KINDS = {
     "vocab": "vocabulary",
     "projector": "projector",
     "adapter": "adapter",
+    "draft": "draft",
     "imatrix": "importance matrix",
 }
 DOCUMENT_KINDS = {

@@ -21,7 +21,7 @@ def destination_address(request: Request, to: str | None = None) -> str:
             "No destination was given.",
             "Pass --to hf://owner/repo or a folder (with make: TO=…), or set destination.to in the recipe.",
         )
-    address = address.replace("{name}", request.checkpoint.place.label.rpartition("/")[2])
+    address = address.replace("{name}", request.checkpoint.name)
     repo = hub_repo(address)
     return f"hf://{repo}" if repo else str(Path(address).expanduser())
 

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
-from ...convert.checkpoint.parts import sees
 from ...core import events
 from ...core.documents import read_user_text
 from ...core.errors import UsageError
@@ -27,6 +27,7 @@ from .inputs import card_input
 from .licences import licence_files, unpublished_lookalikes, with_live_link
 from .stored import Release
 
+TASKS = {"causal": "text-generation", "embedding": "feature-extraction", "reranker": "text-ranking"}
 DOCUMENTS = (MANIFEST, REPORT_JSON, REPORT_HTML, PLOT)
 
 
@@ -81,9 +82,10 @@ def make_documents(
     for quant in manifest.fitted:
         documents[f"{request.stem}-{quant}{TYPES_SUFFIX}"] = encode_tensor_types(manifest.fitted[quant])
     described = with_live_link(request)
-    is_blind = sees(request.checkpoint.files) or described.pipeline_tag in SEEING_TASKS
+    is_blind = request.checkpoint.sees or described.pipeline_tag in SEEING_TASKS
     if is_blind and not manifest.with_role("projector"):
         described = described.without_claims(VISION_TAG, "text-generation")
+    described = replace(described, pipeline_tag=described.pipeline_tag or _task_of(manifest))
     card = render_card(
         _with_documents(manifest, documents),
         described,
@@ -98,6 +100,13 @@ def make_documents(
     else:
         documents[README] = card.front_matter.encode() + with_block(b"", card.body)
     return documents
+
+
+def _task_of(manifest: Manifest) -> str | None:
+    """The Hub infers the task of a checkpoint whose card names none, and has nothing to infer ours from."""
+    if manifest.with_role("projector"):
+        return "audio-text-to-text" if manifest.takes_sound else "image-text-to-text"
+    return TASKS.get(manifest.kind)
 
 
 def document_entries(documents: Mapping[str, bytes]) -> list[FileEntry]:
@@ -116,7 +125,7 @@ def obsolete_files(place: Destination, old: Release | None, staying: Collection[
 
 def _left_out(request: Request, manifest: Manifest) -> list[str]:
     sentences = list(manifest.guide.left_out if manifest.guide else ())
-    if manifest.with_role("model") and sees(request.checkpoint.files) and not manifest.with_role("projector"):
+    if manifest.with_role("model") and request.checkpoint.sees and not manifest.with_role("projector"):
         sentences.insert(0, "These files are for text alone: the model's vision projector was left out.")
     return sentences
 

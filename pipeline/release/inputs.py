@@ -9,18 +9,19 @@ from ...core.digests import digest_of, file_digest
 from ...core.errors import UsageError
 from ...core.text_digests import digest_with_texts
 from ...formats.manifest import FileEntry, Hashes
-from ...recipes.schema import Recipe
+from ...recipes.schema import OWN_DRAFT, Recipe
 from ...recipes.table import Stale, Target, declared_keys
 from ...text.rows.texts import ROW_SUFFIXES
 from ...validate.gate import gate_revision
 from ..overrides import replaced_inputs
 from ..request import Request
 from .artifact import LORA, PROJECTOR, Artifact, projector_type
+from .drafts import draft_digest, drafts_of
 from .licences import licence_files
 from .provenance import descriptive_keys
 
 # Raise a stage's number when its output changes. The golden tests fail until that is done.
-STAGES = {"header": 4, "tensors": 1, "imatrix": 1, "gate": gate_revision(), "card": 4}
+STAGES = {"header": 4, "tensors": 1, "imatrix": 1, "gate": gate_revision(), "card": 5}
 MATRIX_INPUT = re.compile(r"calibration(_format)?|imatrix_stage|recipe\.(imatrix\..*|rounding)")
 # The inputs that decide what the model computes.
 OF_THE_MODEL = ("weights", "script", "config", "tensors_stage")
@@ -33,7 +34,13 @@ def file_inputs(request: Request, artifact: Artifact) -> Hashes:
         mix = digest_of(
             named, request.checkpoint.config_digest, saved_image_settings(request.checkpoint.files)
         )
+        copied = request.checkpoint.companions.get(PROJECTOR.label)
+        if copied:
+            mix = digest_of(named, copied.files.digest(copied.names[0]))
         return _weight_inputs(request) | {"mix": mix} | recipe_inputs(recipe, "projector")
+    if artifact.role == "draft":
+        made_from = draft_digest(drafts_of(request)[artifact.label])
+        return _weight_inputs(request) | _header_inputs(request) | {"draft": made_from}
     if artifact == LORA:
         return _weight_inputs(request) | _header_inputs(request)
     if not artifact.mix:
@@ -41,7 +48,10 @@ def file_inputs(request: Request, artifact: Artifact) -> Hashes:
     return {
         **_weight_inputs(request),
         **_header_inputs(request),
-        "mix": digest_of(artifact.mix.size or artifact.mix.base, list(artifact.mix.types.items())),
+        "mix": digest_of(
+            artifact.mix.size or artifact.mix.base,
+            [*artifact.mix.types.items(), *((tensor.name, tensor.type) for tensor in artifact.mix.copied)],
+        ),
         "layout": digest_of(artifact.split_size, recipe.bare_first_shard),
         "tensors_stage": str(STAGES["tensors"]),
         **matrix_inputs(request, artifact),
@@ -140,6 +150,7 @@ def _header_inputs(request: Request) -> dict[str, str]:
         "metadata": digest_of(request.name, described),
         "header_stage": str(STAGES["header"]),
         **({"template": digest_of(request.own_template)} if request.own_template else {}),
+        **({"prediction_layers": "apart"} if recipe.draft == OWN_DRAFT else {}),
         **replaced_inputs(request.checkpoint.files, recipe),
         **recipe_inputs(recipe, "header"),
     }

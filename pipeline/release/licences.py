@@ -28,6 +28,8 @@ def licence_files(request: Request) -> dict[str, Place]:
         for name in files.sizes:
             if _is_licence(request, files, name):
                 found[f"BASE_MODEL_{name}" if name in found else name] = (files, name)
+    if isinstance(request.draft, Request):
+        found |= {f"DRAFT_{name}": place for name, place in licence_files(request.draft).items()}
     for name in request.recipe.card.license_files:
         if name not in found:
             raise UsageError(

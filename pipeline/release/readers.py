@@ -55,9 +55,12 @@ def require_consent(destination: Destination, request: Request, *, gated_too: bo
 
 def _restrictions(request: Request) -> Iterator[tuple[str, str]]:
     """Each repository that the release draws on or names, unless that is public."""
-    for repo, visibility in _repositories(request.checkpoint.place):
-        if visibility != "public":
-            yield repo, visibility
+    for place in filter(None, (request.checkpoint.place, request.checkpoint.beside)):
+        yield from ((repo, visibility) for repo, visibility in _repositories(place) if visibility != "public")
+    if isinstance(request.draft, Request):
+        yield from _restrictions(request.draft)
+    elif request.draft:
+        yield from (found for found in _repositories(request.draft.files) if found[1] != "public")
     if not request.checkpoint.base:
         return
     # The card names any base, but the files hold its weights only if an adapter is merged into them.

@@ -79,7 +79,7 @@ def in_words(key: str, values: Mapping[str, str]) -> str:
 def _values(recipe: Recipe) -> dict[str, str]:
     values = {}
     for key, declared, value in declared_keys(recipe):
-        is_setting = declared and declared.target in ("tensors", "imatrix", "header", "projector")
+        is_setting = declared and declared.target in ("tensors", "imatrix", "header", "projector", "draft")
         if not is_setting or value is None or key in NOT_SETTINGS:
             continue
         table = getattr(recipe, key, None)

@@ -11,7 +11,7 @@ from ...formats.report import Shortage
 from ...formats.source_card import README
 from ...validate.gate import is_installed
 from ..request import Request
-from .artifact import PROJECTOR, VOCABULARY, Artifact, wanted_artifacts
+from .artifact import VOCABULARY, Artifact, wanted_artifacts
 from .contents import barred_files
 from .inputs import card_input, file_inputs, verdict_inputs
 from .standing import is_other_source, require_same_source, settle, standing_artifacts
@@ -28,6 +28,8 @@ CHANGES = {
     "imatrix_stage": "this ggufpress computes another importance matrix, so it and its quants are redone",
     "recipe.rounding": "the rounding changed, so the tensors are redone",
     "mix": "the mix's tensor types changed, so those tensors are redone",
+    "draft": "the draft changed, so it is made again",
+    "prediction_layers": "the prediction layers move to another file",
     "config": "the config changed, so headers and whatever it is folded into are redone",
     "template": f"the publisher's chat template changed, so {HEADERS}",
     "tokenizer": f"the tokenizer, template or stop ids changed, so {HEADERS}",
@@ -170,10 +172,11 @@ def _assess(
             redo[artifact] = reason
         else:
             current.append(artifact)
-    if PROJECTOR in redo and not any(artifact.mix for artifact in redo):
+    companion = next((artifact for artifact in redo if artifact.is_companion), None)
+    if companion and not any(artifact.mix for artifact in redo):
         beside = next(artifact for artifact in current if artifact.mix)
         current.remove(beside)
-        redo[beside] = "the projector is loaded beside it"
+        redo[beside] = f"the {companion.role} is loaded beside it"
     labels = {artifact.label for artifact in (*redo, *current)}
     remove = tuple(label for label in release.manifest.quants if label not in labels)
     return Staleness(

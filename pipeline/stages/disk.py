@@ -20,7 +20,7 @@ from ...measure.scratch_model import calibration_size
 from ...reference.lengths import source_lengths
 from ...validate.mapping.plan import plan_proof
 from ...validate.quants.baseline import scratch_bytes
-from ..release.artifact import LORA, PROJECTOR, Artifact
+from ..release.artifact import PROJECTOR, Artifact
 from ..release.reuse import tensors_of
 from ..request import Request
 from .headers import Headers, file_size, file_sizes
@@ -108,10 +108,11 @@ class DiskPlan:
         return batches
 
     def _units(self) -> list[tuple[Artifact, ...]]:
-        """Largest first. A projector goes with the smallest quant, beside which it is loaded."""
-        quants = self.outputs.keys() - {PROJECTOR}
+        """Largest first. A projector and drafts go with the smallest quant, beside which they are loaded."""
+        companions = [artifact for artifact in self.outputs if artifact.is_companion]
+        quants = self.outputs.keys() - companions
         *larger, smallest = sorted(quants, key=lambda quant: (-self.outputs[quant], quant.label))
-        return [*((quant,) for quant in larger), (smallest, *self.outputs.keys() & {PROJECTOR})]
+        return [*((quant,) for quant in larger), (smallest, *companions)]
 
 
 def plan_disk(request: Request, model: Model, expected: Headers, scratch: Path, *, gated: bool) -> DiskPlan:
@@ -128,7 +129,8 @@ def plan_disk(request: Request, model: Model, expected: Headers, scratch: Path, 
         held += read_header(scratch / SCRIPT_OUTPUT).data_size * (2 if mapped.base else 1)
     if gated:
         memory = request.gate.memory
-        alone = plan_proof(mapped, source_lengths(request.checkpoint.files), memory).disk
+        if not request.checkpoint.reference_file:
+            alone = plan_proof(mapped, source_lengths(request.checkpoint.files), memory).disk
         quants = {artifact.label: size for artifact, size in outputs.items() if artifact.mix}
         beside = scratch_bytes(mapped, quants, memory, request.gate.quality_tokens)
     held += _rounded_bytes(mapped, expected)
@@ -207,6 +209,11 @@ def can_stream(request: Request, artifacts: Iterable[Artifact]) -> bool:
     for artifact in artifacts:
         is_fitted = artifact.mix and artifact.mix.size
         computes_matrix = artifact.uses_imatrix and not request.recipe.imatrix.file
-        if is_fitted or computes_matrix or artifact.rounding != "ggml" or artifact == LORA:
+        if (
+            is_fitted
+            or computes_matrix
+            or artifact.rounding != "ggml"
+            or artifact.role in ("adapter", "draft")
+        ):
             return False
     return True

@@ -14,6 +14,7 @@ from ...convert.script.conversion import script_model
 from ...core.files import scratch_folder
 from ...formats.mapped import MappedModel
 from ...hub.files import HubFiles
+from ...recipes.schema import OWN_DRAFT
 from ..release.artifact import LORA, PROJECTOR
 from ..release.reuse import find_earlier, new_tensors, tensors_of
 from .disk import missing_weights
@@ -21,7 +22,7 @@ from .find_work import Work
 from .headers import Headers
 from .model import Model
 from .parts import as_chosen
-from .projector import mapped_projector
+from .projector import copied_projector, mapped_projector
 
 
 def download(work: Work, model: Model, expected: Headers) -> Model:
@@ -37,8 +38,8 @@ def download(work: Work, model: Model, expected: Headers) -> Model:
         mapped = as_chosen(request, whole)
         # The converter copies some small tensors into keys, such as Apertus's, and had none to read before.
         keys = {key: value for key, value in mapped.metadata.items() if value != without_weights.get(key)}
-        model = replace(model, metadata={**model.metadata, **keys})
-    if PROJECTOR in expected:
+        model = replace(model, metadata={**model.metadata, **keys}, whole=model.whole and whole)
+    if PROJECTOR in expected and not copied_projector(request):
         tower = mapped_projector(request)
         if tower:
             request.checkpoint.fetch_weights(tower)
@@ -68,7 +69,7 @@ def weights_within(room: int | None, work: Work, model: Model) -> Iterator[None]
 
 def _needs_weights(work: Work, mapped: MappedModel, expected: Headers) -> bool:
     """Only `convert` can do without them, when it copies every tensor from an earlier release."""
-    if work.gated or LORA in expected:
+    if work.gated or LORA in expected or work.request.recipe.draft == OWN_DRAFT:
         return True
     for artifact, files in expected.items():
         if artifact.uses_imatrix:

@@ -88,7 +88,12 @@ def find_work(request: Request, gated: bool, to: str | None) -> Iterator[Work]:
             _announce(build)
         releases = tuple(filter(None, [in_folder, publication.old if publication else None]))
         work = Work(request, gated, build, publication, folder.scratch, releases)
-        if work.artifacts and publication and not is_installed("torch"):
+        if (
+            work.artifacts
+            and publication
+            and not request.checkpoint.reference_file
+            and not is_installed("torch")
+        ):
             unproved = not_run("source_outputs", "torch is not installed.").model_copy(
                 update={"needs": "torch"}
             )

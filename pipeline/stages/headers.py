@@ -15,6 +15,7 @@ from ...convert.quantize.plan import Mix, plan_types
 from ...convert.quantize.shards import DEFAULT_SPLIT_SIZE, plan_files
 from ...core import events
 from ...core.overlay import AdaptedFiles
+from ...formats.file_names import draft_name
 from ...formats.header import Header, aligned, encode_header, string
 from ...formats.imatrix import Activations, ImportanceMatrix, imatrix_metadata
 from ...formats.quants import ROUNDING_KEY
@@ -24,6 +25,7 @@ from ..release.artifact import LORA, PROJECTOR, VOCABULARY, Artifact, imatrix_na
 from ..release.contents import SAMPLED_DATASET
 from ..release.provenance import commit_key, descriptive_keys
 from ..request import Request
+from .drafts import expected_draft
 from .model import Model
 from .projector import expected_projector, projector_name
 
@@ -64,6 +66,9 @@ def expected_headers(request: Request, model: Model, artifacts: Sequence[Artifac
     headers: dict[Artifact, Files] = {}
     if PROJECTOR in artifacts:
         headers[PROJECTOR] = {projector_name(request): expected_projector(request, scratch)}
+    for draft in (artifact for artifact in artifacts if artifact.role == "draft"):
+        name = draft_name(request.stem, draft.label)
+        headers[draft] = {name: expected_draft(request, model, draft.label, scratch)}
     if LORA in artifacts:
         headers[LORA] = {f"{request.stem}-{LORA.label}.gguf": _lora_header(request, model)}
     headers |= quant_headers(request, model, artifacts, None, {})

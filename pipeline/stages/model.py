@@ -15,18 +15,22 @@ from ...convert.checkpoint.config import UnmappedSettingError
 from ...convert.checkpoint.ranking import RANKING_TASK
 from ...convert.checkpoint.select import embedding_rows
 from ...convert.checkpoint.sentences import PROMPTS_FILE, with_sentence_length
+from ...convert.gguf_source import sampling_of
 from ...convert.mapping.families import map_model
 from ...convert.script.conversion import script_model
+from ...convert.vocab.copied import copied_vocab
 from ...convert.vocab.metadata import pair_keys
 from ...core import events
 from ...core.background import in_background
 from ...core.documents import read_json
-from ...core.errors import GgufpressError, SourceError
+from ...core.errors import GgufpressError, SourceError, UsageError
 from ...formats.header import Metadata, string
 from ...formats.mapped import MappedModel
 from ...formats.ollama import OllamaSettings
+from ...formats.quants import UNQUANTIZED
 from ...formats.runtime_names import PIN
 from ...formats.vocab import VocabChoice
+from ...recipes.schema import OWN_DRAFT
 from ...runtime.architectures import require_architecture
 from ...runtime.choice import current_runtime
 from ...validate.ollama.settings import ollama_setup
@@ -66,11 +70,14 @@ class Model:
     ollama: OllamaSettings | None
     # A sentence for each part of the model that the files lack.
     left_out: tuple[str, ...]
+    # With the prediction layers, where those go into a file of their own.
+    whole: MappedModel | None = None
 
 
 @contextmanager
 def open_model(request: Request, scratch: Path) -> Iterator[Model]:
     """The source's tokenizer stays open until the block ends."""
+    _require_exact_source(request)
     mapping = in_background(partial(_map, request, scratch), request.options.thread_count)
     with ExitStack() as stack:
         with events.step("Reading the config, the tensor headers and the tokenizer"):
@@ -83,9 +90,27 @@ def open_model(request: Request, scratch: Path) -> Iterator[Model]:
         yield _with_vocabulary(request, text, mapped, scratch)
 
 
+def _require_exact_source(request: Request) -> None:
+    gguf = request.checkpoint.gguf
+    if not gguf or not gguf.is_quantized or request.options.vocab_only:
+        return
+    if gguf.precision != "Q8_0" and not request.recipe.requantize:
+        raise UsageError(
+            f"{gguf.file_name} holds {gguf.precision} weights, and quantizing again adds to their error.",
+            "Start from the checkpoint, or from a BF16, F16 or Q8_0 file. To go on, pass --requantize.",
+        )
+    for quant in set(request.recipe.quant_names()) & set(UNQUANTIZED):
+        raise UsageError(
+            f"{gguf.file_name} is quantized, so a {quant} file of it would not be what its name says.",
+            f"Leave {quant} out.",
+        )
+
+
 def _map(request: Request, scratch: Path) -> MappedModel | None:
     if request.options.vocab_only:
         return None
+    if request.checkpoint.gguf:
+        return request.checkpoint.mapped()
     files = request.checkpoint.files
     refusal, script = request.converter.native_refusal, request.converter.script
     if not refusal:
@@ -107,23 +132,28 @@ def _map(request: Request, scratch: Path) -> MappedModel | None:
 def _with_vocabulary(request: Request, text: SourceText, mapped: MappedModel | None, scratch: Path) -> Model:
     architecture = VOCAB_ARCHITECTURE
     left_out: tuple[str, ...] = ()
+    whole = mapped if request.recipe.draft == OWN_DRAFT else None
     if mapped:
         _require_task(request, mapped)
         left_out = left_out_parts(request, mapped)
         mapped = as_chosen(request, mapped)
         architecture = mapped.architecture
-    if current_runtime().place != PIN:
+    if current_runtime().place != PIN or request.checkpoint.gguf:
         require_architecture(architecture)
 
     source = gate_subject(request, text, scratch).source
-    vocab = choose_vocab(
-        source.vocab_source,
-        name=request.name,
-        architecture=architecture,
-        rows=mapped.embedding_rows if mapped else embedding_rows(source.files),
-        vocab_only=request.options.vocab_only,
-        files=source.files,
-    )
+    reference_file = request.checkpoint.reference_file
+    if reference_file:
+        vocab = copied_vocab(reference_file.header, text.roles.tokens, request.name)
+    else:
+        vocab = choose_vocab(
+            source.vocab_source,
+            name=request.name,
+            architecture=architecture,
+            rows=mapped.embedding_rows if mapped else embedding_rows(source.files),
+            vocab_only=request.options.vocab_only,
+            files=source.files,
+        )
     metadata = _shared_keys(request, architecture, mapped, vocab)
     if WORKING_NAME.fullmatch(request.name):
         events.warn(
@@ -133,7 +163,8 @@ def _with_vocabulary(request: Request, text: SourceText, mapped: MappedModel | N
     if mapped and mapped.kind == "causal":
         ollama = ollama_setup(source).settings
     mapping_notes = mapped.notes if mapped else ()
-    return Model(text, mapped, metadata, (*text.notes, *mapping_notes, *vocab.notes), ollama, left_out)
+    notes = (*text.notes, *mapping_notes, *vocab.notes)
+    return Model(text, mapped, metadata, notes, ollama, left_out, whole)
 
 
 def _shared_keys(
@@ -142,12 +173,14 @@ def _shared_keys(
     keys = {"general.architecture": string(architecture)}
     if mapped:
         keys |= name_keys(request.name, mapped)
+    if request.checkpoint.reference_file:  # It may have settings that transformers has no name for.
+        keys |= sampling_of(request.checkpoint.reference_file.header.metadata)
     keys |= descriptive_keys(request)
     keys |= commit_key(request)
     if mapped:
         keys |= mapped.metadata
     keys |= vocab.metadata
-    if mapped and mapped.kind == "reranker":
+    if mapped and mapped.kind == "reranker" and not request.checkpoint.reference_file:
         keys |= pair_keys(vocab.metadata)
     return keys
 

@@ -1,8 +1,9 @@
 """A release lacks no part of the model that the user did not leave out."""
 
 from ...convert.checkpoint.parts import has_prediction_layers, hears
-from ...core.errors import SourceError
+from ...core.errors import SourceError, UsageError
 from ...formats.mapped import PREDICTION_LAYERS, MappedModel
+from ...recipes.schema import OWN_DRAFT
 from ..model_card import takes_sound
 from ..request import Request
 
@@ -26,7 +27,11 @@ def left_out_parts(request: Request, model: MappedModel) -> tuple[str, ...]:
             )
         sentences.append(NO_AUDIO)
     is_mapped = bool(model.setting(PREDICTION_LAYERS))
-    if is_mapped or (model.kind == "causal" and has_prediction_layers(request.checkpoint.files)):
+    if recipe.draft == OWN_DRAFT and not is_mapped:
+        raise UsageError(f"{source} has no prediction layers that llama.cpp can run.", "Name another draft.")
+    # A GGUF source has what it has, perhaps in a draft beside it.
+    may_lack_them = model.kind == "causal" and not request.checkpoint.gguf
+    if is_mapped or (may_lack_them and has_prediction_layers(request.checkpoint.files)):
         if "prediction_layers" in recipe.leave_out:
             sentences.append(NO_PREDICTION)
         elif not is_mapped:
@@ -44,6 +49,6 @@ def left_out_parts(request: Request, model: MappedModel) -> tuple[str, ...]:
 
 
 def as_chosen(request: Request, model: MappedModel) -> MappedModel:
-    if "prediction_layers" in request.recipe.leave_out:
+    if "prediction_layers" in request.recipe.leave_out or request.recipe.draft == OWN_DRAFT:
         return model.without_prediction_layers()
     return model

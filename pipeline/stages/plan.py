@@ -21,7 +21,7 @@ from ...formats.manifest import FileEntry
 from ...formats.mapped import MappedModel
 from ...formats.output import Output
 from ...validate.definition import Stage
-from ..release.artifact import LORA, PROJECTOR, Artifact
+from ..release.artifact import Artifact
 from ..release.inputs import file_inputs, verdict_inputs
 from ..release.reuse import derivations, find_earlier, made_from, tensors_of
 from ..release.settings import settings_of
@@ -99,7 +99,7 @@ def make_plan(
     model: Model,
     expected: Headers,
     schedule: Schedule,
-    projector: Path | None,
+    companions: Mapping[Artifact, Path],
     statistics: Statistics,
     fitted: FittedTypes,
 ) -> Plan:
@@ -112,9 +112,10 @@ def make_plan(
     for artifact, own in headers.items():
         if artifact.mix and model.mapped:
             files[artifact] = _quant_files(work, model.mapped, statistics, artifact, own)
-        elif artifact == PROJECTOR and projector:
-            entry = _entry(work, artifact, projector.name, projector.stat().st_size)
-            files[artifact] = [PlannedFile(projector, _with_hash(entry, hash_file(projector)))]
+        elif artifact in companions:
+            path = companions[artifact]
+            entry = _entry(work, artifact, path.name, path.stat().st_size)
+            files[artifact] = [PlannedFile(path, _with_hash(entry, hash_file(path)))]
         else:
             [(name, header)] = own.items()
             entry = _entry(work, artifact, name, file_size(header))
@@ -173,7 +174,7 @@ def _quant_files(
 def _batch_steps(files: ByArtifact, batches: Sequence[Sequence[Artifact]]) -> list[Step]:
     steps: list[Step] = []
     for batch in batches:
-        outputs = [_output(files, artifact) for artifact in batch if artifact not in (PROJECTOR, LORA)]
+        outputs = [_output(files, artifact) for artifact in batch if artifact.role in ("model", "vocab")]
         has_quants = any(artifact.mix for artifact in batch)
         stages: list[Stage] = []
         if outputs:

@@ -12,6 +12,7 @@ from ...convert.mapping.vision import map_projector, projector_header, tower_map
 from ...convert.quantize.write import write_files
 from ...convert.script.conversion import write_projector
 from ...core.errors import SourceError, UsageError
+from ...formats.gguf_set import GgufSet, copy_whole
 from ...formats.header import Header, string
 from ...formats.mapped import MappedModel
 from ...formats.report import GateError
@@ -36,6 +37,10 @@ def projector_name(request: Request) -> str:
     return f"mmproj-{request.stem}-{projector_type(request)}.gguf"
 
 
+def copied_projector(request: Request) -> GgufSet | None:
+    return request.checkpoint.companions.get(PROJECTOR.label)
+
+
 def mapped_projector(request: Request) -> MappedModel | None:
     """None if only llama.cpp's converter knows this vision tower."""
     files = request.checkpoint.files
@@ -45,6 +50,10 @@ def mapped_projector(request: Request) -> MappedModel | None:
 def expected_projector(request: Request, scratch: Path) -> Header:
     """Needs no weights."""
     with or_left_out():
+        copied = copied_projector(request)
+        if copied:
+            copied.require_whole()
+            return copied.header
         mapped = mapped_projector(request)
         if mapped:
             return _header_of(request, mapped)
@@ -57,6 +66,9 @@ def make_projector(work: Work) -> Path | None:
     request = work.request
     path = work.scratch / projector_name(request)
     with or_left_out():
+        copied = copied_projector(request)
+        if copied:
+            return copy_whole(copied, path)
         mapped = mapped_projector(request)
         if not mapped:
             _by_converter(request, path, header_only=False)

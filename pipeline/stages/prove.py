@@ -26,6 +26,7 @@ from ...validate.gate import (
     run_checks,
     with_absent,
     with_parts_required,
+    with_reference,
     with_required,
     with_unreached,
     with_waivers,
@@ -58,6 +59,7 @@ def prove_vocabulary(work: Work, model: Model, schedule: Schedule) -> Report:
     if not work.gated:
         return report
     subject = subject_of(work.request, model, work.scratch)
+    report = with_reference(report, subject.source)
     return _add_checks(report, work, [*_vocabulary_checks(subject), *run_checks(subject, ["chat"])])
 
 
@@ -72,7 +74,8 @@ def prove_projector(work: Work, model: Model, projector: Path | None, report: Re
 def prove_mapping(work: Work, model: Model, report: Report) -> Report:
     if not model.mapped:
         return report.model_copy(update={"checks": with_unreached(report.checks, "The file has no tensors.")})
-    report = _run(report, work, subject_of(work.request, model, work.scratch), ["mapping"])
+    subject = subject_of(work.request, model, work.scratch).with_model(model.whole or model.mapped)
+    report = _run(report, work, subject, ["mapping"])
     if work.gated and isinstance(work.request.converter.native_refusal, UnmappedSettingError):
         # The converter passes over many a setting in silence.
         require_pass(report.model_copy(update={"checks": with_required(report.checks, ["source_outputs"])}))
@@ -99,6 +102,9 @@ def prove_step(work: Work, model: Model, step: Step, written: WrittenStep, repor
     if projector:
         report = _with_files(report, [projector.name])
         report = _run(report, work, with_results_so_far(projector=projector), ["projector"])
+    for draft in (file for file in step.files if file.entry.role == "draft"):
+        report = _with_files(report, [draft.path.name])
+        report = _run(report, work, with_results_so_far(draft=draft.path), ["draft"])
     if step.disk_to_run:
         report = _add_checks(report, work, checks_not_run(subject, step.disk_to_run))
     if step.shard:
@@ -160,6 +166,8 @@ def _vocabulary_checks(subject: Subject) -> list[Check]:
         return True
 
     source = subject.source
+    if not source.has_checkpoint:  # The key is made of a tokenizer's files.
+        return list(run_checks(subject, ["vocabulary"]))
     key = verdict_key(source.files, source.vocab_source, subject.built.metadata)
     others = [runtime.name for runtime in subject.resources.other_runtimes]
     results = remembered(["vocabulary verdict", key, others], probe, keep_if=needs_no_waiver)

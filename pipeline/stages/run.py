@@ -4,11 +4,15 @@ A build first finds out, then decides, and then only carries out. What needs no 
 source that would fail is refused before they are downloaded. Each stage takes values and returns one.
 """
 
+from functools import partial
+
 from ...formats.manifest import FileEntry, Manifest
+from ..release.artifact import PROJECTOR
 from ..request import Request
 from .calibrate import calibrate
 from .commit import Committed, commit, make_manifest
 from .download import download, weights_within
+from .drafts import make_drafts
 from .find_work import Work, find_work
 from .fit import fit
 from .headers import expected_headers
@@ -53,11 +57,13 @@ def _make_files(work: Work) -> Manifest:
             projector = make_projector(work)
             report = prove_projector(work, model, projector, report)
             report = prove_mapping(work, model, report)
+            companions = make_drafts(work, model, partial(run, gated=work.gated))
+            companions |= {PROJECTOR: projector} if projector else {}
             statistics = calibrate(work, model, expected)
             fitted = fit(work, model, statistics)
 
         # Decide.
-        plan = make_plan(work, model, expected, schedule, projector, statistics, fitted)
+        plan = make_plan(work, model, expected, schedule, companions, statistics, fitted)
 
         # Carry out.
         staged: list[FileEntry] = []

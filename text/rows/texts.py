@@ -4,7 +4,7 @@ The file is plain text, or rows of JSON in any form that `count` reads. Its name
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,20 +33,33 @@ def user_text(path: Path, tokenizer: Tokenizer | None, tokens: int | None = None
         write_chat: Callable[[Chat], str] = _as_paragraphs
         if tokenizer:
             renderer = stack.enter_context(Renderer(tokenizer.templates, tokenizer.special_tokens))
-            write_chat = lambda chat: _rendered(chat, renderer)  # noqa: E731
+            write_chat = lambda chat: rendered_row(chat, renderer)  # noqa: E731
         texts, length = [], 0
-        for line in _rows(path):
-            try:
-                request = read_request(line.value(), len(tokenizer.definition.tokens) if tokenizer else 0)
+        for number, request in user_rows(path, tokenizer):
+            with blaming_line(path, number):
                 text = _row_text(request, tokenizer, write_chat)
-            except RowError as error:
-                cause = f"{path.name}, line {line.number}: {error}."
-                raise UsageError(_without_half_pairs(cause), "Fix or remove that line.") from None
             texts.append(_without_half_pairs(text))
             length += len(text)
             if wanted and length >= wanted:
                 break
     return "".join(texts)
+
+
+def user_rows(path: Path, tokenizer: Tokenizer | None) -> Iterator[tuple[int, Request]]:
+    """Each with the number of its line. A file of plain text has none."""
+    for line in _rows(path) if _holds_rows(path) else ():
+        with blaming_line(path, line.number):
+            request = read_request(line.value(), len(tokenizer.definition.tokens) if tokenizer else 0)
+        yield line.number, request
+
+
+@contextmanager
+def blaming_line(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        cause = f"{path.name}, line {number}: {error}."
+        raise UsageError(_without_half_pairs(cause), "Fix or remove that line.") from None
 
 
 def _holds_rows(path: Path) -> bool:
@@ -78,15 +91,10 @@ def _rows(path: Path) -> Iterator[Line]:
 
 def _row_text(request: Request, tokenizer: Tokenizer | None, write_chat: Callable[[Chat], str]) -> str:
     prompt, completion = request.prompt, request.completion
+    if isinstance(prompt, Chat):
+        return write_chat(whole_chat(prompt, request, tokenizer))
     if isinstance(completion, list):
         completion = _decoded(completion, tokenizer)
-    if isinstance(prompt, Chat):
-        messages = list(prompt.messages)
-        if not isinstance(completion, str):
-            messages.append(completion)
-        elif completion:
-            messages.append({"role": "assistant", "content": completion})
-        return write_chat(replace(prompt, messages=messages, add_generation_prompt=False))
     if not isinstance(completion, str):
         completion = _words_of(completion)
     if isinstance(prompt, Gap):
@@ -96,19 +104,32 @@ def _row_text(request: Request, tokenizer: Tokenizer | None, write_chat: Callabl
     return f"{prompt}{completion}\n\n"
 
 
+def whole_chat(prompt: Chat, request: Request, tokenizer: Tokenizer | None) -> Chat:
+    """With the row's completion as its last message."""
+    completion = request.completion
+    if isinstance(completion, list):
+        completion = _decoded(completion, tokenizer)
+    messages = list(prompt.messages)
+    if not isinstance(completion, str):
+        messages.append(completion)
+    elif completion:
+        messages.append({"role": "assistant", "content": completion})
+    return replace(prompt, messages=messages, add_generation_prompt=False)
+
+
 def _decoded(ids: list[int], tokenizer: Tokenizer | None) -> str:
     if ids and tokenizer:
         return tokenizer.decode([ids])[0]
     return ""
 
 
-def _rendered(chat: Chat, renderer: Renderer) -> str:
+def rendered_row(chat: Chat, renderer: Renderer) -> str:
     if not renderer.templates:
         raise RowError("the row is a chat, and the model has no chat template")
     [rendering] = renderer.render([chat])
     if isinstance(rendering, Rejection):
         raise RowError(f"the template rejects the chat: {rendering.reason}")
-    return rendering
+    return _without_half_pairs(rendering)
 
 
 def _as_paragraphs(chat: Chat) -> str:

@@ -1,14 +1,17 @@
 """A GGUF file as a `Tokenizer`: ids from libllama, and templates and roles from the header."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from ...core.child import ChildFailed
+from ...core.errors import SourceError
+from ...core.files import scratch_folder, write_file
 from ...core.tokenizer import AddedToken, Definition, Ids, Kind, Tokenizer
 from ...formats import vocab as keys
-from ...formats.header import Header
+from ...formats.header import Header, encode_header
 from ...recipes.chat_tables import ChatTable
 from ...runtime.vocab import CONTROL, UNKNOWN, USER_DEFINED, Case, KeepsCrashing, LoadedVocab, VocabRuntime
 from ...text.chat.embedded import GIVEN_TOKENS, embedded_templates
@@ -17,6 +20,7 @@ from ...text.engines.engine import framing_of
 from ...text.infill import MARKER_SLOTS, ORDER_KEY, Infill
 from ...text.reference import Reference
 from ...text.spelling import SPACE_MARK
+from ...text.templates import DEFAULT
 
 KINDS: dict[str, Kind] = {"t5": "unigram", "bert": "wordpiece"}
 # A private character, which joins no other: text that follows it gets no implicit space.
@@ -44,7 +48,7 @@ class LoadedFile:
         )
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> Reference:
         ids, tokens = self.loaded.special_ids, self.definition.tokens
         given = {name: ids.get(name.removesuffix("_token"), len(tokens)) for name in GIVEN_TOKENS}
         spelled = {name: tokens[token] if token < len(tokens) else "" for name, token in given.items()}
@@ -94,6 +98,19 @@ class LoadedFile:
                 return rows
         self.runtime.load(self.path)  # The runtime gives up after a few crashes, and other texts are to come.
         raise ChildFailed("llama.cpp crashes on the text.")
+
+
+@contextmanager
+def header_tokenizer(header: Header, threads: int, template: str | None) -> Iterator[Tokenizer]:
+    """Needs none of the file's tensors. `template` replaces all of the header's."""
+    if not header.get(keys.TOKENS):
+        raise SourceError("The GGUF file has no vocabulary.", "Name its checkpoint with --checkpoint.")
+    with scratch_folder() as folder, VocabRuntime(threads) as runtime:
+        path = folder / "vocabulary.gguf"
+        metadata = {key: value for key, value in header.metadata.items() if not key.startswith("split.")}
+        write_file(path, encode_header(Header(metadata)))
+        tokenizer = LoadedFile(runtime, path, header, runtime.load(path)).tokenizer
+        yield replace(tokenizer, templates={DEFAULT: template}) if template else tokenizer
 
 
 def _printable(token: str) -> str:

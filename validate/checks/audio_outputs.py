@@ -118,6 +118,7 @@ CHECK = CheckDefinition(
     order=2,
     revision=1,
     in_each_runtime=False,
+    needs_checkpoint=True,
     run=lambda subject, _: audio_outputs(subject.source, subject.built, subject.resources),
     applies=lambda subject: subject.built.takes_sound and subject.source.model,
     needs=("torch",),

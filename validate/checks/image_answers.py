@@ -131,6 +131,7 @@ CHECK = CheckDefinition(
     stage="projector",
     order=2,
     revision=1,
+    needs_checkpoint=True,
     run=lambda subject, _: image_answers(subject.source, subject.built, subject.resources, subject.results),
     applies=lambda subject: _is_prepared_otherwise(subject.source.model, subject.built, subject.results),
     needs=("torch", "llama-server"),

@@ -39,6 +39,7 @@ CHECK = CheckDefinition(
     order=4,
     revision=3,
     in_each_runtime=False,
+    needs_checkpoint=True,
     run=lambda subject, _: prediction_outputs(subject.source, subject.built.metadata, subject.resources),
     applies=lambda subject: subject.source.model and subject.source.model.setting(PREDICTION_LAYERS),
     needs=("torch",),

@@ -190,6 +190,7 @@ CHECK = CheckDefinition(
     order=1,
     revision=3,
     in_each_runtime=False,
+    needs_checkpoint=True,
     run=lambda subject, _: projector_outputs(subject.source, subject.built, subject.resources),
     applies=lambda subject: subject.built.takes_images and subject.source.model,
     needs=("torch",),

@@ -124,6 +124,7 @@ CHECK = CheckDefinition(
     stage="generation",
     order=4,
     revision=2,
+    needs_checkpoint=True,
     run=lambda subject, _: rerank_server(
         subject.source, subject.built.outputs, subject.resources, subject.results
     ),

@@ -99,6 +99,7 @@ CHECK = CheckDefinition(
     stage="generation",
     order=5,
     revision=1,
+    needs_checkpoint=True,
     run=lambda subject, _: retrieval(
         subject.source, subject.built.outputs, subject.resources, subject.results
     ),

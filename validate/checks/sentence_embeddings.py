@@ -111,6 +111,7 @@ CHECK = CheckDefinition(
     revision=2,
     also_needs=("torch", "sentence_transformers"),
     in_each_runtime=False,
+    needs_checkpoint=True,
     run=lambda subject, _: sentence_embeddings(subject.source, subject.built.metadata, subject.resources),
     applies=lambda subject: (
         subject.source.model

@@ -54,6 +54,11 @@ def source_outputs(source: Source, built: Built, resources: Resources) -> list[C
         return [not_run(NAME, NO_TORCH).model_copy(update={"needs": "torch", "limits": limits})]
     if isinstance(source.files, AdaptedFiles) and not find_spec("peft"):
         return [not_run(NAME, NO_TORCH.replace("torch", "peft")).model_copy(update={"needs": "peft"})]
+    if source.gguf and source.is_rounded:
+        proof = _prove_file(source, resources, source.gguf.fetched())
+        return [
+            proof.model_copy(update={"files": (), "summary": f"{source.gguf.file_name}: {proof.summary}"})
+        ]
     if source.model:
         return [prove_mapping(source, built.metadata, resources, source.model)]
     return [_prove_file(source, resources, output) for output in built.outputs if not output.damage]
@@ -201,6 +206,7 @@ CHECK = CheckDefinition(
     stage="mapping",
     order=2,
     revision=4,
+    needs_checkpoint=True,
     run=lambda subject, _: source_outputs(subject.source, subject.built, subject.resources),
     applies=lambda subject: subject.source.model or subject.built.outputs,
     also_needs=("torch",),

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...convert.checkpoint.lazy import Lazy
 from ...convert.checkpoint.merged import open_weights
+from ...convert.checkpoint.select import weight_files
 from ...convert.checkpoint.weights import NOT_TEXT, Weights
 from ...formats.mapped import MappedModel, MappedTensor, predicts_tokens
 from ...formats.report import Check, not_run
@@ -37,7 +38,7 @@ SCALED_TOLERANCE = 2**-6
 def source_rows(source: Source) -> list[Check]:
     model, files = source.model, source.files
     assert model
-    weights = open_weights(files, model.weight_files)
+    weights = open_weights(files, weight_files(files))
     pairs = list(_tables(model, weights))
     if not pairs:
         return [not_run(NAME, "The source's embedding has a name that ggufpress does not know.")]
@@ -106,6 +107,7 @@ CHECK = CheckDefinition(
     order=1,
     revision=1,
     in_each_runtime=False,
+    needs_checkpoint=True,
     run=lambda subject, _: source_rows(subject.source),
-    applies=lambda subject: subject.source.model,
+    applies=lambda subject: subject.source.model and not subject.source.is_rounded,
 )

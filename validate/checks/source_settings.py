@@ -54,7 +54,8 @@ def _wrong_lengths(source: Source, header: Header) -> Iterator[str]:
     context = header.get(f"{architecture}.context_length")
     if lengths.stated_context and isinstance(context, int):
         is_right = context in (lengths.context, lengths.whole_context)
-        if not source.model or source.model.scripted:  # Some of its families take a setting of their own.
+        # Some of the converter's families take a setting of their own.
+        if not source.model or source.model.scripted or source.gguf:
             is_right |= context >= lengths.stated_context
         if not is_right:
             yield f"The context is {context:,} tokens, and the source's is {lengths.context:,}."
@@ -111,5 +112,6 @@ CHECK = CheckDefinition(
     order=6,
     revision=1,
     in_each_runtime=False,
+    needs_checkpoint=True,
     run=lambda subject, _: source_settings(subject.source, subject.built.headers),
 )

@@ -41,5 +41,6 @@ CHECK = CheckDefinition(
     stage="vocabulary",
     order=3,
     revision=3,
+    needs_checkpoint=True,
     run=lambda _, work: compare_entries(work.get(vocab_file)),
 )

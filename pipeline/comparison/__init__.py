@@ -1,0 +1,1 @@
+"""Measuring anyone's files against one baseline."""
