@@ -82,7 +82,7 @@ test-long:
 	$(BIN)/pytest -n 2 --dist loadfile -m long $(ARGS)
 
 real-models:
-	$(BIN)/pytest -v tests/pipeline/test_card_offers.py $(ARGS)
+	$(BIN)/pytest -v tests/pipeline/test_card_offers.py tests/pipeline/test_compare.py $(ARGS)
 
 # Timed without torch: its mere presence slows the import of transformers.
 bench: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp

@@ -7,6 +7,7 @@ from ...convert.mapping.vision import has_audio_projector
 from ...convert.quantize.plan import LOW_BIT_TYPES, Mix
 from ...convert.quantize.rounding import PLAIN_TYPES
 from ...core.overlay import AdaptedFiles
+from ...formats.file_names import quant_tag
 from ...formats.manifest import FileEntry, Role
 from ...formats.projector import SEES
 from ...formats.quants import (
@@ -101,7 +102,7 @@ def wants_projector(request: Request) -> bool:
 
 def projector_type(request: Request) -> str:
     copied = request.checkpoint.companions.get(PROJECTOR.label)
-    return request.recipe.projector or (copied.precision if copied else "F16")
+    return request.recipe.projector or (copied and (quant_tag(copied.file_name) or copied.precision)) or "F16"
 
 
 def find_artifact(request: Request, label: str) -> Artifact | None:

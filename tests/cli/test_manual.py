@@ -132,7 +132,7 @@ def test_the_reference_names_all_that_the_code_has(names, pages):
 def test_every_option_in_the_manual_exists():
     of_others = (
         "--help --lora --spm-infill --tensor-type-file --parse-special --kl-divergence --nthreads --share "
-        "--probes"
+        "--probes --spec-type"
     )
     assert set(re.findall(r"--[a-z][\w-]+", text_of())) - OPTIONS - {*of_others.split()} == set()
 

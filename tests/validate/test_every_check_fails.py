@@ -139,6 +139,7 @@ ELSEWHERE = (
     "image_answers",
     "audio_outputs",
     "ollama_images",
+    "draft",
 )
 # These need a vocabulary with tags and markers.
 CHAT_FAULTS = {
