@@ -22,6 +22,7 @@ from .client import (
     status_of,
     with_retries,
 )
+from .commits import send
 from .destination import StagedFilesGone, changed_after_gate
 from .files import HubFiles, Visibility, open_repository, visibility_of
 from .transfers import transfer
@@ -139,13 +140,8 @@ class HubDestination:
     def _send(self, message: str, delete: Collection[str]) -> str:
         assert self.files
         try:
-            result = hub_api().create_commit(
-                self.repo,
-                [*self._additions, *map(CommitOperationDelete, sorted(delete))],
-                commit_message=message,
-                parent_commit=self.files.commit,
-                create_pr=self._pull_request,
-            )
+            operations = [*self._additions, *map(CommitOperationDelete, sorted(delete))]
+            commit, url = send(self.files, operations, message, as_pull_request=self._pull_request)
         except JSONDecodeError as error:  # The client parses the card's check before it looks at the status.
             raise httpx2.RemoteProtocolError("The Hub's answer was not JSON.") from error
         except (ValueError, httpx2.HTTPError) as error:
@@ -160,13 +156,13 @@ class HubDestination:
             if error.__cause__ and may_pass(error.__cause__):
                 raise error.__cause__ from None
             raise AccessError(f"The Hub refused the commit: {error}", "Fix that, then run again.") from error
-        wrong = self._differences(open_repository(self.repo, result.oid), delete)
+        wrong = self._differences(open_repository(self.repo, commit), delete)
         if wrong:
             raise AccessError(
                 f"After the commit, {self.repo} does not hold what was sent: {', '.join(wrong)}.",
                 "Check the repository's .gitignore, then run the command again.",
             )
-        return result.pr_url or result.commit_url
+        return url
 
     def _landed(self, message: str, delete: Collection[str], moved: bool) -> str | None:
         proposal = self._proposal(message)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 
-from ..formats.runtime_names import PIN
+from ..formats.runtime_names import PIN, TAG
 from .install import Runtime, find_runtime
 
 VARIABLE = "GGUFPRESS_RUNTIME"
@@ -23,9 +23,19 @@ def places_in_environment() -> tuple[str, ...]:
 def choose_runtimes(given: Sequence[str], in_recipe: Sequence[str] = ()) -> tuple[Runtime, ...]:
     """The option's, else the environment's, else the recipe's, else the pin. Each build comes once."""
     runtimes: dict[str, Runtime] = {}
-    for runtime in map(find_runtime, given or places_in_environment() or in_recipe or [PIN]):
+    named = given or places_in_environment()
+    for runtime in map(find_runtime, named) if named else map(_of_recipe, in_recipe or [PIN]):
         runtimes.setdefault(runtime.name, runtime)
     return tuple(runtimes.values())
+
+
+def _of_recipe(place: str) -> Runtime:
+    """A recipe also runs on machines that nobody has set up, so a release that it names is fetched."""
+    if not TAG.fullmatch(place):
+        return find_runtime(place)
+    from .releases import add_runtime  # It imports an HTTP client, which no child process needs.
+
+    return add_runtime(place)[1]
 
 
 def current_runtime() -> Runtime:

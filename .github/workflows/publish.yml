@@ -46,6 +46,7 @@ jobs:
       - run: make -C .tool install-reference
       - id: watch
         env:
+          GITHUB_TOKEN: ${{ github.token }} # For fetching a recipe's runtime.
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
           RECIPE: ${{ inputs.recipe }}
         run: |
@@ -65,6 +66,8 @@ jobs:
     if: ${{ !cancelled() && needs.watch.outputs.stale && needs.watch.outputs.stale != '[]' }}
     name: ${{ matrix.source }}
     runs-on: ${{ matrix.runner }}
+    # Five days, the most for a self-hosted runner. Without this, GitHub stops any job after six hours.
+    timeout-minutes: 7200
     strategy:
       fail-fast: false
       matrix:
@@ -80,14 +83,26 @@ jobs:
           path: .tool
           persist-credentials: false
       - uses: ./.tool/.github/actions/prepare
+      # The gate tries each release in Ollama, if that is there.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: ollama
+          create-args: ollama=*=cpu*
+          condarc: "channels: [conda-forge]"
+          init-shell: none
+      - run: echo "$MAMBA_ROOT_PREFIX/envs/ollama/bin" >> "$GITHUB_PATH"
       - run: make -C .tool install-publishing
+      # Builds lie outside the workspace, which each checkout wipes, so that a rerun can resume from them.
       # The gate's scratch files are as large as its memory, so that gets a third of the disk at most.
       - env:
+          GITHUB_TOKEN: ${{ github.token }} # For fetching a recipe's runtime.
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
           RECIPE: ${{ matrix.recipe }}
           SOURCE: ${{ matrix.source }}
         run: |
-          disk=$(( $(df -Pk . | awk 'NR == 2 {print $4}') * 950 ))
+          builds=$HOME/.cache/ggufpress-builds/$GITHUB_REPOSITORY
+          mkdir -p "$builds"
+          disk=$(( $(df -Pk "$builds" | awk 'NR == 2 {print $4}') * 950 ))
           memory=$(( $(awk '/MemTotal/ {print $2}' /proc/meminfo) * 750 ))
           .tool/.venv/bin/ggufpress republish --max-disk "$disk" --memory "$(( memory < disk / 3 ? memory : disk / 3 ))" \
-            --only="$SOURCE" -- "$RECIPE" | sed 's/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"
+            --out "$builds" --only="$SOURCE" -- "$RECIPE" | sed 's/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"

@@ -25,8 +25,8 @@ from .parts import as_chosen
 from .projector import copied_projector, mapped_projector
 
 
-def download(work: Work, model: Model, expected: Headers) -> Model:
-    """The model, with tensors that can be read."""
+def download(work: Work, model: Model, expected: Headers, *, is_proved: bool) -> Model:
+    """The model, with tensors that can be read. One that `is_proved` already may need no weights."""
     request, mapped = work.request, model.mapped
     if not mapped:
         return model
@@ -43,7 +43,7 @@ def download(work: Work, model: Model, expected: Headers) -> Model:
         tower = mapped_projector(request)
         if tower:
             request.checkpoint.fetch_weights(tower)
-    if _needs_weights(work, mapped, expected):
+    if _needs_weights(work, mapped, expected, is_proved):
         with compiling_meanwhile(_wanted_kernels(work, mapped, expected)):
             request.checkpoint.fetch_weights(mapped)
     return replace(model, mapped=mapped)
@@ -67,17 +67,21 @@ def weights_within(room: int | None, work: Work, model: Model) -> Iterator[None]
         yield
 
 
-def _needs_weights(work: Work, mapped: MappedModel, expected: Headers) -> bool:
-    """Only `convert` can do without them, when it copies every tensor from an earlier release."""
-    if work.gated or LORA in expected or work.request.recipe.draft == OWN_DRAFT:
+def _needs_weights(work: Work, mapped: MappedModel, expected: Headers, is_proved: bool) -> bool:
+    """Not if nothing is to be proved, and every tensor is copied from an earlier release."""
+    recipe = work.request.recipe
+    if (work.gated and not is_proved) or LORA in expected or recipe.draft == OWN_DRAFT:
         return True
     for artifact, files in expected.items():
+        if not artifact.mix:
+            continue
         if artifact.uses_imatrix:
-            return True
-        if artifact.mix:
-            earlier = find_earlier(work.releases, work.request, artifact, None)
-            if new_tensors(files, earlier, mapped):
+            # A user's chats go through the template, and a fitted size leaves room for the header.
+            stands = any(release.manifest.of_quant(artifact.label) for release in work.releases)
+            if not (is_proved and stands) or recipe.imatrix.calibration or artifact.mix.size:
                 return True
+        elif new_tensors(files, find_earlier(work.releases, work.request, artifact, None), mapped):
+            return True
     return False
 
 

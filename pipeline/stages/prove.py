@@ -35,6 +35,7 @@ from ...validate.quants.streamed import checks_not_run, read_back_shard, with_sh
 from ...validate.subject import Subject
 from ...validate.vocab.remembered import verdict_key
 from ..release.artifact import LORA, PROJECTOR
+from ..release.carried import carried_mapping, carried_weights
 from ..release.contents import REPORT_HTML, REPORT_JSON
 from ..request import Request
 from ..source_text import gate_subject
@@ -71,7 +72,16 @@ def prove_projector(work: Work, model: Model, projector: Path | None, report: Re
         return _run(report, work, subject, ["vision"])
 
 
-def prove_mapping(work: Work, model: Model, report: Report) -> Report:
+def mapping_as_proved(work: Work, model: Model) -> list[Check] | None:
+    """The results of an earlier release, if they still hold."""
+    if not work.gated or not model.mapped or model.mapped.scripted:
+        return None
+    return carried_mapping(work.releases, work.request, work.artifacts, model.mapped, model.metadata)
+
+
+def prove_mapping(work: Work, model: Model, carried: list[Check] | None, report: Report) -> Report:
+    if carried:
+        return _add_checks(report, work, carried)
     if not model.mapped:
         return report.model_copy(update={"checks": with_unreached(report.checks, "The file has no tensors.")})
     subject = subject_of(work.request, model, work.scratch).with_model(model.whole or model.mapped)
@@ -93,7 +103,14 @@ def prove_step(work: Work, model: Model, step: Step, written: WrittenStep, repor
 
     for output in step.outputs:
         report = _with_files(report, output.names)
-    report = _run(report, work, with_results_so_far(), step.stages)
+    carried = _weights_as_proved(work, model, step)
+    if carried:
+        report = _add_checks(_run(report, work, with_results_so_far(), ["header"]), work, carried)
+        report = _run(report, work, with_results_so_far(), [s for s in step.stages if s == "generation"])
+    else:
+        if model.mapped and "weights" in step.stages:
+            work.request.checkpoint.fetch_weights(model.mapped)
+        report = _run(report, work, with_results_so_far(), step.stages)
     lora = step.path_of(LORA)
     if lora:
         report = _with_files(report, [lora.name])
@@ -110,6 +127,19 @@ def prove_step(work: Work, model: Model, step: Step, written: WrittenStep, repor
     if step.shard:
         report = _prove_shard(work, subject, step.shard, report)
     return report
+
+
+def _weights_as_proved(work: Work, model: Model, step: Step) -> list[Check] | None:
+    """Quants are also held to each other, so either all of a step's results stand, or none."""
+    if not model.mapped or "weights" not in step.stages:
+        return None
+    artifacts, checks = {artifact.label: artifact for artifact in work.artifacts}, []
+    for output in step.outputs:
+        carried = carried_weights(work.releases, work.request, artifacts[output.quant], model.mapped, output)
+        if not carried:
+            return None
+        checks += carried
+    return checks
 
 
 def finish_report(work: Work, plan: Plan, report: Report) -> Report:

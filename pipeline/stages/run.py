@@ -22,6 +22,7 @@ from .projector import make_projector
 from .prove import (
     failure_reported,
     finish_report,
+    mapping_as_proved,
     prove_mapping,
     prove_projector,
     prove_required,
@@ -53,10 +54,11 @@ def _make_files(work: Work) -> Manifest:
         schedule = reserve(work, model, expected)
         report = prove_vocabulary(work, model, schedule)
         with weights_within(schedule.weights_room_while_proving, work, model):
-            model = download(work, model, expected)
+            carried = mapping_as_proved(work, model)
+            model = download(work, model, expected, is_proved=bool(carried))
             projector = make_projector(work)
             report = prove_projector(work, model, projector, report)
-            report = prove_mapping(work, model, report)
+            report = prove_mapping(work, model, carried, report)
             companions = make_drafts(work, model, partial(run, gated=work.gated))
             companions |= {PROJECTOR: projector} if projector else {}
             statistics = calibrate(work, model, expected)

@@ -29,12 +29,14 @@ def run_job(source, tmp_path):
     files = {name: tmp_path / name for name in ("GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY")}
 
     def run_job(workflow, job, context):
+        runner = {"HOME": tmp_path, "GITHUB_REPOSITORY": "me/recipes", "GITHUB_PATH": tmp_path / "path"}
+        context = {"github.token": "", **context}
         context = {"secrets.HF_TOKEN": os.environ.get("HF_TOKEN", ""), "secrets.HF_READ_TOKEN": "", **context}
         for step in WORKFLOWS[workflow]["jobs"][job]["steps"]:
             if "run" in step and not step["run"].startswith("make "):
                 given = {name: context[value.strip("${} ")] for name, value in step.get("env", {}).items()}
                 command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
-                status = subprocess.run(command, env=os.environ | given | files).returncode
+                status = subprocess.run(command, env=os.environ | given | files | runner).returncode
         return status, *(path.read_text() if path.exists() else "" for path in files.values())
 
     return run_job
@@ -62,6 +64,7 @@ def test_watch_feeds_the_matrix_and_a_job_publishes_its_model(hub, source, run_j
     )
     assert (status, "1 published" in summary, Path("ran").exists()) == (0, True, False)
     assert "small-Q8_0.gguf" in hub.repos["me/out"].files
+    assert Path(".cache/ggufpress-builds/me/recipes").is_dir() and not Path("dist").exists()
     assert run_job("publish", "watch", {"inputs.recipe": AWKWARD})[1].splitlines()[-1] == "stale=[]"
 
 

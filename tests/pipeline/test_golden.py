@@ -28,13 +28,15 @@ GOLDEN = {
     ("gate", 17): "d74109c5b15fc181",
     ("gate", 18): "d74109c5b15fc181",
     ("gate", 64): "ae903eeb18fdd37e",
+    ("gate", 66): "ae903eeb18fdd37e",
     ("card", 1): "291d2435c4e76446",
     ("card", 2): "2fafb9359450cb14",
     ("card", 3): "2be966ae83052db1",
     ("card", 4): "684c6d11de56a05a",
+    ("card", 5): "684c6d11de56a05a",
 }
 # The revisions of the stages in each version of ggufpress.
-VERSIONS = {"0.2.0": {"header": 4, "tensors": 1, "imatrix": 1, "gate": 64, "card": 4}}
+VERSIONS = {"0.2.0": {"header": 4, "tensors": 1, "imatrix": 1, "gate": 66, "card": 5}}
 
 
 def test_a_new_revision_comes_with_a_new_version_and_that_with_its_upgrade_steps():

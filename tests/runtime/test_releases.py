@@ -86,6 +86,11 @@ def test_an_added_release_builds_and_needs_no_network_again(github, source, bare
     assert (report["runtime"], statuses(report)["loads"]) == (find_runtime("b8000").name, "passed")
 
 
+def test_a_recipes_release_is_fetched_when_it_is_needed(github, source, bare_machine):
+    (source.parent / "r.toml").write_text('source = "small"\nquants = ["Q8_0"]\nruntime = "b8000"')
+    assert run_json("build", "r.toml")["runtime"] == find_runtime("b8000").name
+
+
 def test_an_archive_with_another_digest_leaves_nothing(github):
     github["/programs"] += b"\0"
     assert "its release gives sha256:" in run("runtime", "add", "b8000", expect=4).stderr

@@ -19,6 +19,8 @@ from support import loopback_xet
 TOKEN = "hf_loopbackWriteToken0123456789"
 LFS_SUFFIXES = (".gguf", ".safetensors", ".bin", ".onnx", ".h5")
 PAGE = 2
+# The Hub gives up on a commit of many more.
+MOST_FILES = 100
 REPO = r"(?P<name>[^/]+/[^/]+?)"
 LICENCES = ("apache-2.0", "mit", "llama3.2", "gemma", "other")
 
@@ -86,8 +88,10 @@ class LoopbackHub(ThreadingHTTPServer):
         encoded = {path: data.encode() if isinstance(data, str) else data for path, data in files.items()}
         repo.head = self.commit(repo, {p: None if d is None else self.store(d) for p, d in encoded.items()})
 
-    def commit(self, repo, changes):
-        files = {path: blob for path, blob in (repo.commits.get(repo.head, {}) | changes).items() if blob}
+    def commit(self, repo, changes, parent=None):
+        files = {
+            path: blob for path, blob in (repo.commits.get(parent or repo.head, {}) | changes).items() if blob
+        }
         commit = hashlib.sha1(json.dumps([repo.head, files, len(repo.commits)]).encode()).hexdigest()
         repo.commits[commit] = dict(sorted(files.items()))
         return commit
@@ -121,8 +125,9 @@ class Handler(BaseHTTPRequestHandler):
         ("GET", f"/api/models/{REPO}/refs", "refs"),
         ("GET", f"/api/models/{REPO}/auth-check(?P<write>/write)?", "auth_check"),
         ("GET", f"/api/models/{REPO}/discussions", "discussions"),
-        ("POST", f"/api/models/{REPO}/preupload/main", "preupload"),
-        ("POST", f"/api/models/{REPO}/commit/main", "commit"),
+        ("POST", f"/api/models/{REPO}/preupload/(?:main|refs/pr/\\d+)", "preupload"),
+        ("POST", rf"/api/models/{REPO}/commit/(?:main|refs/pr/(?P<number>\d+))", "commit"),
+        ("POST", rf"/api/models/{REPO}/discussions/(?P<number>\d+)/(?P<change>\w+)", "change_proposal"),
         ("POST", rf"/{REPO}\.git/info/lfs/objects/batch", "lfs_batch"),
         ("PUT", r"/lfs/(?P<oid>\w+)", "lfs_put"),
         ("GET", f"/api/models/{REPO}/xet-(?P<right>read|write)-token/.+", "xet_token"),
@@ -275,6 +280,7 @@ class Handler(BaseHTTPRequestHandler):
         proposals = [
             {"title": title, "num": number, "repo": {"name": name, "type": "model"}, **common}
             for number, (title, _) in enumerate(self.find(name)[0].proposals, 1)
+            if title
         ]
         return {"count": len(proposals), "start": 0, "discussions": proposals}
 
@@ -335,9 +341,25 @@ class Handler(BaseHTTPRequestHandler):
     def xet_get(self, blob):
         return self.ranged(loopback_xet.as_xorb(self.hub.blobs[blob]), {})
 
-    def commit(self, name):
+    def change_proposal(self, name, number, change):
+        repo, place = self.find(name, write=True)[0], int(number) - 1
+        commit = repo.proposals[place][1]
+        if change == "merge":
+            repo.head = commit
+        # One that is merged or closed has no title here.
+        title = json.loads(self.body or "{}").get("title")
+        repo.proposals[place] = (title, commit)
+        event = {"id": "1", "createdAt": "2026-01-01T00:00:00.000Z"}
+        return {
+            "newTitle": event | {"type": "title-change", "data": {"from": "", "to": title}},
+            "newStatus": event | {"type": "status-change", "data": {"status": "closed"}},
+        }
+
+    def commit(self, name, number):
         repo, _ = self.find(name, write=True)
         header, *lines = map(json.loads, self.body.splitlines())
+        if len(lines) > MOST_FILES:
+            raise Refusal(504)
         if header["value"].get("parentCommit", repo.head) != repo.head:
             raise Refusal(412)
         changes = {}
@@ -350,8 +372,12 @@ class Handler(BaseHTTPRequestHandler):
                 changes[value["path"]] = None
             else:
                 raise Refusal(404, "EntryNotFound")
-        commit = self.hub.commit(repo, changes)
+        title, parent = repo.proposals[int(number) - 1] if number else (None, None)
+        commit = self.hub.commit(repo, changes, parent)
         reply = {"commitOid": commit, "commitUrl": f"{self.hub.url}/{name}/commit/{commit}"}
+        if number:
+            repo.proposals[int(number) - 1] = (title, commit)
+            return reply
         if "create_pr" in self.query:
             repo.proposals.append((header["value"]["summary"], commit))
             return reply | {"pullRequestUrl": f"{self.hub.url}/{name}/discussions/{len(repo.proposals)}"}

@@ -1,10 +1,12 @@
 """Compiling a kernel when it is first wanted, and keeping the machine code for later runs."""
 
+import atexit
 import os
 import pickle
 import shutil
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ import numba
 from llvmlite import binding
 
 from ....core.digests import digest_of
+from ....core.files import scratch_folder, write_atomically
 from .lanes import LANES
 from .storage import kernel_root, source_digest
 
@@ -31,11 +34,23 @@ def compiled(function: Callable[..., None], signature: Any) -> Any:
     folder = kernel_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):  # Else numba would fall back on a folder where the cache goes stale.
-            return _cached(function, signature, folder)
+        if not os.access(folder, os.W_OK):
+            folder = _writable_copy(folder)
+        return _cached(function, signature, folder)
     except (OSError, EOFError, pickle.UnpicklingError):
         shutil.rmtree(folder, ignore_errors=True)  # A cache that is full or damaged costs time, nothing more.
     return numba.cfunc(signature, error_model="numpy")(function)
+
+
+@cache
+def _writable_copy(folder: Path) -> Path:
+    """numba does not even read a cache that it cannot write to, such as one in a container's image."""
+    stack = ExitStack()
+    atexit.register(stack.close)
+    copy = stack.enter_context(scratch_folder())
+    for path in filter(Path.is_file, folder.rglob("*")):
+        write_atomically(copy / path.relative_to(folder), path.read_bytes())
+    return copy
 
 
 def _cached(function: Callable[..., None], signature: Any, folder: Path) -> Any:

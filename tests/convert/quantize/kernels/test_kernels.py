@@ -136,6 +136,12 @@ def test_the_cache_lies_outside_the_package_and_goes_stale_with_any_kernel_file(
     again = compare_in_child("Q8_0", **environment)
     assert "data loaded" in again and "data saved" not in again
     assert len(list(tmp_path.glob("cache/kernels/**/*.nbc"))) == 2  # The driver, and the one kernel.
+    # Permissions would not stop root.
+    read_only = "import os\nos.access = lambda path, mode: mode != os.W_OK"
+    (package.parent / "sitecustomize.py").write_text(read_only)
+    again = compare_in_child("Q8_0", **environment)
+    assert "data loaded" in again and "data saved" not in again
+    (package.parent / "sitecustomize.py").unlink()
 
     with (package / "convert/quantize/kernels/arithmetic.py").open("a") as file:
         file.write("# changed\n")
