@@ -85,12 +85,13 @@ real-models:
 	$(BIN)/pytest -v tests/pipeline/test_card_offers.py tests/pipeline/test_compare.py $(ARGS)
 
 # Timed without torch: its mere presence slows the import of transformers.
-bench: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
+bench: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp $(ENGINE)
 	$(MAKE) install VENV=.cache/bench-venv
 	$(BIN)/python benchmarks/kernel_speed.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/ladder.py .cache/bench-venv/bin/ggufpress
 	$(BIN)/python benchmarks/convert.py .cache/llama.cpp .cache/bench-venv/bin/ggufpress $(ARGS)
 	$(BIN)/python benchmarks/count.py
+	$(BIN)/python benchmarks/whole_job.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/proof_memory.py
 
 bench-quality: $(JUDGE) $(VENV)/.reference $(VENV)/.test $(VENV)/.bench .cache/llama.cpp

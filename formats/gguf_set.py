@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from ..core.errors import SourceError
 from ..core.files import writing
 from ..core.source import SourceFiles
-from .file_names import all_shards, draft_kind, without_quant
+from .file_names import DRAFT_KINDS, SMALL_MODEL, all_shards, draft_kind, without_quant
 from .header import Header
 from .header_reader import parse_header
 from .output import Output
@@ -57,7 +57,16 @@ class GgufSet:
         header = self.headers[0]
         kind = header.get("general.type", "model")
         architecture = header.get("general.architecture")
-        return bool(kind == "model" and architecture != "clip" and not draft_kind(self.file_name))
+        return bool(kind == "model" and architecture != "clip" and not self.is_draft)
+
+    @property
+    def is_draft(self) -> bool:
+        """A whole model may have `mtp-` in its name too."""
+        header = self.headers[0]
+        if draft_kind(self.file_name) == SMALL_MODEL or header.get("general.architecture") in DRAFT_KINDS:
+            return True
+        names = " ".join(tensor.name for tensor in header.tensors)
+        return "split.count" not in header.metadata and ".nextn." in names and "blk.0." not in names
 
     @cached_property
     def precision(self) -> str:

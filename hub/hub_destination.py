@@ -22,7 +22,7 @@ from .client import (
     status_of,
     with_retries,
 )
-from .commits import send
+from .commits import Operation, send
 from .destination import StagedFilesGone, changed_after_gate
 from .files import HubFiles, Visibility, open_repository, visibility_of
 from .transfers import transfer
@@ -140,7 +140,7 @@ class HubDestination:
     def _send(self, message: str, delete: Collection[str]) -> str:
         assert self.files
         try:
-            operations = [*self._additions, *map(CommitOperationDelete, sorted(delete))]
+            operations: list[Operation] = [*self._additions, *map(CommitOperationDelete, sorted(delete))]
             commit, url = send(self.files, operations, message, as_pull_request=self._pull_request)
         except JSONDecodeError as error:  # The client parses the card's check before it looks at the status.
             raise httpx2.RemoteProtocolError("The Hub's answer was not JSON.") from error

@@ -94,7 +94,8 @@ def _beside(gguf: GgufSet) -> Iterator[tuple[str, str]]:
             continue
         model = _letters(without_quant(SIDECAR_WORDS.sub("", path.name).replace("-draft.", ".")))
         if isinstance(gguf.files, HubFiles) or model in ("", "model", _letters(without_quant(own.name))):
-            yield kind, first
+            if kind == PROJECTOR or set_of(gguf.files, first).is_draft:
+                yield kind, first
         else:
             events.note(f"{first} is named after another model than {own.name}, so it does not come along.")
 

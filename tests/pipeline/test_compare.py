@@ -163,7 +163,10 @@ def test_better_is_said_only_when_it_is_so(size, shift, verdict):
     assert (pairing.other, pairing.verdict) == ("b", verdict)
 
 
-@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.real_models)])
+@pytest.mark.parametrize(
+    "is_real",
+    [pytest.param(False, marks=pytest.mark.long), pytest.param(True, marks=pytest.mark.real_models)],
+)
 def test_the_tutorial_goes_from_anothers_files_to_a_release(source, is_real, request):
     name = "theirs/SmolLM2-135M-Instruct-BF16.gguf"
     if is_real:

@@ -1,6 +1,7 @@
 """Drafts, from their sources to llama-server's count of accepted tokens."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -10,9 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from ggufpress.core.child import Child
 from ggufpress.formats.file_names import resolve_tag
 from ggufpress.formats.header_reader import read_header
-from ggufpress.runtime.server import find_server, running_server
+from ggufpress.runtime.server import Server, find_server, start_server
 from ggufpress.validate.checks.draft import Answer, judge
 from support.parts import SMOLLM2, hub_folder, program
 from support.press import run, run_json
@@ -55,6 +57,16 @@ def draft_check(report):
     return check
 
 
+def drafted_by_the_command_of(card, folder="."):
+    _, *options = shlex.split(next(line for line in card.splitlines() if "--spec-type" in line))
+    command = [find_server(), *options, "--host", "127.0.0.1", "--port", "0", "-t", "1"]
+    environment = os.environ | {"LLAMA_CACHE": str(Path("pulled").absolute())}
+    with Child("llama-server") as child:
+        port = child.call_within(120, start_server, command, Path(folder).absolute(), environment, "/health")
+        return Server(port).request("/completion", {"prompt": [60], "n_predict": 16})["timings"]["draft_n"]
+
+
+@pytest.mark.long
 def test_a_small_model_is_built_served_and_put_on_the_card(hub):
     counter("large")
     hub.put("them/little", counter("little"), private=True)
@@ -75,9 +87,11 @@ def test_a_small_model_is_built_served_and_put_on_the_card(hub):
     names = hub.repos["you/large-GGUF"].files
     assert "DRAFT_LICENSE" in names
     assert [resolve_tag(names, tag) for tag in ("Q8_0", "draft")] == ["large-Q8_0.gguf", "large-draft.gguf"]
-    assert "-hfd you/large-GGUF:draft" in hub.read("you/large-GGUF", "README.md").decode()
+    assert drafted_by_the_command_of(hub.read("you/large-GGUF", "README.md").decode())
     assert "large-draft" not in run("audit", "hf://you/large-GGUF", "--source", "./large").stdout
     assert "Nothing to do" in run(*command, "--allow-public", "--quality-tokens", 256).stderr
+    hub.put("them/little", counter("little", num_hidden_layers=1))
+    assert "the draft changed" in run(*command, "--allow-public", "--quality-tokens", 256, "--dry-run").output
 
 
 def test_a_draft_that_knows_nothing_of_the_model_fails():
@@ -87,8 +101,9 @@ def test_a_draft_that_knows_nothing_of_the_model_fails():
     assert not list(Path("dist").rglob("*.gguf"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", ["qwen3_5_text", "glm4_moe"])
-def test_prediction_layers_get_a_file_of_their_own_which_follows_a_gguf_source(family):
+def test_prediction_layers_get_a_file_of_their_own_which_follows_a_gguf_source(family, hub):
     edit_weights(with_prediction_layer(Path("large"), family), counting)
     report = run_json(
         "build", "./large", "--quant", "BF16", "--draft", "prediction_layers", "--out", "theirs"
@@ -105,11 +120,11 @@ def test_prediction_layers_get_a_file_of_their_own_which_follows_a_gguf_source(f
     ]
     assert layers == [{"0", "1"}, {"2"}]
 
-    assert draft_check(run_json("build", "theirs/large-BF16.gguf", "--quant", "Q8_0"))["status"] == "passed"
-    card = Path("dist/large/README.md").read_text().splitlines()
-    _, _, model, *options = shlex.split(next(line for line in card if "--spec-type" in line))
-    with running_server(find_server(), Path("dist/large", model), *options) as server:
-        assert server.request("/completion", {"prompt": [60], "n_predict": 16})["timings"]["draft_n"]
+    shutil.copyfile("theirs/large-BF16.gguf", "theirs/large-mtp-BF16.gguf")  # No draft, despite its name.
+    run("publish", "theirs/large-BF16.gguf", "--quant", "Q8_0", "--quality-tokens", 64, "--to", "hf://you/x")
+    assert hub.read("you/x", "mtp-large.gguf") == Path("theirs/mtp-large.gguf").read_bytes()
+    assert drafted_by_the_command_of(hub.read("you/x", "README.md").decode())
+    assert drafted_by_the_command_of(Path("dist/large/README.md").read_text(), "dist/large")
 
 
 def test_a_model_without_prediction_layers_has_none_to_ship():
@@ -119,6 +134,7 @@ def test_a_model_without_prediction_layers_has_none_to_ship():
     )
 
 
+@pytest.mark.long
 def test_an_eagle3_checkpoint_goes_through_the_converter_with_the_models_tokenizer():
     target = counter("large", vocab_size=49152, num_hidden_layers=6)
     for name in ("tokenizer.json", "tokenizer_config.json"):

@@ -123,6 +123,7 @@ def test_a_private_checkpoint_beside_it_is_not_named_openly(hub, source, whole):
     assert "them/secret is private" in result.stderr
 
 
+@pytest.mark.long
 def test_its_projector_comes_along_and_another_models_does_not(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = seeing_checkpoint(tmp_path / "eyes", "gemma3")

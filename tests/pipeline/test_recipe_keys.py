@@ -45,6 +45,7 @@ ELSEWHERE = {
     "quants",
     "destination.to",
     "imatrix.file",
+    "draft",
     "llama_cpp.tree",
 }
 DECLARED = {key: declared for key, declared, _ in declared_keys(Recipe(source="small"))}

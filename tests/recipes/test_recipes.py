@@ -57,7 +57,7 @@ def test_a_recipe_as_people_save_it_equals_a_clean_one(tmp_path, saved):
         ('source = "a/b"\n[metadata]\n"llama.rope.freq_base" = "1"', "cannot be set"),
         ('source = "a/b"\n[mixes."Q4 XL"]\nbase = "Q4_K_M"', "letters, digits"),
         ('[[watch]]\nauthor = "a"\npattern = "*"', "{name}"),
-        ('source = "no such folder"', "neither a folder nor a Hub id"),
+        ('source = "no such folder"', "neither a folder, a GGUF file nor a Hub id"),
         ('source = "a/b"'.encode("utf-16"), "not UTF-8"),
     ],
 )
