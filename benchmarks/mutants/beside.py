@@ -20,7 +20,7 @@ from ggufpress.pipeline.stages.prove import subject_of
 from ggufpress.recipes.options import Options
 from ggufpress.runtime.library import runtime_child
 from ggufpress.runtime.ollama import running_ollama
-from ggufpress.runtime.vision import MARKER, encode_image, find_multimodal
+from ggufpress.runtime.vision import MARKER, encode_media, find_multimodal
 from support.gate import opened_subject, run_check
 from support.proofs import in_this_process
 from support.seeing_models import seeing_checkpoint
@@ -58,7 +58,7 @@ def projector_trials(name: str, folder: Path, sample: Sample) -> list[Outcome]:
         arguments = (find_multimodal(), folder / "out/model-Q8_0.gguf", path, MARKER, IMAGE, 1)
         try:
             with runtime_child() as child:
-                return child.call_within(20, encode_image, *arguments).rows
+                return child.call_within(20, encode_media, *arguments).rows
         except ChildFailed:
             return None
 
