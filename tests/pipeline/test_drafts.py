@@ -91,7 +91,8 @@ def test_a_small_model_is_built_served_and_put_on_the_card(hub):
     assert "large-draft" not in run("audit", "hf://you/large-GGUF", "--source", "./large").stdout
     assert "Nothing to do" in run(*command, "--allow-public", "--quality-tokens", 256).stderr
     hub.put("them/little", counter("little", num_hidden_layers=1))
-    assert "the draft changed" in run(*command, "--allow-public", "--quality-tokens", 256, "--dry-run").output
+    planned = run_json(*command, "--allow-public", "--quality-tokens", 256, "--dry-run")
+    assert "draft: the draft changed, so it is made again" in planned["reasons"]
 
 
 def test_a_draft_that_knows_nothing_of_the_model_fails():
