@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from ..core import events
 from ..core.errors import SourceError, UsageError
 from ..core.source import SourceFiles
 from ..formats.file_names import (
@@ -84,20 +83,31 @@ def companions_of(gguf: GgufSet, projector_type: str | None) -> dict[str, GgufSe
     return found
 
 
+def left_beside(gguf: GgufSet) -> dict[str, str]:
+    """By kind, a projector or a draft that is named after another model, and so may or may not be its own."""
+    return {kind: name for kind, name in _named_as_companions(gguf) if not _is_its_own(gguf, name)}
+
+
 def _beside(gguf: GgufSet) -> Iterator[tuple[str, str]]:
-    """A repository is about one model. In a folder of downloads, a name must not say that it is another's."""
+    for kind, name in _named_as_companions(gguf):
+        if _is_its_own(gguf, name) and (kind == PROJECTOR or set_of(gguf.files, name).is_draft):
+            yield kind, name
+
+
+def _named_as_companions(gguf: GgufSet) -> Iterator[tuple[str, str]]:
     own = PurePosixPath(gguf.names[0])
     for first, *_ in group_shards(name for name in gguf.files.sizes if name.endswith(".gguf")):
         path = PurePosixPath(first)
         kind = PROJECTOR if PROJECTOR in path.name else draft_kind(path.name)
-        if not kind or path.parent not in own.parents:
-            continue
-        model = _letters(without_quant(SIDECAR_WORDS.sub("", path.name).replace("-draft.", ".")))
-        if isinstance(gguf.files, HubFiles) or model in ("", "model", _letters(without_quant(own.name))):
-            if kind == PROJECTOR or set_of(gguf.files, first).is_draft:
-                yield kind, first
-        else:
-            events.note(f"{first} is named after another model than {own.name}, so it does not come along.")
+        is_a_quant_of_it = without_quant(path.name) == without_quant(own.name)
+        if kind and path.parent in own.parents and not is_a_quant_of_it:
+            yield kind, first
+
+
+def _is_its_own(gguf: GgufSet, name: str) -> bool:
+    """A repository is about one model. In a folder of downloads, a name must not say that it is another's."""
+    model = _letters(without_quant(SIDECAR_WORDS.sub("", name).replace("-draft.", ".")))
+    return isinstance(gguf.files, HubFiles) or model in ("", "model", _letters(without_quant(gguf.file_name)))
 
 
 def _letters(name: str) -> str:

@@ -5,6 +5,7 @@ Every router in transformers multiplies by one matrix and then calls `topk`, so 
 
 import re
 from collections.abc import Mapping, Sequence
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,11 @@ class Routers(TorchFunctionMode):  # type: ignore[misc]
             for name, weight in model.named_parameters()
             if ROUTER.fullmatch(name) and len(weight) == self._experts
         }
+        # Experts that are not told which were chosen get one score each, so none can be chosen twice.
+        self._can_repeat = not any(
+            name.endswith(".experts") and [*signature(module.forward).parameters] == ["hidden_states"]
+            for name, module in model.named_modules()
+        )
         self._passed = 0
         self._begin_router()
 
@@ -61,7 +67,8 @@ class Routers(TorchFunctionMode):  # type: ignore[misc]
     def _choose(self, scores: Any, result: Any) -> Any:
         if self._overrules:
             in_turn = (torch.arange(self._tokens) + self._passed) % self._experts
-            chosen = in_turn[:, None].repeat(1, self._used).reshape(result.indices.shape)
+            steps = torch.arange(self._used) * (not self._can_repeat)
+            chosen = ((in_turn[:, None] + steps) % self._experts).reshape(result.indices.shape)
             result = torch.return_types.topk((scores.gather(-1, chosen), chosen))
         routes = Routes(
             result.indices.reshape(self._tokens, -1).numpy(),

@@ -63,7 +63,7 @@ OWN_SETTINGS = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", FULL] * 2, "full_attn_idxs": [1, 3]},
     "lfm2_moe": {"layer_types": ["conv", FULL] * 2},
-    "llama4_text": {"attention_chunk_size": 8192, "moe_layers": None, "num_experts_per_tok": 1},
+    "llama4_text": {"attention_chunk_size": 8192, "moe_layers": None},
     "mamba2": {"num_heads": 8},
     "mellum": {"layer_types": [SLIDING, FULL] * 2},
     "mistral": {"sliding_window": None},

@@ -4,6 +4,7 @@ from ...convert.checkpoint.parts import has_prediction_layers, hears
 from ...core.errors import SourceError, UsageError
 from ...formats.mapped import PREDICTION_LAYERS, MappedModel
 from ...recipes.schema import OWN_DRAFT
+from ..gguf_source import PROJECTOR, left_beside
 from ..model_card import takes_sound
 from ..request import Request
 
@@ -18,6 +19,7 @@ def left_out_parts(request: Request, model: MappedModel) -> tuple[str, ...]:
     if request.options.adapter_only:
         return ()
     recipe, source = request.recipe, request.checkpoint.origin.id
+    _require_clear_companions(request)
     sentences = []
     if hears(request.checkpoint.files) and not takes_sound(request.checkpoint.files, recipe):
         if not recipe.text_only and "audio" not in recipe.leave_out:
@@ -46,6 +48,21 @@ def left_out_parts(request: Request, model: MappedModel) -> tuple[str, ...]:
                 "To build the model without them, pass --leave-out prediction_layers.",
             )
     return tuple(sentences)
+
+
+def _require_clear_companions(request: Request) -> None:
+    checkpoint, recipe = request.checkpoint, request.recipe
+    for kind, name in left_beside(checkpoint.gguf).items() if checkpoint.gguf else ():
+        if kind == PROJECTOR:
+            # A checkpoint says itself whether the model has one.
+            option, is_settled = "--text-only", bool(recipe.text_only or checkpoint.beside)
+        else:
+            option, is_settled = "--leave-out drafts", bool("drafts" in recipe.leave_out or recipe.draft)
+        if not is_settled and kind not in checkpoint.companions:
+            raise UsageError(
+                f"{name} lies beside the source, and its name does not say that it is this model's.",
+                f"If it is, name it after {checkpoint.name}. If it is not, move it, or pass {option}.",
+            )
 
 
 def as_chosen(request: Request, model: MappedModel) -> MappedModel:

@@ -162,6 +162,15 @@ def test_the_layout_of_another_model_is_refused(source, whole):
     assert "of another model" in run("convert", source, "--layout", whole, PLAIN, expect=2).stderr
 
 
+@pytest.mark.parametrize(
+    ("name", "option"), [("mmproj-lab_small-F16.gguf", "--text-only"), ("mtp-lab.gguf", "--leave-out=drafts")]
+)
+def test_a_file_that_may_be_its_projector_or_draft_is_not_dropped_unasked(whole, name, option):
+    Path("theirs", name).write_bytes(b"")
+    assert f"{name} lies beside" in run("convert", whole, "--quant", "Q8_0", expect=2).stderr
+    run("convert", whole, "--quant", "Q8_0", option)
+
+
 def test_init_names_the_file(whole):
     run("init", whole)
     assert run_json("check", "recipes/small.toml")["report"]["reference_file"] == whole.name

@@ -90,6 +90,7 @@ EXACT = {
     **{name: (name, {}, GELU) for name in ("camembert", "distilbert", "umt5")},
     "distilbert with a masked-LM head": ("distilbert", {"head": "ForMaskedLM"}, GELU),
     "llama4": ("llama4_text", {}, TIGHT),
+    "llama4 with two experts a token": ("llama4_text", {"num_experts_per_tok": 2}, TIGHT),
     "glm_moe_dsa choosing": ("glm_moe_dsa", {"index_topk": 400, "indexer_types": ["full", "shared"]}, 1e-5),
     "deepseek_v32 choosing": ("deepseek_v32", {"index_topk": 400}, 1e-5),
     "nemotron_h with experts": ("nemotron_h", NEMOTRON_EXPERTS, TIGHT),
