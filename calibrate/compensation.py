@@ -31,6 +31,7 @@ from ..formats.header import TensorInfo
 from ..formats.imatrix import Activations, ImportanceMatrix
 from ..formats.mapped import MappedModel, MappedTensor
 from ..formats.moments import Moments
+from ..measure.scratch_model import calibration_quant, calibration_size
 from ..runtime import ggml, moments
 from ..runtime.ggml import Floats
 from ..runtime.importance import Ids
@@ -39,6 +40,7 @@ from .importance import CalibrationInputs, loaded_model, require_finite_inputs
 # Of a longer text, the moments are summed over chunks that are spread evenly through it.
 MOST_TOKENS, MOST_CHUNKS = 65536, 256
 FEWEST_CHUNKS = 2
+LARGEST_UNQUANTIZED = 64 << 20
 EMBEDDINGS = "token_embd.weight"
 # One task rounds so many of the ranges of rows in which a tensor is read.
 SPANS_AT_ONCE = 2
@@ -83,10 +85,16 @@ class Compensation:
         # Stopping at a weight changes the last bits of its result, which must not depend on what is wanted.
         watched = set() if twins else tensors.keys() - EXEMPT_TENSORS
         quantizer = choose_quantizer(inputs.model, self.kernels, SampledKernels())
-        make_rounder = partial(Rounder, quantizer=quantizer, most_uncancelled=most_uncancelled(inputs.model))
+        uncancelled = most_uncancelled(inputs.model)
+        make_rounder = partial(
+            Rounder, quantizer=quantizer, most_uncancelled=uncancelled, threads=inputs.threads
+        )
         entries: dict[str, Activations] = {}
         weights_by_rounding: Counter[bool] = Counter()
-        with loaded_model(inputs, may_use_gpu=False) as (child, all_chunks):
+        with loaded_model(inputs, _running_quant(inputs.model, twins), may_use_gpu=False) as (
+            child,
+            all_chunks,
+        ):
             chunks = self._chunks_that_fit(all_chunks, twins)
             stops = child.call(moments.start, chunks.tolist(), {*watched, *paths}, inputs.threads, twins)
             with events.step("Calibrating and rounding", len(stops)) as advance:
@@ -126,6 +134,13 @@ class Compensation:
         return spread
 
 
+def _running_quant(model: MappedModel, twins: bool) -> str:
+    """Statistics hardly change in 8 bits, which halve the disk. Twins aim at exact results."""
+    if twins or calibration_size(model) <= LARGEST_UNQUANTIZED:
+        return calibration_quant(model)
+    return "Q8_0"
+
+
 def token_memory(model: MappedModel, twins: bool) -> int:
     """About how many bytes each token of the text takes while it waits in a layer."""
     widest = model.setting("embedding_length")
@@ -134,8 +149,8 @@ def token_memory(model: MappedModel, twins: bool) -> int:
             copies = model.setting("expert_used_count", 1) if "_exps" in tensor.name else 1
             widest = max(widest, tensor.shape[-2] * copies)
     one_run = 4 * (3 * widest + 10 * model.setting("embedding_length"))
-    # The difference of a twin's inputs from the float ones is held too.
-    return int(2 * one_run + 4 * widest if twins else one_run)
+    # The inputs are held once more at unit length, and so is a twin's difference from the float ones.
+    return int(2 * one_run + 12 * widest if twins else one_run + 4 * widest)
 
 
 def _paths(folder: Path, infos: Collection[TensorInfo]) -> Paths:

@@ -42,7 +42,7 @@ class CalibrationInputs:
 def compute_imatrix(inputs: CalibrationInputs) -> ImportanceMatrix:
     """As llama-imatrix with `--parse-special`, a chunk at a time."""
     names = [tensor.name for tensor in inputs.model.tensors if tensor.name not in EXEMPT_TENSORS]
-    with loaded_model(inputs, may_use_gpu=True) as (child, chunks):
+    with loaded_model(inputs, calibration_quant(inputs.model), may_use_gpu=True) as (child, chunks):
         child.call(importance.watch, names, chunks.shape[1], inputs.threads)
         with step("Computing the importance matrix", len(chunks)) as advance:
             for ids in chunks:
@@ -54,16 +54,18 @@ def compute_imatrix(inputs: CalibrationInputs) -> ImportanceMatrix:
 
 
 @contextmanager
-def loaded_model(inputs: CalibrationInputs, *, may_use_gpu: bool) -> Iterator[tuple[Child, importance.Ids]]:
-    """A child that holds the unquantized model, and the text's ids with a row for each chunk."""
+def loaded_model(
+    inputs: CalibrationInputs, quant: str, *, may_use_gpu: bool
+) -> Iterator[tuple[Child, importance.Ids]]:
+    """A child that holds the model in this quant, and the text's ids with a row for each chunk."""
     model, table = inputs.model, inputs.table
     context = Header(model.metadata).get(f"{model.architecture}.context_length", table.chunk_tokens)
     size = min(table.chunk_tokens, context)
     if not inputs.text.strip():
         raise _too_short(inputs.dataset, 0)
     with scratch_folder(inputs.scratch) as folder, runtime_child(may_use_gpu=may_use_gpu) as child:
-        path = folder / "unquantized.gguf"
-        write_scratch_model(model, inputs.vocab, calibration_quant(model), path, inputs.threads)
+        path = folder / "calibrated.gguf"
+        write_scratch_model(model, inputs.vocab, quant, path, inputs.threads)
         child.call(importance.load, path)
         ids = child.call(importance.tokenize, inputs.text)
         if len(ids) < min(size, FEWEST_TOKENS):

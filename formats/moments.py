@@ -25,7 +25,10 @@ class Drift:
 
 @dataclass(frozen=True)
 class Moments:
-    """`products` are the second moments X̂ᵀ X̂ over so many `tokens`. The rows `held_out` are others."""
+    """`products` are the second moments X̂ᵀ X̂ over so many `tokens`. The rows `held_out` are others.
+
+    Each token's row has been scaled to about unit length.
+    """
 
     products: Floats
     tokens: int

@@ -46,10 +46,12 @@ def multiplies_one_of(node: Any, names: Container[str]) -> bool:
 
 
 def has_plain_weight(node: Any) -> bool:
-    """Whether this multiplication's weight is one whole matrix of floats."""
+    """Whether this multiplication's weight is one whole matrix, of floats or in 8 bits."""
     weight = node_at(node.src[0])
     is_one_matrix = node.op == llama().GGML_OP_MUL_MAT and weight.ne[2] == weight.ne[3] == 1
-    return is_one_matrix and not weight.view_src and TYPE_NAMES[weight.type] in STORED_TYPES.values()
+    return (
+        is_one_matrix and not weight.view_src and TYPE_NAMES[weight.type] in (*STORED_TYPES.values(), "Q8_0")
+    )
 
 
 class Watcher:
@@ -128,14 +130,17 @@ class Product:
         rows: Floats = by_route[self._routes == matrix]
         return rows
 
-    def write_result(self, matrix: int, rows: Floats) -> None:
-        """Later nodes go on from these."""
-        result = array_at(self._address, np.float32)
+    def multiply(self, matrix: int, weights: Floats) -> None:
+        """Later nodes go on from the result of these weights."""
+        result, inputs = array_at(self._address, np.float32), self.inputs(matrix)
         if self.is_routed:
-            result[0][self._routes == matrix] = rows
+            result[0][self._routes == matrix] = inputs @ weights.T
+            return
+        target = self._of_matrix(result, matrix)
+        if target.flags.c_contiguous:
+            np.matmul(inputs, weights.T, out=target.reshape(len(inputs), -1))
         else:
-            target = self._of_matrix(result, matrix)
-            target[...] = rows.reshape(target.shape)
+            target[...] = (inputs @ weights.T).reshape(target.shape)
 
     @cached_property
     def _routes(self) -> NDArray[np.int32]:

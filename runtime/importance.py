@@ -82,7 +82,7 @@ def squares_of(product: Product) -> Activations:
     counts = np.zeros(product.matrices, np.float32)
     for matrix in product.used_matrices():
         rows = product.inputs(matrix)
-        sums[matrix] = np.square(rows).sum(axis=0)
+        sums[matrix] = np.einsum("ij,ij->j", rows, rows)
         counts[matrix] = len(rows)
     return Activations(sums, counts)
 

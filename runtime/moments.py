@@ -25,10 +25,13 @@ from .survey import Stop
 HELD_OUT_EVERY = 16
 # Every later token attends to the first, so an error there costs far more than in any other.
 FIRST_TOKEN_WEIGHT = 64
+# Each token's input counts at unit length, or a few huge ones would decide. One that is this much shorter
+# than the median is lengthened no further.
+SHORTEST_INPUT = 0.25
 # An expert with fewer held-out tokens of its own is judged on its layer's.
 FEWEST_HELD_OUT = 16
 # Products are summed in tiles of a fixed size, so that they do not depend on the number of threads.
-TILE = 384
+TILE = 512
 
 
 class _Pass:
@@ -72,14 +75,14 @@ class _Pass:
         inputs = [product.inputs(matrix) for product in self.products]
         if self.products[0].is_routed:
             return self._of_expert(inputs)
-        seen, held_out = self._split(inputs)
-        tokens = sum(len(inputs[number]) for number in self.seen)
-        drift = self._drift(matrix, inputs, seen) if self.twins else None
-        return Moments(self._cross_products(seen, seen), tokens, held_out, drift)
+        factors = self._token_factors(inputs)
+        seen, held_out = self._split(inputs, factors)
+        drift = self._drift(matrix, inputs, factors, seen) if self.twins else None
+        return Moments(self._cross_products(seen, seen), len(seen), held_out, drift)
 
     def multiply(self, products: Sequence[Product], matrix: int, weights: Floats) -> None:
         def multiply(product: Product) -> None:
-            product.write_result(matrix, product.inputs(matrix) @ weights.T)
+            product.multiply(matrix, weights)
 
         list(self.pool.map(multiply, products))
 
@@ -96,55 +99,71 @@ class _Pass:
         return Moments(products, own.tokens + width, held_out)
 
     def _plain_moments(self, inputs: Sequence[Floats]) -> Moments:
-        seen = np.concatenate([inputs[number] for number in self.seen])
-        held_out = np.concatenate([seen[:0], *(inputs[number] for number in self.held_out)])
-        return Moments(self._cross_products([seen], [seen]), len(seen), held_out)
+        """Of rows that are not whole chunks, and so have no first token."""
+        factors = _to_unit_length(inputs)
+        seen, held_out = (_scaled(inputs, factors, numbers) for numbers in (self.seen, self.held_out))
+        return Moments(self._cross_products(seen, seen), len(seen), held_out)
 
-    def _drift(self, matrix: int, inputs: Sequence[Floats], seen: Sequence[Floats]) -> Drift:
-        differences = [
-            _difference(own.inputs(matrix), rows) for own, rows in zip(self.of_floats, inputs, strict=True)
-        ]
-        seen_differences, held_out_differences = self._split(differences)
-        of_inputs = self._cross_products(seen_differences, seen)
-        residuals = []
-        for own, twin in zip(self.floats, self.twins, strict=True):
-            stream, rounded_stream = own.residual(), twin.residual()
-            if stream is None or rounded_stream is None or self.products[0].matrices > 1:
-                return Drift(of_inputs, None, held_out_differences, None)
-            residuals.append(_difference(stream, rounded_stream))
-        seen_residuals, held_out_residuals = self._split(residuals)
-        of_residual = self._cross_products(seen_residuals, seen)
-        return Drift(of_inputs, of_residual, held_out_differences, held_out_residuals)
+    def _drift(self, matrix: int, inputs: Sequence[Floats], factors: Sequence[Floats], seen: Floats) -> Drift:
+        def crossed(exact: Sequence[Floats], rounded: Sequence[Floats]) -> tuple[Floats, Floats]:
+            differences, held_out = self._split(list(map(_difference, exact, rounded)), factors)
+            return self._cross_products(differences, seen), held_out
 
-    def _split(self, by_chunk: Sequence[Floats]) -> tuple[list[Floats], Floats]:
-        """The blocks of rows to sum over, and the rows that are held out.
+        of_inputs, held_out_inputs = crossed([own.inputs(matrix) for own in self.of_floats], inputs)
+        streams, rounded_streams = (
+            [stream for chunk in chunks if (stream := chunk.residual()) is not None]
+            for chunks in (self.floats, self.twins)
+        )
+        if not streams or self.products[0].matrices > 1:
+            return Drift(of_inputs, None, held_out_inputs, None)
+        of_residual, held_out_residual = crossed(streams, rounded_streams)
+        return Drift(of_inputs, of_residual, held_out_inputs, held_out_residual)
 
-        First tokens are left out of the latter. They are often all the same, and their activations are huge.
-        """
-        seen = [by_chunk[number] for number in self.seen]
-        first_tokens = np.stack([rows[0] for rows in seen]) * np.float32((FIRST_TOKEN_WEIGHT - 1) ** 0.5)
-        held_out = np.concatenate([seen[0][:0], *(by_chunk[number][1:] for number in self.held_out)])
-        return [*seen, first_tokens], held_out
+    def _token_factors(self, inputs: Sequence[Floats]) -> list[Floats]:
+        """First tokens are often all the same, so they count for nothing among those that are held out."""
+        factors = _to_unit_length(inputs)
+        for number, of_chunk in enumerate(factors):
+            of_chunk[0] *= FIRST_TOKEN_WEIGHT**0.5 * (number in self.seen)
+        return factors
 
-    def _cross_products(self, left: Sequence[Floats], right: Sequence[Floats]) -> Floats:
-        """The sum of AᵀB over pairs of blocks. Of a symmetric one only half is computed."""
-        is_symmetric = left[0] is right[0]
-        result = np.empty((left[0].shape[1], right[0].shape[1]), np.float32)
+    def _split(self, by_chunk: Sequence[Floats], factors: Sequence[Floats]) -> tuple[Floats, Floats]:
+        """The rows to sum over, and those that are held out."""
+        return _scaled(by_chunk, factors, self.seen), _scaled(by_chunk, factors, self.held_out)
+
+    def _cross_products(self, left: Floats, right: Floats) -> Floats:
+        """LᵀR. Of a symmetric one only half is computed."""
+        result = np.empty((left.shape[1], right.shape[1]), np.float32)
 
         def fill(corner: tuple[int, int]) -> None:
             rows, columns = (slice(start, start + TILE) for start in corner)
-            tile = np.zeros_like(result[rows, columns])
-            for a, b in zip(left, right, strict=True):
-                tile += a[:, rows].T @ b[:, columns]
-            result[rows, columns] = tile
-            if is_symmetric:
-                result[columns, rows] = tile.T
+            result[rows, columns] = left[:, rows].T @ right[:, columns]
+            if left is right and rows != columns:
+                result[columns, rows] = result[rows, columns].T
 
         corners = []
         for top in range(0, result.shape[0], TILE):
-            corners += [(top, start) for start in range(top if is_symmetric else 0, result.shape[1], TILE)]
+            corners += [(top, start) for start in range(top if left is right else 0, result.shape[1], TILE)]
         list(self.pool.map(fill, corners))
         return result
+
+
+def _to_unit_length(by_chunk: Sequence[Floats]) -> list[Floats]:
+    """A factor for each row."""
+    lengths = [np.sqrt(np.vecdot(rows, rows)) for rows in by_chunk]
+    joined = np.concatenate(lengths)
+    shortest = SHORTEST_INPUT * float(np.median(joined[joined > 0])) if joined.any() else 1
+    return [1 / np.maximum(of_chunk, shortest) for of_chunk in lengths]
+
+
+def _scaled(by_chunk: Sequence[Floats], factors: Sequence[Floats], numbers: Sequence[int]) -> Floats:
+    """The rows of the chunks with these numbers, each times its factor."""
+    joined = np.empty((sum(len(by_chunk[number]) for number in numbers), by_chunk[0].shape[1]), np.float32)
+    start = 0
+    for number in numbers:
+        rows = by_chunk[number]
+        np.multiply(rows, factors[number][:, None], out=joined[start : start + len(rows)])
+        start += len(rows)
+    return joined
 
 
 def _difference(exact: Floats, rounded: Floats) -> Floats:

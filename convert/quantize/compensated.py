@@ -4,8 +4,10 @@ With the inputs' second moments H = R Rᵀ for an upper triangular R, the error 
 term of that holds only the errors of earlier columns, so the columns can be rounded in turn.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +15,18 @@ from numpy.typing import NDArray
 from ...formats.tensor_types import block_weights, byte_count
 from ...runtime import ggml
 from ...runtime.ggml import Bytes, Floats
-from .block_layouts import LAYOUTS, BlockLayout, read_numbers, with_numbers
+from .block_layouts import LAYOUTS
 from .encode import Quantizer
 
-# Shares of each diagonal entry and of their median. Without them, the calibration text would be overfitted.
-OWN_DAMPING, COMMON_DAMPING = 0.2, 0.1
-# Beside ggml's own scale, each group tries these factors on it.
-SCALE_FACTORS = (1, 0.88, 0.91, 0.94, 0.96, 0.98, 1.02, 1.04, 1.07)
-# A grid without an offset has one more level below zero than above, so its mirror image is another grid.
-MIRRORED_FACTORS = (-0.9, -0.93, -0.96, -0.99, -1.02, -1.05, -1.08, -1.12)
-LARGEST_UNIT = np.finfo(np.float16).max
+# Without damping, the calibration text would be overfitted. It is a share of the diagonal's median, which
+# grows with the columns that each token has to tell about.
+LEAST_DAMPING, DAMPING_A_COLUMN = 0.1, 2
+# These only keep the factoring in 32 bits safe: a share of each entry, and the least median over the mean.
+OWN_DAMPING, LEAST_MEDIAN = 1e-3, 1e-3
+# The sizes of the groups that share a scale, in any type.
+GROUP_SIZES = (32, 16)
+# Factoring goes in tiles of a fixed size, so that its result does not depend on the number of threads.
+TILE = 512
 
 
 @dataclass(frozen=True)
@@ -38,20 +42,20 @@ class Factor:
     unit: float
 
     @classmethod
-    def of(cls, moments: Floats, tensor_type: str, tokens: int) -> Self:
-        """The fewer the `tokens`, the less is believed of how the columns go together."""
-        block, groups = grouping(tensor_type)
+    def of(cls, moments: Floats, block: int, tokens: int, threads: int = 1) -> Self:
+        """For every type with blocks of this size."""
         unit = float(moments.diagonal().mean())
         diagonal = moments.diagonal() / unit
-        order = _heaviest_first(diagonal.reshape(-1, groups, block // groups))
-        backwards = order[::-1]
-        damped = moments[np.ix_(backwards, backwards)] / unit
-        own = max(OWN_DAMPING, len(moments) / tokens)
-        common = max(float(np.median(diagonal)), 1e-6)
-        damped[np.diag_indices_from(damped)] += own * diagonal[backwards] + COMMON_DAMPING * common
-        upper = np.ascontiguousarray(np.linalg.cholesky(damped)[::-1, ::-1])
+        order = _heaviest_first(diagonal, (block, *GROUP_SIZES))
+        upper = np.empty_like(moments)
+        for row, column in zip(upper, order, strict=True):
+            np.divide(moments[column].take(order), unit, out=row)
+        median = max(float(np.median(diagonal)), LEAST_MEDIAN)
+        damping = median * (LEAST_DAMPING + DAMPING_A_COLUMN * len(moments) / tokens)
+        upper[np.diag_indices_from(upper)] += OWN_DAMPING * diagonal[order] + damping
+        _factorize(upper, threads)
         blocks = [upper[at : at + block, at : at + block] for at in range(0, len(upper), block)]
-        return cls(order, upper, np.linalg.inv(blocks).astype(np.float32), unit)
+        return cls(order, upper, np.stack([_inverse(each) for each in blocks]), unit)
 
     def solve(self, rows: Floats) -> Floats:
         """The rows times the inverse of the damped moments, by substitution in R and then in Rᵀ."""
@@ -69,95 +73,71 @@ class Factor:
         return columns[np.argsort(self.order)].T
 
 
-def grouping(tensor_type: str) -> tuple[int, int]:
-    """The weights of a block, and its groups. Types with the same can share a `Factor`."""
-    return block_weights(tensor_type), LAYOUTS[tensor_type].groups if tensor_type in LAYOUTS else 1
+def _heaviest_first(diagonal: Floats, sizes: tuple[int, ...]) -> NDArray[np.intp]:
+    """Early columns have the most others to make up for them. Runs of these `sizes` stay together."""
+    columns = np.arange(len(diagonal))
+    keys = [-diagonal]
+    for size in reversed(sizes):
+        keys += [columns // size, -diagonal.reshape(-1, size).sum(axis=1).repeat(size)]
+    return np.lexsort(keys)
 
 
-def _heaviest_first(diagonal: Floats) -> NDArray[np.intp]:
-    """The axes are blocks, groups and columns. Early columns have the most others to make up for them."""
-    columns = np.arange(diagonal.size).reshape(diagonal.shape)
-    columns = np.take_along_axis(columns, np.argsort(-diagonal, axis=2, kind="stable"), axis=2)
-    by_group = np.argsort(-diagonal.sum(axis=2), axis=1, kind="stable")
-    columns = np.take_along_axis(columns, by_group[..., None], axis=1)
-    return columns[np.argsort(-diagonal.sum(axis=(1, 2)), kind="stable")].reshape(-1)
+def _factorize(matrix: Floats, threads: int) -> None:
+    """Turns it into R, from its last columns to its first. numpy's own would take 64 bits and one thread."""
+
+    def fill(here: slice, inverse: Floats, top: int) -> None:
+        rows, later = slice(top, top + TILE), slice(here.stop, None)
+        matrix[rows, here] = (matrix[rows, here] - matrix[rows, later] @ matrix[here, later].T) @ inverse.T
+
+    with ThreadPoolExecutor(threads) as pool:
+        for start in reversed(range(0, len(matrix), TILE)):
+            here = slice(start, start + TILE)
+            done = matrix[here, here.stop :]
+            rest = matrix[here, here] - done @ done.T
+            matrix[here, here] = np.linalg.cholesky(rest[::-1, ::-1])[::-1, ::-1]
+            matrix[here, :start] = 0
+            if start:
+                list(pool.map(partial(fill, here, _inverse(matrix[here, here])), range(0, start, TILE)))
+
+
+def _inverse(upper: Floats) -> Floats:
+    """By halves, since numpy's own does not know that it is triangular."""
+    half = len(upper) // 2
+    if half < min(GROUP_SIZES) * 2:
+        return np.linalg.inv(upper).astype(np.float32)
+    inverse = np.zeros_like(upper)
+    first = inverse[:half, :half] = _inverse(upper[:half, :half])
+    second = inverse[half:, half:] = _inverse(upper[half:, half:])
+    inverse[:half, half:] = -first @ upper[:half, half:] @ second
+    return inverse
 
 
 def round_rows(tensor_type: str, rows: Floats, factor: Factor, quantizer: Quantizer) -> Bytes:
-    block = block_weights(tensor_type)
-    count = len(rows)
+    from .kernels.feedback import LANES, round_block
+
+    block, (count, width) = block_weights(tensor_type), rows.shape
     # In the factor's order, and a column to a row. Each block's weights become its errors.
-    errors = np.ascontiguousarray(rows.T[factor.order])
-    data = np.empty((count, rows.shape[1] // block, byte_count(tensor_type, block)), np.uint8)
-    for start in range(0, rows.shape[1], block):
+    errors = np.zeros((width, count + -count % LANES), np.float32)
+    places = np.argsort(factor.order)
+    for top in range(0, count, LANES):  # A few rows at a time stay in the processor's cache.
+        errors[places, top : min(count, top + LANES)] = rows[top : top + LANES].T
+    data = np.empty((count, width // block, byte_count(tensor_type, block)), np.uint8)
+    for start in range(0, width, block):
         here = slice(start, start + block)
         upper, within = factor.upper[here, here], factor.order[here] % block
         carried = factor.upper[:start, here].T @ errors[:start]
-        wanted = errors[here] + factor.inverses[start // block].T @ carried
-        natural = np.argsort(within)
-        importance = np.square(upper.diagonal())[natural]
-        blocks = quantizer(
-            tensor_type, np.ascontiguousarray(wanted[natural].T), importance / importance.mean()
-        )
-        blocks = blocks.reshape(count, -1)
+        diagonal = upper.diagonal()[:, None]
+        costs = np.square(upper.diagonal())
         if tensor_type in LAYOUTS:
-            blocks = _rounded_in_turn(tensor_type, blocks, wanted, upper, within)
-        data[:, factor.order[start] // block] = blocks
-        errors[here] -= _decoded(tensor_type, blocks).T[within]
+            carried /= diagonal
+            blocks = round_block(
+                LAYOUTS[tensor_type], errors[here], carried, upper.T / diagonal, costs, within
+            )
+        else:
+            # The types with codebooks take a block at a time, as ggml would round it.
+            wanted = errors[here] + factor.inverses[start // block].T @ carried
+            natural = np.argsort(within)
+            blocks = quantizer(tensor_type, wanted[natural].T.copy(), costs[natural] / costs.mean())
+            errors[here] -= ggml.dequantize(tensor_type, blocks).reshape(-1, block).T[within]
+        data[:, factor.order[start] // block] = blocks.reshape(errors.shape[1], -1)[:count]
     return data.reshape(-1)
-
-
-def _rounded_in_turn(
-    tensor_type: str, blocks: Bytes, wanted: Floats, upper: Floats, within: NDArray[np.intp]
-) -> Bytes:
-    """ggml's `blocks` with new levels, and with the scale near ggml's that suits each group best."""
-    from .kernels.feedback import ROWS_AT_ONCE, round_block
-
-    layout, (size, count) = LAYOUTS[tensor_type], wanted.shape
-    groups = within[:: size // layout.groups] // (size // layout.groups)
-    stored, steps = _scales_to_try(layout, blocks)
-    least = np.zeros((layout.groups, count), np.float32)
-    if layout.affine:
-        at_bottom = with_numbers(blocks, layout.levels, np.zeros((count, size), np.uint8))
-        least = _decoded(tensor_type, at_bottom).T[:: size // layout.groups]
-
-    def padded(array: Floats) -> Floats:
-        spare = -count % ROWS_AT_ONCE
-        if spare:
-            return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, spare)])
-        return array
-
-    diagonal = upper.diagonal()
-    values = np.array(layout.values, np.float32)
-    levels, chosen = round_block(
-        padded(wanted),
-        upper / diagonal,
-        np.square(diagonal),
-        padded(steps[groups]),
-        padded(least[groups]),
-        values,
-    )
-    best = np.take_along_axis(stored, chosen[np.argsort(groups), None, :count], axis=1)[:, 0].T
-    blocks = with_numbers(blocks, layout.levels, levels[np.argsort(within), :count].T, layout.signed_levels)
-    if layout.scales is not None:
-        return with_numbers(blocks, layout.scales, best, layout.signed_scales)
-    blocks[:, layout.unit : layout.unit + 2] = np.ascontiguousarray(best).view(np.uint8)
-    return blocks
-
-
-def _scales_to_try(layout: BlockLayout, blocks: Bytes) -> tuple[NDArray[Any], Floats]:
-    """By group, trial and row: each scale as it is stored, and the step that it gives."""
-    unit = blocks[:, layout.unit : layout.unit + 2].copy().view(np.float16)[:, 0].astype(np.float32)
-    factors = np.array(SCALE_FACTORS if layout.affine else SCALE_FACTORS + MIRRORED_FACTORS, np.float32)[
-        :, None
-    ]
-    if layout.scales is None:
-        units = (unit * factors).clip(-LARGEST_UNIT, LARGEST_UNIT).astype(np.float16)[None]
-        return units, units.astype(np.float32)
-    own = read_numbers(blocks, layout.scales, layout.signed_scales).T.astype(np.float32) - layout.scale_zero
-    numbers = np.rint(own[:, None] * factors + layout.scale_zero).clip(0, 2 ** layout.scales.shape[1] - 1)
-    return numbers.astype(np.uint8), (numbers - layout.scale_zero) * unit
-
-
-def _decoded(tensor_type: str, blocks: Bytes) -> Floats:
-    return ggml.dequantize(tensor_type, ggml.as_bytes(blocks)).reshape(len(blocks), -1)

@@ -13,16 +13,17 @@ from ...formats.imatrix import ImportanceMatrix
 from ...formats.mapped import MappedModel
 from ...formats.moments import Drift, Moments
 from ...formats.quants import UNQUANTIZED
+from ...formats.tensor_types import block_weights
 from ...runtime import ggml
 from ...runtime.ggml import Bytes, Floats
-from .compensated import Factor, grouping, round_rows
+from .compensated import Factor, round_rows
 from .coverage import EXEMPT_TENSORS, usable_importance
 from .encode import Quantizer
 
 # ggml's quantizers for these take no importance values, and ggufpress does not know their grids.
 PLAIN_TYPES = (*UNQUANTIZED, "MXFP4", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0")
 # So many rows are rounded both ways, and compared on at least so many held-out tokens.
-COMPARED_ROWS, FEWEST_COMPARED_TOKENS = 64, 8
+COMPARED_ROWS, FEWEST_COMPARED_TOKENS = 32, 8
 CORRECTION_SHARES = np.array([1, 0.6, 0.3, 0], np.float32)
 # Errors that cancel on real inputs are all that tells a compensated tensor from one of another model. So
 # they must cancel clearly, by more where there are few rows to show it, and a correction may use up only a
@@ -66,20 +67,24 @@ class RoundedRows:
 
 @dataclass(frozen=True)
 class _Sample:
-    """The rows on which roundings are compared, and their numbers in the matrix."""
+    """The rows on which roundings are compared, and how far earlier errors put their held-out results off."""
 
     rows: Floats
-    numbers: NDArray[np.intp]
+    drift: Floats | None
 
 
 class Rounder:
     """For the matrices that share one input. Threads may share it, and each factor is computed once."""
 
-    def __init__(self, moments: Moments, quantizer: Quantizer, most_uncancelled: float) -> None:
+    def __init__(
+        self, moments: Moments, quantizer: Quantizer, most_uncancelled: float, threads: int = 1
+    ) -> None:
+        self._threads = threads
+        self._held_out_squares = np.square(moments.held_out).sum(axis=0)
         self._most_uncancelled = most_uncancelled
         self._moments = moments
         self._quantizer = quantizer
-        self._factors: dict[tuple[int, int], Factor] = {}
+        self._factors: dict[int, Factor] = {}
         self._lock = threading.Lock()
 
     def round(self, tensor_type: str, rows: Floats, first_row: int, importance: Floats | None) -> RoundedRows:
@@ -87,7 +92,7 @@ class Rounder:
         moments = self._moments
         if len(moments.held_out) >= FEWEST_COMPARED_TOKENS and moments.products.diagonal().any():
             compared = np.arange(0, len(rows), max(1, len(rows) // COMPARED_ROWS))
-            sample = _Sample(rows[compared], first_row + compared)
+            sample = self._sample(rows, first_row, compared)
             aim = rows
             if moments.drift:
                 correction = self._correction(tensor_type, rows, first_row, moments.drift)
@@ -95,17 +100,17 @@ class Rounder:
             data = round_rows(tensor_type, aim, self._factor(tensor_type), self._quantizer)
             ours = _decoded(tensor_type, data.reshape(len(rows), -1)[compared], sample)
             theirs = _decoded(tensor_type, self._quantizer(tensor_type, sample.rows, importance), sample)
-            has_less_error = self._error(ours, sample) < self._error(theirs, sample)
-            if has_less_error and self._cancellation(ours - sample.rows) <= self._most_uncancelled:
+            (error, uncancelled), (their_error, _) = self._judged(ours, sample), self._judged(theirs, sample)
+            if error < their_error and uncancelled <= self._most_uncancelled:
                 return RoundedRows(data, rows.size, is_compensated=True)
         return RoundedRows(self._quantizer(tensor_type, rows, importance), rows.size, is_compensated=False)
 
     def _factor(self, tensor_type: str) -> Factor:
-        key = grouping(tensor_type)
+        block, moments = block_weights(tensor_type), self._moments
         with self._lock:
-            if key not in self._factors:
-                self._factors[key] = Factor.of(self._moments.products, tensor_type, self._moments.tokens)
-            return self._factors[key]
+            if block not in self._factors:
+                self._factors[block] = Factor.of(moments.products, block, moments.tokens, self._threads)
+            return self._factors[block]
 
     def _correction(self, tensor_type: str, rows: Floats, first_row: int, drift: Drift) -> Floats:
         """What brings the rows' results nearest to the float model's, on the inputs that they will get.
@@ -127,28 +132,31 @@ class Rounder:
         data = round_rows(tensor_type, aims, self._factor(tensor_type), self._quantizer)
         errors = {}
         for share, blocks in zip(CORRECTION_SHARES, np.split(data, len(CORRECTION_SHARES)), strict=True):
-            stored = _decoded(tensor_type, blocks, sample)
-            if not share or self._cancellation(stored - sample.rows) <= MOST_UNCANCELLED_IF_CORRECTED:
-                errors[share] = self._error(stored, sample)
+            error, uncancelled = self._judged(_decoded(tensor_type, blocks, sample), sample)
+            if not share or uncancelled <= MOST_UNCANCELLED_IF_CORRECTED:
+                errors[share] = error
         return np.float32(min(errors, key=errors.__getitem__))
 
-    def _cancellation(self, changes: Floats) -> float:
-        """The error in the rows' own results, over what independent errors of that size would give."""
-        held_out = self._moments.held_out
-        inputs = held_out / np.maximum(np.linalg.norm(held_out, axis=1, keepdims=True), TINY)
-        independent = np.square(changes) @ np.square(inputs).sum(axis=0)
-        actual = np.square(changes @ inputs.T).sum(axis=1)
-        return float((actual / np.maximum(independent, TINY)).mean())
+    def _judged(self, stored: Floats, sample: _Sample) -> tuple[float, float]:
+        """On the held-out tokens: the squared distance from the float model's results, and the error in the
+        rows' own results over what independent errors of that size would give.
+        """
+        changes = sample.rows - stored
+        errors = self._moments.held_out @ changes.T
+        independent = np.square(changes) @ self._held_out_squares
+        uncancelled = np.square(errors).sum(axis=0) / np.maximum(independent, TINY)
+        if sample.drift is not None:
+            errors += sample.drift
+        return float(np.square(errors).sum(dtype=np.float64)), float(uncancelled.mean())
 
-    def _error(self, stored: Floats, sample: _Sample) -> float:
-        """The squared distance from the float model's results, on the held-out tokens."""
-        errors = self._moments.held_out @ (sample.rows - stored).T
+    def _sample(self, rows: Floats, first_row: int, compared: NDArray[np.intp]) -> _Sample:
         drift = self._moments.drift
-        if drift:
-            errors += drift.held_out_inputs @ sample.rows.T
-            if drift.held_out_residual is not None:
-                errors += drift.held_out_residual[:, sample.numbers]
-        return float(np.square(errors).sum(dtype=np.float64))
+        if not drift:
+            return _Sample(rows[compared], None)
+        missed = drift.held_out_inputs @ rows[compared].T
+        if drift.held_out_residual is not None:
+            missed += drift.held_out_residual[:, first_row + compared]
+        return _Sample(rows[compared], missed)
 
 
 def _decoded(tensor_type: str, blocks: Bytes, sample: _Sample) -> Floats:

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from ...calibrate.default_text import default_tokens, sampled_part
 from ...calibrate.duration import calibration_seconds
-from ...calibrate.sampled_text import default_tokens
 from ...calibrate.search import TRIED_MIXES
 from ...convert.quantize.rounding import compensated_tensors
 from ...core.errors import system_errors_explained
@@ -100,8 +100,8 @@ def _calibration_seconds(request: Request, model: MappedModel, expected: Headers
     compensated = [artifact for artifact in quants if artifact.rounding != "ggml"]
     sampled = 0
     if model.kind == "causal" and (table.sample or not table.calibration):
-        sampled = table.sampled_tokens or default_tokens(model, for_moments=bool(compensated))
-    read = sampled or default_tokens(model, for_moments=False)
+        sampled = table.sampled_tokens or default_tokens(model)
+    read = sampled or default_tokens(model)
     if table.calibration and table.calibration.is_file():
         read = sampled + table.calibration.stat().st_size // BYTES_A_TOKEN
     if table.chunks:
@@ -115,7 +115,7 @@ def _calibration_seconds(request: Request, model: MappedModel, expected: Headers
         rounded_weights += roundings * sum(math.prod(info.shape) for info in infos)
     seconds = calibration_seconds(
         model,
-        sampled=sampled,
+        sampled=sampled_part(sampled),
         read=read,
         rounded_weights=rounded_weights,
         shared_passes=1 + 2 * len(fitted),  # A search's probes take about as long as its pass.

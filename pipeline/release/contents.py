@@ -7,7 +7,7 @@ listed is withdrawn. A user's texts, and texts that the model wrote, are of no k
 import hashlib
 from collections.abc import Iterable
 
-from ...calibrate.sampled_text import builtin_text
+from ...calibrate.default_text import builtin_text
 from ...formats.manifest import MANIFEST, FileEntry, Manifest
 from ...formats.ollama import OLLAMA_FILES
 from ...formats.report import Check, Report

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...calibrate.compensation import Compensation
+from ...calibrate.default_text import builtin_text, default_text, default_tokens
 from ...calibrate.importance import CalibrationInputs, compute_imatrix
-from ...calibrate.sampled_text import builtin_text, default_tokens, sample_text
 from ...core import events
 from ...core.digests import digest_of
 from ...core.files import write_atomically
@@ -62,8 +62,7 @@ class Calibration:
 
     @cached_property
     def sampled_tokens(self) -> int:
-        for_moments = any(artifact.rounding != "ggml" for artifact in self.work.artifacts)
-        return self.table.sampled_tokens or default_tokens(self.mapped, for_moments=for_moments)
+        return self.table.sampled_tokens or default_tokens(self.mapped)
 
     @cached_property
     def made_from(self) -> str:
@@ -98,7 +97,7 @@ class Calibration:
         kept = unfinished_folder(self.work.request) / f"{self.made_from[:16]}.txt"
         if kept.is_file():
             return kept.read_bytes().decode()
-        text = sample_text(
+        text = default_text(
             self.mapped,
             vocabulary_keys(self.model.metadata),
             self.model.text.tokenizer,

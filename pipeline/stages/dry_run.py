@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 
-from ...calibrate.sampled_text import builtin_text
+from ...calibrate.default_text import builtin_text
 from ...core.files import scratch_folder
 from ...formats.manifest import MANIFEST, FileEntry, Manifest
 from ...formats.mapped import predicts_tokens

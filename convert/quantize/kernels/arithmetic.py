@@ -111,12 +111,18 @@ def from_half(half: Ints) -> Floats:
 
 
 @routine
-def put_half(block: Span, value: Floats) -> Floats:
-    """Store two bytes of F16, rounded to even, and return what they hold. NaN becomes infinity."""
+def to_half(value: Floats) -> Ints:
+    """The bits of an F16, rounded to even. NaN becomes infinity."""
     bits = bits_of(abs(value))
     normal = (bits - HALF_TO_FLOAT_BIAS + 0xFFF + (bits >> 13 & 1)) >> 13
     half = where(abs(value) < SMALLEST_NORMAL_HALF, nearest(abs(value) / HALF_STEP), normal)
-    half = where(half < HALF_INFINITY, half, HALF_INFINITY) | bits_of(value) >> 16 & 0x8000
+    return where(half < HALF_INFINITY, half, HALF_INFINITY) | bits_of(value) >> 16 & 0x8000
+
+
+@routine
+def put_half(block: Span, value: Floats) -> Floats:
+    """Store two bytes of F16, and return what they hold."""
+    half = to_half(value)
     block[0], block[1] = half, half >> 8
     return from_half(half)
 

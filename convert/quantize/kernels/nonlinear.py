@@ -21,7 +21,7 @@ HIGH_SCALES, LOW_SCALES, LEVELS = 2, 4, 8
 
 
 @routine
-def _on_grid(place: Floats) -> Floats:
+def on_grid(place: Floats) -> Floats:
     value = floats(GRID[15])
     for k in range(14, -1, -1):
         value = where(place < MIDPOINTS[k], GRID[k], value)
@@ -46,10 +46,10 @@ def _fit(x: Span, weights: Span) -> Floats:
     widest, narrowest = (LOWER_END - REACH) / peak, (LOWER_END + REACH) / peak
     below, above, midpoints = float_span(GROUP), float_span(GROUP), float_span(GROUP)
     for i in range(GROUP):
-        value = _on_grid(inverse * x[i])
+        value = on_grid(inverse * x[i])
         sum_xq += weights[i] * value * x[i]
         sum_qq += weights[i] * value * value
-        one, other = _on_grid(widest * x[i]), _on_grid(narrowest * x[i])
+        one, other = on_grid(widest * x[i]), on_grid(narrowest * x[i])
         below[i], above[i] = where(one < other, one, other), where(one < other, other, one)
         midpoints[i] = (one + other) * 0.5
     scale = where(sum_qq > 0, sum_xq / sum_qq, 0)

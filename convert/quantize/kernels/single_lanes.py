@@ -38,7 +38,7 @@ def _poke(typing: Any, span: Any, lane: Any, value: Any) -> Any:
 
 
 def _multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
-    """Fused where the processor can, so only for estimates."""
+    """Fused where the processor can, so not for results that must be ggml's."""
 
     def emit(builder: Any, *values: Any) -> Any:
         kind, name = ir.FunctionType(FLOATS.vector, [FLOATS.vector] * 3), f"llvm.fmuladd.v{LANES}f32"
@@ -87,6 +87,13 @@ def _load_vector(typing: Any, address: Any) -> Any:
     return _operation(INTS, (types.intp,), emit)
 
 
+def _store_vector(typing: Any, address: Any, values: Any) -> Any:
+    def emit(builder: Any, address: Any, values: Any) -> None:
+        builder.store(values, builder.inttoptr(address, INTS.vector.as_pointer()), align=4)
+
+    return _operation(types.void, (types.intp, INTS), emit)
+
+
 def _look_up(typing: Any, table: Any, places: Any) -> Any:
     def emit(builder: Any, table: Any, places: Any) -> Any:
         words = INTS.vector(ir.Undefined)
@@ -106,3 +113,4 @@ multiply_add, least_lane, lane_numbers = (
 )
 set_lanes, lowest_bit = intrinsic(_set_lanes), intrinsic(_lowest_bit)
 load_word, load_vector, look_up = intrinsic(_load_word), intrinsic(_load_vector), intrinsic(_look_up)
+store_vector = intrinsic(_store_vector)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ggufpress.calibrate.sampled_text import in_batches
+from ggufpress.calibrate.default_text import in_batches
 from ggufpress.formats.header import string, u32
 from ggufpress.formats.mapped import MappedModel
 
