@@ -3,12 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 RECIPES := $(sort $(basename $(notdir $(wildcard recipes/*.toml))))
 PACKAGES := calibrate cli convert core formats hub measure pipeline recipes reference runtime text validate
-PIN := $(shell grep '^llama.cpp.python==' constraints.txt)
-# The maker of llama-cpp-python publishes wheels here, and only its source on PyPI.
-WHEELS ?= https://abetlen.github.io/llama-cpp-python/whl/cpu/llama-cpp-python/
+# `WHEELS=` takes nothing prebuilt from outside the package index, and so compiles llama.cpp.
+WHEELS ?= yes
 # On Linux, the torch on PyPI brings several GB of CUDA. Its maker has a build for the CPU here.
 TORCH_WHEELS ?= $(if $(WHEELS),https://download.pytorch.org/whl/cpu/torch/)
 INSTALL := $(BIN)/pip install --quiet --no-warn-conflicts --constraint constraints.txt
+SET_UP := PIP_CONSTRAINT=constraints.txt $(BIN)/python -m ggufpress.cli.set_up
 # What pyproject.toml requires, or what one of its extras adds, without the pin.
 REQUIREMENTS := $(BIN)/python -c 'import sys, tomllib; \
   project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
@@ -19,12 +19,12 @@ REQUIREMENTS := $(BIN)/python -c 'import sys, tomllib; \
 ifdef RUNTIME
 export GGUFPRESS_RUNTIME := $(RUNTIME)
 endif
-JUDGE := $(if $(GGUFPRESS_RUNTIME),,$(VENV)/.pin) $(VENV)/.base
-ENGINE := $(if $(GGUFPRESS_RUNTIME),,$(VENV)/libexec/llama-server)
+JUDGE := $(VENV)/.base $(if $(GGUFPRESS_RUNTIME),,$(VENV)/.llama)
+# Its model is downloaded while llama.cpp compiles.
+FIRST_RECIPE := $(firstword $(filter $(RECIPES),$(MAKECMDGOALS:publish-%=%)))
 
 # Every child process would otherwise compile its modules anew.
 unexport PYTHONDONTWRITEBYTECODE
-export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
 .PHONY: help install install-reference install-publishing test test-long real-models lint docs fuzz bench bench-quality conformance coverage configs mutants right-files sequences watch republish $(RECIPES) $(RECIPES:%=publish-%)
@@ -56,24 +56,21 @@ help:
 
 install: $(JUDGE)
 
-install-reference: $(JUDGE) $(VENV)/.reference
+install-reference install-publishing: $(JUDGE) $(VENV)/.reference
 
-install-publishing: install-reference $(ENGINE)
-
-$(RECIPES): $(JUDGE) $(VENV)/.reference $(ENGINE)
+$(RECIPES): $(JUDGE) $(VENV)/.reference
 	$(BIN)/ggufpress build $@ $(ARGS)
 
-$(RECIPES:%=publish-%): publish-%: $(JUDGE) $(VENV)/.reference $(ENGINE)
+$(RECIPES:%=publish-%): publish-%: $(JUDGE) $(VENV)/.reference
 	$(BIN)/ggufpress publish $* $(if $(TO),--to "$$TO") $(ARGS)
 
 watch: $(JUDGE)
 	@$(BIN)/ggufpress watch $(ARGS)
 
-republish: $(JUDGE) $(VENV)/.reference $(ENGINE)
+republish: $(JUDGE) $(VENV)/.reference
 	$(BIN)/ggufpress republish $(ARGS)
 
-# Projectors are held to the pin's own libmtmd, which is built with its server.
-test test-long real-models: $(VENV)/.pin $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test .cache/llama.cpp $(ENGINE)
+test test-long real-models: $(VENV)/.pin $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test .cache/llama.cpp
 
 test:
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not long and not real_models' $(ARGS)
@@ -85,7 +82,7 @@ real-models:
 	$(BIN)/pytest -v tests/pipeline/test_card_offers.py tests/pipeline/test_compare.py $(ARGS)
 
 # Timed without torch: its mere presence slows the import of transformers.
-bench: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp $(ENGINE)
+bench: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	$(MAKE) install VENV=.cache/bench-venv
 	$(BIN)/python benchmarks/kernel_speed.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/ladder.py .cache/bench-venv/bin/ggufpress
@@ -102,16 +99,16 @@ conformance: $(VENV)/.pin $(VENV)/.test .cache/llama.cpp
 	@test -n "$$TOKENIZERS" || { echo 'Name a folder of tokenizers: make conformance TOKENIZERS=DIR' >&2; exit 2; }
 	$(BIN)/python benchmarks/conformance.py "$$TOKENIZERS" $(ARGS)
 
-mutants: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp $(ENGINE)
+mutants: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	PYTHONPATH=benchmarks:tests $(BIN)/python -m mutants $(ARGS)
 
-right-files: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp $(ENGINE)
+right-files: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	PYTHONPATH=tests $(BIN)/python benchmarks/right_files.py $(ARGS)
 
 coverage: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	OMP_NUM_THREADS=1 PYTHONPATH=benchmarks:tests $(BIN)/python -m model_types $(ARGS)
 
-configs: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp $(ENGINE)
+configs: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	PYTHONPATH=tests $(BIN)/python benchmarks/published_configs.py $(ARGS)
 
 sequences: $(VENV)/.pin $(VENV)/.test
@@ -144,14 +141,13 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/pip
 	@$(INSTALL) --no-deps --editable . >&2
 	@touch $@
 
-$(VENV)/.pin: constraints.txt | $(BIN)/pip
-	@$(INSTALL) --no-deps --only-binary :all: --no-index --find-links '$(WHEELS)' --timeout 5 --retries 0 '$(PIN)' 2>/dev/null || { \
-	  command -v $(firstword $(CXX)) >/dev/null || { \
-	    echo 'llama-cpp-python has no wheel within reach, and no C++ compiler ($(CXX)) was found to build it.' >&2; \
-	    echo 'Install g++ (Debian: apt install build-essential; macOS: xcode-select --install), or set RUNTIME.' >&2; \
-	    exit 1; }; \
-	  echo 'llama-cpp-python has no wheel within reach, so it compiles once (5 to 8 minutes on 2 cores).' >&2; }
-	@$(INSTALL) '$(PIN)' >&2
+# Any build of the pinned commit will do for a recipe. Tests and benchmarks need the package, which is compiled.
+$(VENV)/.llama: $(if $(WHEELS),,$(VENV)/.pin) constraints.txt | $(VENV)/.base
+	@$(if $(WHEELS),$(SET_UP) --fetch $(FIRST_RECIPE) >&2)
+	@touch $@
+
+$(VENV)/.pin: constraints.txt runtime/pin_build.cmake | $(VENV)/.base
+	@$(SET_UP) $(FIRST_RECIPE) >&2
 	@touch $@
 
 $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.fuzz: $(VENV)/.%: $(VENV)/.base
@@ -162,20 +158,10 @@ $(VENV)/.reference $(VENV)/.cluster $(VENV)/.test $(VENV)/.lint $(VENV)/.bench $
 	@$(INSTALL) --requirement $@.txt >&2
 	@touch $@
 
-# The pin's own template engine. It computes nothing here, so it is not optimized, and is kept off PATH.
-# If it cannot be built, a build goes on and says so, and publishing stops.
-$(VENV)/libexec/llama-server: constraints.txt | $(VENV)/.base
-	@echo 'Compiling llama-server once, for its template engine. The log is .cache/llama-server.log.' >&2
-	-@mkdir -p .cache $(@D) && { $(MAKE) .cache/llama.cpp && $(INSTALL) cmake && \
-	  $(BIN)/cmake -S .cache/llama.cpp -B .cache/llama-server $(CMAKE_ARGS) -DCMAKE_BUILD_TYPE=None -DGGML_NATIVE=OFF \
-	    -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF && \
-	  $(BIN)/cmake --build .cache/llama-server --target llama-server; } > .cache/llama-server.log 2>&1 && \
-	  ln -sf '$(CURDIR)/.cache/llama-server/bin/llama-server' $@
-
 # The source of the pinned llama.cpp, for its test vectors and its conversion script.
 .cache/llama.cpp: | $(VENV)/.base
-	rm -rf .cache/archive
-	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .cache/archive '$(PIN)'
-	tar -xzf .cache/archive/*.tar.gz -C .cache/archive --strip-components 1
-	mv .cache/archive/vendor/llama.cpp $@
-	rm -rf .cache/archive
+	@mkdir -p .cache
+	$(BIN)/python -c 'from pathlib import Path; from ggufpress.runtime.archives import *; \
+	  archive = download_pinned_source(Path(".cache")); \
+	  unpack(archive, Path("$@.partial"), bool, within=PINNED_TREE); archive.unlink()'
+	mv $@.partial $@

@@ -43,7 +43,7 @@ def command(name: str, *examples: str) -> Callable[[Callable[..., Result]], clic
                 for key, value in values.items()
                 if value not in (None, (), {}) and value is not False
             }
-            sys.exit(_run(lambda: function(**given), as_json))
+            sys.exit(run_action(lambda: function(**given), as_json))
 
         lines = "".join(f"\n  ggufpress {name} {example}".rstrip() for example in examples)
         made = click.command(name, epilog=f"\b\nExample{'s' * (len(examples) > 1)}:{lines}")(run)
@@ -54,7 +54,7 @@ def command(name: str, *examples: str) -> Callable[[Callable[..., Result]], clic
     return decorate
 
 
-def _run(action: Callable[[], Result], as_json: bool) -> int:
+def run_action(action: Callable[[], Result], as_json: bool) -> int:
     from .progress import progress_shown
 
     # transformers would warn that torch is absent, which is how ggufpress is meant to run.

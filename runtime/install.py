@@ -13,15 +13,15 @@ from ..core.cache import cache_folder
 from ..core.child import environment_without_secrets
 from ..core.digests import digest_of, file_digest
 from ..core.errors import UsageError
-from ..formats.runtime_names import PIN, TAG
+from ..formats.runtime_names import PIN, PINNED_TAG, TAG
 
 SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
 LIBRARY, GGML_LIBRARY, SERVER = f"libllama{SUFFIX}", f"libggml-base{SUFFIX}", "llama-server"
 LIBRARY_FOLDERS = (".", "lib", "lib64", "bin", "build/bin")
 # Where `ggufpress runtime add` puts a release's headers and converter.
 SOURCE_FOLDER = "source"
-# `make publish-RECIPE` builds this from the pin's source.
-PINNED_SERVER = Path(sys.prefix, "libexec", SERVER)
+# The package has this only if `make` compiled it.
+PINNED_SERVER = SERVER
 VERSION_SECONDS = 120
 
 
@@ -117,15 +117,18 @@ def server_environment() -> dict[str, str]:
 
 
 def _pinned() -> Runtime:
+    """The package or else, as `make` may have fetched it, the release of the same commit."""
     spec = find_spec("llama_cpp")
     if not spec or not spec.origin:
+        if added_folder(PINNED_TAG).is_dir():
+            return find_runtime(str(added_folder(PINNED_TAG)))
         raise UsageError(
             "llama-cpp-python is not installed, and no other llama.cpp was chosen.",
-            "Pass --runtime DIR (with make: RUNTIME=DIR), or install ggufpress with its dependencies.",
+            f"Run `ggufpress runtime add {PINNED_TAG}`, or pass --runtime DIR (with make: RUNTIME=DIR).",
         )
     package = Path(spec.origin).parent
     libraries, headers = package / "lib", package.parent / "include"
-    server = first_file([PINNED_SERVER])
+    server = first_file([libraries / PINNED_SERVER])
     return Runtime(PIN, libraries / LIBRARY, libraries / GGML_LIBRARY, headers, headers, server)
 
 

@@ -1,24 +1,21 @@
 """Fetching one of llama.cpp's own release archives, with that tag's headers and converter."""
 
-import gzip
 import json
 import os
 import platform
 import re
 import sys
 import tarfile
-import zlib
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import httpx2
 
 from ..core.digests import hash_file
 from ..core.errors import AccessError, UsageError
-from ..core.events import step
 from ..core.files import scratch_folder, write_file
-from ..formats.runtime_names import TAG
+from ..formats.runtime_names import PINNED_TAG, TAG
+from .archives import PINNED_TREE, download, download_pinned_source, http_client, unpack
 from .install import SOURCE_FOLDER, Runtime, added_folder, find_runtime
 
 API, API_VARIABLE = "https://api.github.com", "GGUFPRESS_GITHUB_API"
@@ -29,12 +26,29 @@ BUILD_OF_VERSION = "nightly-tag.txt"
 SYSTEMS = {"linux": "ubuntu", "darwin": "macos"}
 MACHINES = {"x86_64": "x64", "aarch64": "arm64"}
 WANTED_SOURCE = re.compile(r"(include|ggml/include|tools/mtmd|conversion|gguf-py)/.*|convert_\w+\.py|LICENSE")
-TIMEOUT_SECONDS = 120
+# GitHub would vouch for whatever replaced an archive, so those of the pin's release are held to these.
+RECORDED_SHA256 = {
+    f"llama-{PINNED_TAG}-bin-{platform}.tar.gz": sha256
+    for platform, sha256 in (
+        ("ubuntu-x64", "17b242259181d5b1b1f7719aba27929700a8b0dab39bfaef1b971a992b397b38"),
+        ("ubuntu-arm64", "b4a8d17e16a1b42f6a1395dc5cd6967ec0d98005eb3be85b7eb893b082306ed4"),
+        ("macos-x64", "34c19771545479a783d3b68c446383ab703033890c052d3ff0b860a5c9f59e56"),
+        ("macos-arm64", "264fd872de61679c45ad57e1e21c2a2a54e29b35734ecf3d50f24166447ab8d2"),
+    )
+}
 # Beside an added runtime: the SHA-256 of each archive that it was unpacked from.
 ARCHIVES = "archives.json"
-PIECE_BYTES = 1 << 20
 
 Release = Mapping[str, Any]
+
+
+class WrongArchiveError(AccessError):
+    """It is not the one that was released."""
+
+
+def has_recorded_hash(tag: str) -> bool:
+    """For this kind of machine."""
+    return _archive_name({"tag_name": tag}) in RECORDED_SHA256
 
 
 def add_runtime(tag: str) -> tuple[str, Runtime]:
@@ -45,7 +59,7 @@ def add_runtime(tag: str) -> tuple[str, Runtime]:
         )
     if not added_folder(tag).is_dir():
         try:
-            with httpx2.Client(follow_redirects=True, timeout=TIMEOUT_SECONDS) as client:
+            with http_client() as client:
                 release = _find_release(client, tag)
                 tag = release["tag_name"]
                 if not added_folder(tag).is_dir():
@@ -99,50 +113,22 @@ def _install(client: httpx2.Client, release: Release) -> None:
     with scratch_folder(target.parent) as scratch:
         archive = download(client, asset["browser_download_url"], scratch / name)
         digest = f"sha256:{hash_file(archive)}"
-        if digest != asset.get("digest"):
-            raise AccessError(
-                f"{name} has {digest}, and its release gives {asset.get('digest') or 'no digest'}.",
+        expected, voucher = asset.get("digest"), "its release gives"
+        if name in RECORDED_SHA256:
+            expected, voucher = f"sha256:{RECORDED_SHA256[name]}", "ggufpress has recorded"
+        if digest != expected:
+            raise WrongArchiveError(
+                f"{name} has {digest}, and {voucher} {expected or 'no digest'}.",
                 "Nothing was installed. Try again, or choose another tag.",
             )
         unpack(archive, scratch / "runtime", lambda _: True)
-        source = download(client, release["tarball_url"], scratch / "source.tar.gz")
-        unpack(source, scratch / "runtime" / SOURCE_FOLDER, WANTED_SOURCE.fullmatch)
+        if release["tag_name"] == PINNED_TAG:
+            source = download_pinned_source(scratch)
+            unpack(source, scratch / "runtime" / SOURCE_FOLDER, WANTED_SOURCE.fullmatch, within=PINNED_TREE)
+        else:
+            source = download(client, release["tarball_url"], scratch / "source.tar.gz")
+            unpack(source, scratch / "runtime" / SOURCE_FOLDER, WANTED_SOURCE.fullmatch)
         find_runtime(str(scratch / "runtime"))
         hashes = {path.name: hash_file(path) for path in (archive, source)}
         write_file(scratch / "runtime" / ARCHIVES, json.dumps(hashes, indent=1).encode())
         (scratch / "runtime").rename(target)
-
-
-def download(client: httpx2.Client, url: str, path: Path) -> Path:
-    with client.stream("GET", url) as response, path.open("wb") as file:
-        size = int(response.raise_for_status().headers.get("Content-Length", 0))
-        with step(f"Downloading {path.name}", size) as advance:
-            for data in response.iter_bytes():
-                advance(file.write(data))
-    return path
-
-
-def unpack(archive: Path, folder: Path, is_wanted: Callable[[str], object]) -> None:
-    """Without the one folder that all its files are in."""
-
-    def placed(member: tarfile.TarInfo, destination: str) -> tarfile.TarInfo | None:
-        name = member.name.partition("/")[2]
-        if name and is_wanted(name):
-            return tarfile.data_filter(member.replace(name=name), destination)
-        return None
-
-    _require_whole(archive)
-    with tarfile.open(archive, "r:gz") as files:
-        files.extractall(folder, filter=placed)
-
-
-def _require_whole(archive: Path) -> None:
-    """tarfile stops at the last member, and so never reaches the checksum at the end of the gzip stream."""
-    try:
-        with gzip.open(archive) as stream:
-            while stream.read(PIECE_BYTES):
-                pass
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise AccessError(
-            f"{archive.name} arrived damaged: {error}.", "Nothing was installed. Run the command again."
-        ) from None

@@ -15,9 +15,8 @@ from typing import Any
 import psutil
 
 from ..core.child import Child, ChildFailed
-from ..formats.runtime_names import PIN
 from .choice import current_runtime
-from .install import PINNED_SERVER, find_runtime, server_environment
+from .install import server_environment
 
 PROGRAM = "llama-server"
 HOST = "127.0.0.1"
@@ -84,8 +83,6 @@ def running_server(program: str, model: Path, *options: str) -> Iterator[Server]
     address = ["--host", HOST, "--port", "0"]
     command = [str(Path(program).absolute()), "--model", model.name, *address, *OPTIONS, *options]
     environment = server_environment()
-    if Path(program) == PINNED_SERVER:  # It was compiled without optimization, and the pin's libraries with.
-        environment["LD_LIBRARY_PATH"] = str(find_runtime(PIN).library.parent)
     with Child(PROGRAM) as child:
         try:
             port = child.call_within(

@@ -14,7 +14,7 @@ from ..core.errors import UsageError
 from .binding import Binding
 from .choice import current_runtime
 from .ggml import Floats
-from .install import PINNED_SERVER, SUFFIX, Runtime, find_runtime, first_file
+from .install import SUFFIX, Runtime, find_runtime, first_file
 from .library import llama
 from .loading import load_model
 from .server import find_server
@@ -53,8 +53,7 @@ def find_multimodal() -> Multimodal | None:
         headers = [build.llama_headers / HEADER, build.llama_headers.parent / "tools" / "mtmd" / HEADER]
         library = build.library.with_name(LIBRARY)
         if library.is_file() and (header := first_file(headers)):
-            # The pin's server was compiled from the same source as the pin, but without optimization.
-            return Multimodal(builds[0] if server == str(PINNED_SERVER) else build, library, header)
+            return Multimodal(build, library, header)
     return None
 
 

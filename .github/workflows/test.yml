@@ -52,5 +52,4 @@ jobs:
       - run: make test ARGS='tests/convert/quantize -k "real_weights or on_grids or equals_llama_quantize"'
         env:
           WHEELS: ""
-          PIP_NO_CACHE_DIR: "1"
-          CMAKE_ARGS: -DLLAVA_BUILD=OFF -DCMAKE_C_FLAGS=-ffp-contract=off
+          CMAKE_ARGS: -DCMAKE_C_FLAGS=-ffp-contract=off

@@ -31,7 +31,7 @@ def hide_programs(monkeypatch):
     folders = os.environ["PATH"].split(os.pathsep)
     bare = [f for f in folders if not any(shutil.which(name, path=f) for name in ("llama-server", "ollama"))]
     monkeypatch.setenv("PATH", os.pathsep.join(bare))
-    monkeypatch.setattr(install, "PINNED_SERVER", Path(os.devnull))
+    monkeypatch.setattr(install, "PINNED_SERVER", "no-server")
     monkeypatch.setattr(choice, "_default", cache(find_runtime))
 
 

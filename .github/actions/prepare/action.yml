@@ -20,5 +20,5 @@ runs:
           kernels-${{ runner.os }}-${{ runner.arch }}-${{ github.job }}-
           kernels-${{ runner.os }}-${{ runner.arch }}-
     # A cached wheel that was tuned to one runner's processor would crash on the next.
-    - run: echo 'CMAKE_ARGS=-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF' >> "$GITHUB_ENV"
+    - run: echo 'CMAKE_ARGS=-DGGML_NATIVE=OFF' >> "$GITHUB_ENV"
       shell: bash
