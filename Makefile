@@ -89,6 +89,7 @@ bench: $(VENV)/.pin $(VENV)/.reference $(VENV)/.test .cache/llama.cpp
 	$(BIN)/python benchmarks/convert.py .cache/llama.cpp .cache/bench-venv/bin/ggufpress $(ARGS)
 	$(BIN)/python benchmarks/count.py
 	$(BIN)/python benchmarks/whole_job.py
+	$(BIN)/python benchmarks/large_model.py
 	PYTHONPATH=tests $(BIN)/python benchmarks/proof_memory.py
 
 bench-quality: $(JUDGE) $(VENV)/.reference $(VENV)/.test $(VENV)/.bench .cache/llama.cpp

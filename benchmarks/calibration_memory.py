@@ -1,7 +1,8 @@
-"""The memory of a default quant, for a random mixture of experts with ten times the layers or the experts."""
+"""Memory and disk for a default quant of a random mixture of experts, at ten times the layers or experts."""
 
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from costs import MIB, Press, print_table
@@ -17,13 +18,20 @@ def row(press, layers, experts):
     source = tiny_checkpoint(
         press.work / f"{layers}x{experts}", "qwen3_moe", width=WIDTH, dtype="bfloat16", **settings
     )
-    cost = press("convert", source, ["Q4_0"], "--rounding", "compensated", watch_memory=True)
+    disk = [0]
+
+    def watch():
+        with suppress(OSError):  # A file has just been deleted.
+            disk.append(sum(path.stat().st_size for path in press.out.rglob("*")) / MIB)
+
+    cost = press("convert", source, ["Q4_0"], "--rounding", "compensated", watch_memory=True, watch=watch)
     size = sum(path.stat().st_size for path in source.glob("*.safetensors")) / MIB
-    return str(layers), str(experts), *(f"{mib:.0f} MiB" for mib in (size, cost.own_memory, cost.memory))
+    figures = size, max(disk), cost.own_memory, cost.memory
+    return str(layers), str(experts), *(f"{mib:.0f} MiB" for mib in figures)
 
 
 with tempfile.TemporaryDirectory(prefix="ggufpress-bench-") as folder:
     press = Press(Path(sys.executable).with_name("ggufpress"), Path(folder))
     row(press, 1, 2)  # It compiles the kernels.
     rows = [row(press, *shape) for shape in SHAPES]
-print_table(("Layers", "Experts", "Source", "Memory", "With mapped files"), rows)
+print_table(("Layers", "Experts", "Source", "Disk", "Memory", "With mapped files"), rows)

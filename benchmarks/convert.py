@@ -82,6 +82,10 @@ def job_rows(press, tree, source, work, repeats):
         against("`convert` to Q4_K_M", peer["script"] + peer["Q4_K_M"], one.cpu),
         against("`build` of the five; llama.cpp checks nothing", sum(peer.values()), build.cpu),
         alone("The first `convert` to the five, which compiles kernels", f"{cold.cpu:.1f} s"),
+        alone(
+            "The serial share of `convert`, and of `build`",
+            f"{five.serial_share:.0%}, {build.serial_share:.0%}",
+        ),
         alone("Floor for the five: read, write, SHA-256", f"{floor:.1f} s"),
         alone("Peak memory, the five, first run", f"{cold.memory:.0f} MiB"),
         alone("Peak memory, Q4_K_M", f"{one.memory:.0f} MiB"),

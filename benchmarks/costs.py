@@ -33,8 +33,14 @@ class Cost:
     memory: float
     own_memory: float
 
+    @property
+    def serial_share(self):
+        """The share of the work that ran on one core alone. A thread that spins counts as working."""
+        return max(0, (THREADS * self.wall / self.cpu - 1) / (THREADS - 1))
 
-def run(command, *, watch_memory=False, **environment):
+
+def run(command, *, watch_memory=False, watch=lambda: None, **environment):
+    """While it watches the memory, it also calls `watch` again and again."""
     print(" ".join(Path(part).name for part in map(str, command) if "\n" not in part), file=sys.stderr)
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"} | {
         name: str(value) for name, value in environment.items()
@@ -50,6 +56,7 @@ def run(command, *, watch_memory=False, **environment):
                 held = [member.memory_info() for member in family]
                 memory = max(memory, sum(each.rss for each in held))
                 own_memory = max(own_memory, sum(each.rss - each.shared for each in held))
+            watch()
             time.sleep(0.05)
         if process.wait():
             log.seek(0)
@@ -86,13 +93,13 @@ class Press:
     def __init__(self, command, work):
         self.command, self.work, self.out = command, work, work / "out"
 
-    def __call__(self, verb, source, quants, *more, threads=THREADS, fresh=True, watch_memory=False):
+    def __call__(self, verb, source, quants, *more, threads=THREADS, fresh=True, **watching):
         if fresh:
             self.clear()
         options = [f"--quant={quant}" for quant in quants] + [f"--threads={threads}", "--out", self.out]
         options += ["--rounding", "ggml"]  # A later option overrides it.
         caches = {"GGUFPRESS_CACHE": self.work / "cache", "NUMBA_CACHE_DIR": self.work / "kernels"}
-        return run([self.command, verb, source, *options, *more], watch_memory=watch_memory, **caches)
+        return run([self.command, verb, source, *options, *more], **watching, **caches)
 
     def clear(self):
         for folder in (self.out, self.work / "cache"):

@@ -1,7 +1,7 @@
 """KL against size, beside llama-quantize with the same importance matrix, as llama-perplexity scores both.
 
-Calibration is sampled from the model, so neither side has seen the texts that are scored. A whole run takes
-hours, so each run adds its results to those that the work folder holds.
+The calibration text holds none of the texts that are scored. A whole run takes hours,
+so each run adds its results to those that the work folder holds.
 """
 
 import json

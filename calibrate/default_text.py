@@ -21,7 +21,7 @@ from ..runtime.library import runtime_child
 from ..text.chat.conversations import user
 from ..text.chat.render import Chat, Renderer
 from ..text.samples import natural_texts
-from .passages import interleaved, plain_passages, written_passages
+from .passages import interleaved, opened_answers, plain_passages, written_passages
 
 TEXT_TOKENS = 128
 # Of a long default system prompt only the end is kept, or it would be most of the calibration.
@@ -98,22 +98,22 @@ def in_batches(model: MappedModel, prompts: Prompts, count: int) -> list[Prompts
 
 
 def _prompts(tokenizer: Tokenizer, choices: int, tokens: int, count: int) -> list[Sequence[int]]:
-    """From a random token, an opened turn and, as a model hardly leaves English prose, a passage's start."""
+    """In turn: a random token, an opened turn, a question to reason on, and the start of a passage."""
     random = Random(0)
     added = {token.id for token in tokenizer.added_tokens}
     plain = [token for token in range(choices) if token not in added]
-    start = tokenizer.framing[0]
-    opening = _opened_turn(tokenizer)[-min(MOST_PROMPT_TOKENS, count) :]
-    beginnings = cycle(tokenizer.encode(interleaved(plain_passages())))
+    start, longest = tokenizer.framing[0], min(MOST_PROMPT_TOKENS, count)
+    passages = tokenizer.encode(interleaved(plain_passages()))
+    kinds: list[Sequence[Sequence[int]]] = [
+        [],
+        [_opened_turn(tokenizer)[-longest:]],
+        [ids[-longest:] for ids in tokenizer.encode(opened_answers(tokenizer))],
+        [[*start, *ids][: min(BEGINNING_TOKENS, count)] for ids in passages],
+    ]
     prompts: list[Sequence[int]] = []
-    for kind in cycle(("free", "chat", "passage")):
-        if kind == "passage":
-            prompts.append(
-                [*start, *next(beginnings)][: min(BEGINNING_TOKENS, count)] or [random.choice(plain)]
-            )
-        else:
-            prompts.append(opening if kind == "chat" and opening else [*start, random.choice(plain)])
-        tokens = tokens - len(prompts[-1]) - count
+    for kind in cycle([cycle(prompts_of_kind) for prompts_of_kind in kinds]):
+        prompts.append(next(kind, None) or [*start, random.choice(plain)])
+        tokens -= len(prompts[-1]) + count
         if tokens <= 0:
             break
     return prompts

@@ -48,6 +48,15 @@ def _chat_passages(tokenizer: Tokenizer) -> list[str]:
     return passages
 
 
+def opened_answers(tokenizer: Tokenizer) -> list[str]:
+    """Questions that call for reasoning, up to where the model begins. Many templates cannot write that."""
+    if not tokenizer.templates:
+        return []
+    questions = [Chat(chat.messages[:1], variables=chat.variables) for chat in _chats() if chat.variables]
+    with Renderer(tokenizer.templates, tokenizer.special_tokens) as renderer:
+        return [text for text in renderer.render(questions, strict=False) if isinstance(text, str) and text]
+
+
 def _chats() -> list[Chat]:
     chats = []
     for line in (FOLDER / "chats.jsonl").read_text("utf-8").splitlines():

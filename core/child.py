@@ -6,14 +6,13 @@ even if the parent is killed.
 
 import json
 import os
-import pickle
 import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any, ParamSpec, Self, TypeVar, cast
@@ -24,6 +23,7 @@ from . import errors
 from .errors import GgufpressError
 from .parent import QUESTION
 from .processes import end_descendants
+from .replies import receive_reply
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -87,18 +87,37 @@ class Child:
         self, seconds: float | None, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
     ) -> R:
         """A `GgufpressError` in the child is raised again here; anything else is `ChildFailed`."""
-        if self._connection.closed:
-            self._start()
-        kind, value = self._exchange((function, args, kwargs), seconds)
+        self._send((function, args, kwargs))
+        return cast(R, self._result(seconds))
+
+    def call_each(self, function: Callable[..., R], arguments: Sequence[tuple[object, ...]]) -> Iterator[R]:
+        """The child works on the next call while the caller has a result. Leaving early ends the child."""
+        for number, args in enumerate(arguments):
+            if not number:
+                self._send((function, args, {}))
+            result = self._result(None)
+            if number + 1 == len(arguments):
+                yield result
+                return
+            self._send((function, arguments[number + 1], {}))
+            try:
+                yield result
+            except GeneratorExit:
+                self.close()
+                raise
+
+    def _result(self, seconds: float | None) -> Any:
+        kind, value = self._receive(seconds)
         while kind == QUESTION and self._answer:
             try:
                 answer = self._answer(*value)
             except BaseException:
                 self.close()  # It would wait for ever.
                 raise
-            kind, value = self._exchange(answer, seconds)
+            self._send(answer)
+            kind, value = self._receive(seconds)
         if kind == "result":
-            return cast(R, value)
+            return value
         error: Any = getattr(errors, kind, None)
         if isinstance(error, type) and issubclass(error, GgufpressError):
             raise error(*value)
@@ -115,16 +134,22 @@ class Child:
         self._process.communicate()
         self._log.close()
 
-    def _exchange(self, message: object, seconds: float | None) -> Any:
-        try:
+    def _send(self, message: object) -> None:
+        if self._connection.closed:
+            self._start()
+        with suppress(ConnectionError):  # Waiting for the reply then tells how the child ended.
             self._connection.send(message)
+
+    def _receive(self, seconds: float | None) -> Any:
+        try:
             self._await_reply(seconds)
-            data = self._connection.recv_bytes()
+            if self._untrusted:
+                return json.loads(self._connection.recv_bytes())
+            return receive_reply(self._connection)
         except (EOFError, ConnectionError):
             code = int(self._process.wait() or 0)
             how = f"crashed ({signal.Signals(-code).name})" if code < 0 else f"exited with status {code}"
             raise self._failure(how) from None
-        return json.loads(data) if self._untrusted else pickle.loads(data)
 
     def _await_reply(self, seconds: float | None) -> None:
         start = time.monotonic()

@@ -15,6 +15,7 @@ from typing import Any
 from . import parent
 from .errors import GgufpressError
 from .processes import collect_garbage_rarely, end_descendants
+from .replies import send_reply
 
 
 def _end_with_parent(lifeline: int) -> None:
@@ -52,7 +53,10 @@ def serve(connection: "Connection[Any, Any]", codec: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def send(message: object) -> None:
-        connection.send_bytes(json.dumps(message).encode() if codec == "json" else pickle.dumps(message))
+        if codec == "json":
+            connection.send_bytes(json.dumps(message).encode())
+        else:
+            send_reply(connection, message)
 
     def exchange(*question: object) -> Any:
         send((parent.QUESTION, question))

@@ -30,6 +30,9 @@ class Destination(Protocol):
     def prove_access(self) -> None:
         """Create it if need be, and fail now if a commit would be denied."""
 
+    def send_ahead(self, name: str, path: Path) -> None:
+        """Make a later `stage` of these bytes quick. This stages nothing, and may fail without a word."""
+
     def stage(self, name: str, path: Path, sha256: str, *, move: bool = False) -> None:
         """Take a file that must have this hash. With `move`, it is gone from `path` afterwards."""
 

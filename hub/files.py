@@ -12,6 +12,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from tqdm import tqdm
 
 from ..core import events
+from ..core.background import in_background
 from ..core.digests import file_digest
 from ..core.errors import AccessError, UsageError, failed_access
 from ..core.source import read_range, require_file
@@ -20,6 +21,7 @@ from .rolling import RollingCopies
 from .transfers import transfer
 
 ANNOUNCE_FROM_BYTES = 1 << 24
+FILES_AT_ONCE = 4
 # A safetensors file has its header's length in so many bytes, and then the header.
 HEADER_START = 8
 
@@ -37,10 +39,11 @@ class HubFiles:
     lfs_digests: Mapping[str, str]
     _fetched: dict[str, Path] = field(default_factory=dict, compare=False, repr=False)
     _streamed: dict[str, RollingCopies] = field(default_factory=dict, compare=False, repr=False)
+    _arriving: dict[str, Callable[[], Path]] = field(default_factory=dict, compare=False, repr=False)
 
     def cached(self, name: str) -> Path | None:
         """The local copy, if there is one."""
-        if name not in self._fetched:
+        if name not in self._fetched and name not in self._arriving:
             path = try_to_load_from_cache(self.label, name, revision=self.commit)
             if not isinstance(path, str):
                 return None
@@ -49,7 +52,7 @@ class HubFiles:
 
     def read(self, name: str, offset: int = 0, length: int | None = None) -> bytes:
         require_file(self, name)
-        if length is None or self.cached(name):
+        if length is None or name in self._arriving or self.cached(name):
             return read_range(self.fetch(name), offset, length)
         if name in self._streamed and offset > HEADER_START:
             return self._streamed[name].read(name, offset, length)
@@ -60,11 +63,29 @@ class HubFiles:
 
     def fetch(self, name: str) -> Path:
         require_file(self, name)
+        arrival = self._arriving.get(name)
+        if arrival:
+            try:
+                self._fetched[name] = arrival()
+            finally:
+                self._arriving.pop(name, None)
         if not self.cached(name):
             if self.is_streamed(name):
                 raise UsageError("That needs all of the source's weights on the disk.", "Raise --max-disk.")
             self._fetched[name] = self.download(name)
         return self._fetched[name]
+
+    def start_fetching(self, names: Iterable[str]) -> None:
+        """A few at a time, in order. Whoever reads one of them waits for it, and gets its error."""
+        missing = [name for name in names if not self.cached(name) and name not in self._arriving]
+        for number, name in enumerate(missing):
+            earlier = self._arriving.get(missing[number - FILES_AT_ONCE]) if number >= FILES_AT_ONCE else None
+            self._arriving[name] = in_background(partial(self._download_after, earlier, name), threads=2)
+
+    def _download_after(self, earlier: Callable[[], Path] | None, name: str) -> Path:
+        if earlier:
+            earlier()
+        return self.download(name)
 
     @contextmanager
     def streaming(self, names: Iterable[str], folder: Path, room: int) -> Iterator[None]:

@@ -38,6 +38,9 @@ class FolderDestination:
         self._staged.mkdir(parents=True, exist_ok=True)
         self.scratch.mkdir(exist_ok=True)
 
+    def send_ahead(self, name: str, path: Path) -> None:
+        """A copy is quick already."""
+
     def stage(self, name: str, path: Path, sha256: str, *, move: bool = False) -> None:
         if path.resolve() == (self.folder / name).resolve():
             return

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from json import JSONDecodeError
 from pathlib import Path
@@ -25,7 +26,7 @@ from .client import (
 from .commits import Operation, send
 from .destination import StagedFilesGone, changed_after_gate
 from .files import HubFiles, Visibility, open_repository, visibility_of
-from .transfers import transfer
+from .transfers import TRANSFER_FAULTS, transfer
 
 BRANCH_MOVED = (409, 412)
 # The Hub does not document how it refuses a commit that names an upload which it has dropped.
@@ -66,6 +67,12 @@ class HubDestination:
             self._require_still_private()
         # Creating proves nothing: the client hides a refusal if the repository can be read.
         ask(self.repo, lambda: api.auth_check(self.repo, write=not self._pull_request))
+
+    def send_ahead(self, name: str, path: Path) -> None:
+        """The Hub keeps the bytes under their hash, in no commit, and does not ask for them again."""
+        with suppress(httpx2.HTTPError, *TRANSFER_FAULTS), events.step(f"Uploading {name} meanwhile"):
+            addition = CommitOperationAdd(name, path)
+            hub_api().preupload_lfs_files(self.repo, [addition], create_pr=self._pull_request)
 
     def stage(self, name: str, path: Path, sha256: str, *, move: bool = False) -> None:
         with events.step(f"Uploading {name}"):

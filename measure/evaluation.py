@@ -1,7 +1,7 @@
 """The inputs that quants are compared on, and running a file on them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, takewhile, zip_longest
 from pathlib import Path
@@ -65,7 +65,7 @@ class Evaluation:
         shift = int(self.kind == "causal")
         return [(*window.ids, NO_TARGET)[row + shift] for window in self.windows for row in window.scored]
 
-    def answers(self, paths: Sequence[Path], threads: int) -> Iterator[Floats]:
+    def answers(self, paths: Sequence[Path], threads: int) -> Generator[Floats, None, None]:
         """Log-probabilities in batches of rows; or for each input, one row with its embedding or scores."""
         context = max(len(window.ids) for window in self.windows)
         ranks = self.kind == "reranker"

@@ -47,7 +47,7 @@ def keep_answers(evaluation: Evaluation, answers: Iterable[Floats], folder: Path
             np.save(paths[-1], np.minimum(rows / STEP + 0.5, LAST_STEP).astype(np.uint16))
         else:
             np.save(paths[-1], rows)
-    return KeptAnswers(evaluation, tuple(paths), _joined(predictions))
+    return KeptAnswers(evaluation, tuple(paths), joined(predictions))
 
 
 def compare_answers(baseline: KeptAnswers, answers: Iterable[Floats]) -> dict[str, Any]:
@@ -55,18 +55,21 @@ def compare_answers(baseline: KeptAnswers, answers: Iterable[Floats]) -> dict[st
 
 
 def compare_rows(baseline: KeptAnswers, answers: Iterable[Floats]) -> ByRow:
-    evaluation, batches = baseline.evaluation, []
+    return joined(list(compare_batches(baseline, answers)))
+
+
+def compare_batches(baseline: KeptAnswers, answers: Iterable[Floats]) -> Iterator[ByRow]:
+    evaluation = baseline.evaluation
     targets = iter(evaluation.targets if evaluation.predicts_tokens else ())
     for expected, found in zip(map(np.load, baseline.batches), answers, strict=True):
         if expected.shape != found.shape:
             raise BadResults(f"It gives {found.shape[1]:,} values at a time, not {expected.shape[1]:,}.")
         if evaluation.predicts_tokens:
-            batches.append({"kl": _divergences(expected, found), **_predictions(found, targets)})
+            yield {"kl": _divergences(expected, found), **_predictions(found, targets)}
         elif evaluation.kind == "embedding":
-            batches.append({"cosine": cosines(expected, found)})
+            yield {"cosine": cosines(expected, found)}
         else:
-            batches.append({"score_difference": np.abs(expected - found).max(axis=1)})
-    return _joined(batches)
+            yield {"score_difference": np.abs(expected - found).max(axis=1)}
 
 
 def figures_of_baseline(baseline: KeptAnswers) -> dict[str, Any]:
@@ -118,7 +121,7 @@ def _divergences(steps: Array, found: Floats) -> Array:
     return np.maximum(divergences, 0)
 
 
-def _joined(batches: Sequence[ByRow]) -> dict[str, Array]:
+def joined(batches: Sequence[ByRow]) -> dict[str, Array]:
     return {name: np.concatenate([batch[name] for batch in batches]) for name in next(iter(batches), ())}
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from ..convert.checkpoint.parts import sees
 from ..convert.checkpoint.ranking import RANKING_TASK, is_reranker
 from ..convert.checkpoint.select import config_files, weight_files
 from ..convert.gguf_source import map_gguf, settings_of_header
 from ..convert.mapping.families import map_model
+from ..convert.quantize.pool import run_in_order
 from ..core import events
 from ..core.digests import digest_of
 from ..core.documents import read_json
@@ -26,6 +27,8 @@ from ..recipes.schema import Recipe
 from ..text.tokenizer_files import refuse_miscased, tokenizer_files
 from .fine_tune import Base, as_trained
 from .gguf_source import PROJECTOR, companions_of, find_gguf, require_model
+
+HASHED_AT_ONCE = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,16 +107,24 @@ class Checkpoint:
             events.warn(f"The weights are not compared with the source's. {error.cause}")
             return None, f"The source's weights cannot be mapped. {error.cause}"
 
-    def fetch_weights(self, model: MappedModel) -> None:
+    def fetch_weights(self, model: MappedModel, *, waits: bool = True) -> None:
         """All but those that are streamed, which come when they are read."""
+        wanted: dict[int, tuple[HubFiles, list[str]]] = {}
         for name in model.weight_files:
             files, name_there = origin_of(self.files, name)
-            is_streamed = isinstance(files, HubFiles) and files.is_streamed(name_there)
-            if not is_streamed:
-                files.fetch(name_there)
+            if isinstance(files, HubFiles) and not files.is_streamed(name_there):
+                wanted.setdefault(id(files), (files, []))[1].append(name_there)
+        for repository, names in wanted.values():
+            repository.start_fetching(names)
+            for name in names if waits else ():
+                repository.fetch(name)
 
     def _digest_of(self, names: Iterable[str]) -> str:
-        return digest_of({name: self.files.digest(name) for name in names})
+        listed = list(names)
+        # A thread would make Ctrl-C wait for a download.
+        threads = HASHED_AT_ONCE if isinstance(self.files, FolderFiles) else 1
+        digests = run_in_order([partial(self.files.digest, name) for name in listed], threads)
+        return digest_of(dict(zip(listed, digests, strict=True)))
 
 
 def open_checkpoint(found: Found, recipe: Recipe) -> Checkpoint:

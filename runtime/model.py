@@ -20,8 +20,8 @@ from .loading import load_model, new_context
 Floats = NDArray[np.float32]
 Purpose = Literal["logits", "pooled", "states"]
 
-# Positions in one step. With 262,144 tokens in the vocabulary, their logits take 128 MiB.
-BATCH = 128
+# Positions in one step. With 262,144 tokens in the vocabulary, their logits take 256 MiB.
+BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Model:
         of `ids`, so its row `n` predicts `ids[n]` itself.
         """
         inputs = self._child.call(_begin, list(ids))
-        for start in range(0, len(inputs), BATCH):
-            yield self._child.call(_logits, inputs[start : start + BATCH], start)
+        batches = [(inputs[start : start + BATCH], start) for start in range(0, len(inputs), BATCH)]
+        yield from self._child.call_each(_logits, batches)
 
     def answer_logits(self, prompt: Sequence[int], answer: Sequence[int]) -> Floats:
         """One row for each token of a short `answer`: the logits from which it would be drawn."""

@@ -45,7 +45,8 @@ def download(work: Work, model: Model, expected: Headers, *, is_proved: bool) ->
             request.checkpoint.fetch_weights(tower)
     if _needs_weights(work, mapped, expected, is_proved):
         with compiling_meanwhile(_wanted_kernels(work, mapped, expected)):
-            request.checkpoint.fetch_weights(mapped)
+            # A proof needs all of the weights. Writing can begin with the first file.
+            request.checkpoint.fetch_weights(mapped, waits=work.gated)
     return replace(model, mapped=mapped)
 
 

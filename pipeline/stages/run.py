@@ -31,7 +31,7 @@ from .prove import (
 )
 from .reserve import reserve
 from .round import round_tensors
-from .stage import stage_step
+from .stage import stage_step, uploading_meanwhile
 from .write import write_step
 
 
@@ -73,7 +73,8 @@ def _make_files(work: Work) -> Manifest:
             rounded = round_tensors(statistics, plan)
             for step in plan.steps:
                 written = write_step(work, model, statistics, rounded, step)
-                report = prove_step(work, model, step, written, report)
+                with uploading_meanwhile(work, step, written):
+                    report = prove_step(work, model, step, written, report)
                 staged += stage_step(work, step, written, report)
         report = finish_report(work, plan, report)
         return make_manifest(work, model, plan, staged, report)

@@ -3,7 +3,12 @@
 Nobody sees them there until the commit. They leave the scratch folder, which makes room for the next step.
 """
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from ...core import events
+from ...core.background import in_background
 from ...core.files import write_atomically
 from ...formats.manifest import FileEntry
 from ...formats.output import write_header_only
@@ -14,6 +19,30 @@ from .find_work import Work
 from .plan import Shard, Step
 from .unfinished import SentShard
 from .write import WrittenStep
+
+
+@contextmanager
+def uploading_meanwhile(work: Work, step: Step, written: WrittenStep) -> Iterator[None]:
+    """While the gate runs in the block, the step's quants travel to the Hub. Only a commit shows them."""
+    publication = work.publication
+    if not publication or not publication.place.repo or "weights" not in step.stages:
+        yield
+        return
+    wanted = {artifact.label for artifact in publication.stale.redo}
+    has_failed = threading.Event()
+
+    def upload() -> None:
+        for path, entry in written.entries.items():
+            if entry.role == "model" and entry.quant in wanted and not has_failed.is_set():
+                publication.place.send_ahead(entry.name, path)
+
+    uploaded = in_background(upload, threads=2)
+    try:
+        yield
+    except BaseException:
+        has_failed.set()
+        raise
+    uploaded()
 
 
 def stage_step(work: Work, step: Step, written: WrittenStep, report: Report) -> list[FileEntry]:

@@ -82,7 +82,7 @@ def test_the_moments_are_those_of_the_inputs_and_a_rare_expert_gets_its_layers(t
     model = random_llama(width=64, hidden=512, experts=4, dtype=np.float32)
     up, output = "blk.1.ffn_up_exps.weight", "blk.1.attn_output.weight"
     write_scratch_model(model, VOCAB, "F32", tmp_path / "model.gguf", 1)
-    with loaded_model(inputs_for(model, tmp_path, chunks=2), may_use_gpu=False) as (child, chunks):
+    with loaded_model(inputs_for(model, tmp_path, chunks=2), "F32", may_use_gpu=False) as (child, chunks):
         seen, held_out = (
             child.call(importance.inputs_of, tmp_path / "model.gguf", [up, output], ids, 1)
             for ids in chunks.tolist()
@@ -94,11 +94,15 @@ def test_the_moments_are_those_of_the_inputs_and_a_rare_expert_gets_its_layers(t
         child.call(moments.advance)
         experts = [child.call(moments.moments, expert) for expert in range(4)]
 
-    rows = seen[output, 0]
+    def at_unit_length(rows):
+        return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+    rows = at_unit_length(seen[output, 0])
     first = (moments.FIRST_TOKEN_WEIGHT - 1) * np.outer(rows[0], rows[0])
     np.testing.assert_allclose(dense.products, rows.T @ rows + first, rtol=1e-3, atol=1e-3)
-    np.testing.assert_allclose(dense.held_out, held_out[output, 0][1:], atol=1e-4)
-    routed = [seen.get((up, expert), np.zeros((0, 64))) for expert in range(4)]
+    np.testing.assert_allclose(dense.held_out[1:], at_unit_length(held_out[output, 0][1:]), atol=1e-4)
+    assert not dense.held_out[0].any()
+    routed = [at_unit_length(seen.get((up, expert), np.zeros((0, 64)))) for expert in range(4)]
     of_layer = sum(rows.T @ rows for rows in routed) / 2  # Each token goes to two experts.
     for rows, found in zip(routed, experts, strict=True):
         np.testing.assert_allclose(found.products, rows.T @ rows + of_layer * 64 / 128, rtol=1e-3, atol=1e-2)

@@ -4,7 +4,6 @@ import subprocess
 import sys
 from contextlib import suppress
 from importlib.metadata import version
-from zipfile import ZipFile
 
 import click
 import pytest
@@ -97,25 +96,16 @@ def test_a_terminal_gets_progress_bars(source):
     assert "━".encode() in shown and b"headers..." not in shown
 
 
-def test_make_needs_a_compiler_only_where_it_finds_no_wheel(tmp_path):
-    def make(*arguments):
-        options = ["CXX=no-such-compiler", f"VENV={tmp_path}/venv", f"WHEELS={tmp_path}", "RUNTIME="]
-        return subprocess.run(["make", *options, *arguments], cwd=ROOT, capture_output=True, text=True)
+def test_make_gets_llama_cpp_once_and_only_where_it_is_needed(tmp_path):
+    def set_ups(*arguments):
+        command = ["make", "--dry-run", f"VENV={tmp_path}/venv", "RUNTIME=", *arguments]
+        lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+        return [line.partition("set_up")[2].split()[:-1] for line in lines if "cli.set_up" in line]
 
-    result = make("gpt2")
-    assert (result.returncode, "no C++ compiler" in result.stderr) == (2, True)
-    assert not (tmp_path / "venv" / ".base").exists()
-    assert ".pin" not in make("--dry-run", "gpt2", "RUNTIME=own").stdout
-
-    pinned = version("llama-cpp-python")
-    with ZipFile(tmp_path / f"llama_cpp_python-{pinned}-py3-none-any.whl", "w") as wheel:
-        info = f"llama_cpp_python-{pinned}.dist-info"
-        wheel.writestr(
-            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: llama_cpp_python\nVersion: {pinned}\n"
-        )
-        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{info}/RECORD", "")
-    assert make(f"{tmp_path}/venv/.pin").returncode == 0
+    assert set_ups("gpt2", "WHEELS=yes") == [["--fetch", "gpt2"]]
+    assert set_ups("publish-gpt2", "WHEELS=") == [["gpt2"]]
+    assert set_ups("test", "WHEELS=yes") == [[]]
+    assert set_ups("gpt2", "RUNTIME=own") == []
 
 
 def test_make_alone_lists_the_recipes():

@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from huggingface_hub import get_token
@@ -80,3 +81,15 @@ def test_a_child_and_its_own_children_end_with_a_killed_parent(doing):
         parent.send_signal(signal.SIGKILL)
     _, alive = psutil.wait_procs(family, timeout=5)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_calls_in_a_row_give_their_arrays_in_order_and_leaving_early_mixes_nothing_up():
+    sizes = [(3,), (1 << 20,), (0,), (70_000,)]
+    with Child("numpy") as child:
+        found = list(child.call_each(np.arange, sizes))
+        assert all(np.array_equal(rows, np.arange(*size)) for rows, size in zip(found, sizes, strict=True))
+        assert all(rows.flags.writeable for rows in found)
+        results = child.call_each(np.arange, sizes)
+        next(results)
+        results.close()
+        assert child.call(abs, -2) == 2

@@ -85,3 +85,15 @@ def test_front_matter_is_read_as_text(hub):
     hub.put("lab/m", {"README.md": "\ufeff---\r\nlicense: mit\r\nlanguage:\r\n- no\r\n- en\r\n---\r\n# Hi"})
     card = read_source_card(open_repository("lab/m"))
     assert (card.license, card.language) == ("mit", ("no", "en"))
+
+
+def test_files_arrive_side_by_side_and_a_reader_gets_its_own_files_bytes_or_error(hub):
+    names = [f"{number}.safetensors" for number in range(6)]
+    hub.put("lab/m", {name: WEIGHTS + name.encode() for name in names})
+    files = open_repository("lab/m")
+    hub.blobs[hub.repos["lab/m"].files[names[5]]] = WEIGHTS + b"x.safetensors"
+    files.start_fetching(names)
+    assert [files.read(name, len(WEIGHTS), 1) for name in names[:5]] == [b"0", b"1", b"2", b"3", b"4"]
+    assert all(len(hub.requests(f"GET .*{name}")) == 1 for name in names[:5])
+    with pytest.raises(AccessError, match="arrived damaged"):
+        files.read(names[5], len(WEIGHTS), 1)

@@ -3,11 +3,14 @@ import json
 import os
 import signal
 import threading
+import time
 from contextlib import suppress
 
 import pytest
 
 from ggufpress import pipeline
+from ggufpress.formats.report import GateError
+from ggufpress.pipeline.stages.prove import prove_step
 from support.loopback_hub import TOKEN
 from support.press import PLAIN, UNPROVED, contents, run, run_json, start
 from support.small_source import write_source
@@ -181,3 +184,23 @@ def test_batches_stay_within_the_smallest_disk_that_check_names(hub, source, bar
 def test_a_wrong_destination_is_named(source, address):
     with pytest.raises(pipeline.UsageError, match=r"destination|build folder"):
         pipeline.publish(source, address)
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_a_quant_is_uploaded_once_during_its_gate_and_committed_only_after_it(
+    hub, source, bare_machine, monkeypatch, passes
+):
+    def gate_that_waits_for_the_upload(work, model, step, written, report):
+        [entry] = written.entries.values()
+        deadline = time.monotonic() + 60
+        while entry.sha256 not in hub.blobs and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert entry.sha256 in hub.blobs and entry.name not in hub.repos[REPO].files
+        if not passes:
+            raise GateError("The gate failed.")
+        return prove_step(work, model, step, written, report)
+
+    monkeypatch.setattr("ggufpress.pipeline.stages.run.prove_step", gate_that_waits_for_the_upload)
+    publish(source, "--to", f"hf://{REPO}", "--quant", "Q8_0", expect=0 if passes else 1)
+    assert ("small-Q8_0.gguf" in hub.repos[REPO].files) == passes
+    assert len(hub.requests("^PUT")) == 1

@@ -10,7 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from ggufpress.runtime import releases
+from ggufpress.core.errors import UsageError
+from ggufpress.formats.runtime_names import PINNED_TAG
+from ggufpress.pipeline.commands.set_up import set_up
+from ggufpress.runtime import install, releases
 from ggufpress.runtime.install import added_folder, find_runtime
 from support.parts import llama_cpp_tree
 from support.press import run, run_json, statuses
@@ -121,3 +124,39 @@ def test_a_damaged_source_archive_leaves_nothing(github, damage):
 )
 def test_a_tag_without_an_archive_is_explained(github, tag, code, cause):
     assert cause in run("runtime", "add", tag, expect=code).stderr
+
+
+@pytest.fixture
+def pins_release(github, archives, monkeypatch):
+    """The pin's own build stands for the release of its commit, on a machine without a compiler."""
+    name = releases._archive_name({"tag_name": PINNED_TAG})
+    release = github[f"{releases.RELEASES}/tags/b8000"]
+    assets = [{**release["assets"][0], "name": name}]
+    github[f"{releases.RELEASES}/tags/{PINNED_TAG}"] = {"tag_name": PINNED_TAG, "assets": assets}
+    monkeypatch.setitem(releases.RECORDED_SHA256, name, hashlib.sha256(archives[0]).hexdigest())
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    return assets[0]
+
+
+def test_the_pins_release_needs_no_compiler_and_stands_in_for_the_package(pins_release, source, monkeypatch):
+    set_up(None, may_fetch=True)
+    monkeypatch.setattr(install, "find_spec", lambda _: None)
+    pin = find_runtime("pin")
+    assert {pin.library.parent, pin.server.parent, pin.tree.parent} == {added_folder(PINNED_TAG)}
+    assert (pin.llama_headers / "llama.h").read_bytes() == (llama_cpp_tree() / "include/llama.h").read_bytes()
+    found = statuses(run_json("build", source, "--quant", "Q8_0"))
+    assert (found["loads"], found["chat_server"]) == ("passed", "passed")
+
+
+def test_a_replaced_release_is_refused_although_github_vouches_for_it(pins_release, github):
+    github["/programs"] += b"\0"
+    pins_release["digest"] = f"sha256:{hashlib.sha256(github['/programs']).hexdigest()}"
+    with pytest.raises(releases.WrongArchiveError, match="ggufpress has recorded"):
+        set_up(None, may_fetch=True)
+    assert not list(added_folder("").glob("*"))
+
+
+def test_a_release_out_of_reach_is_compiled(pins_release, github):
+    github.clear()
+    with pytest.raises(UsageError, match="no-such-compiler"):
+        set_up(None, may_fetch=True)

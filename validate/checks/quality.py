@@ -78,7 +78,10 @@ def unmeasured(check: Check, quant: str, table: QualityTable) -> Check:
 
 def _of_right_quant(right: Mapping[str, Any]) -> dict[str, float]:
     for measure in right.keys() & MEASURES:
-        return {"right_quant": right[measure], "bound": round(bound_from(measure, right), 6)}
+        figures = {"right_quant": right[measure], "bound": round(bound_from(measure, right), 6)}
+        if "scored_tokens" in right:
+            figures["right_quant_tokens"] = right["scored_tokens"]
+        return figures
     return {}
 
 

@@ -4,17 +4,25 @@ It is rounded from the mapped weights as llama-quantize would do it, so the file
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...convert.quantize.coverage import EXEMPT_TENSORS
+from ...convert.quantize.encode import encode_chunk
+from ...convert.quantize.pool import run_in_order
+from ...convert.quantize.sampled import SampledKernels
+from ...convert.quantize.write import Kernels, choose_quantizer
+from ...core.events import step
 from ...formats.header import TensorInfo, lay_out
 from ...formats.imatrix import Activations, ImportanceMatrix
-from ...formats.mapped import MappedModel
+from ...formats.mapped import MappedModel, MappedTensor
 from ...formats.output import Output
+from ...measure.figures import KeptAnswers, compare_batches, figures_of, joined
 from ...runtime import ggml, importance
 from ...runtime.library import runtime_child
 from .bounds import TYPICAL_ERROR
@@ -30,7 +38,6 @@ UNNOTICED = {"kl": 1e-3, "cosine": 1e-4, "score_difference": 0.02}
 STANDARD_ERRORS = 2
 # No column of a matrix counts for less than this share of the mean.
 LEAST_IMPORTANCE = 1e-3
-COMPARED_ROWS = 4096
 
 
 def bound_from(measure: str, right: Mapping[str, Any]) -> float:
@@ -95,13 +102,53 @@ def matrix_for(infos: Sequence[TensorInfo], seen: Mapping[str, Activations]) -> 
     return ImportanceMatrix(entries) if entries else None
 
 
-def have_same_tensors(one: Output, other: Output) -> bool:
-    if one.tensors.keys() != other.tensors.keys():
-        return False
-    for name, tensor in one.tensors.items():
-        rows = int(np.prod(tensor.info.shape[:-1]))
-        for start in range(0, rows, COMPARED_ROWS):
-            span = start, min(rows, start + COMPARED_ROWS)
-            if tensor.read(*span) != other.tensors[name].read(*span):
-                return False
-    return True
+def are_right_quants(
+    model: MappedModel, outputs: Sequence[Output], threads: int, kernels: Kernels
+) -> set[Output]:
+    """Those that have the very bytes of their right quants. One pass over the weights serves them all."""
+    names = {tensor.name for tensor in model.tensors}
+    same = set()
+    for output in outputs:
+        infos = [stored.info for stored in output.tensors.values()]
+        has_stand_ins = any(info.type in TRAINED_FOR for info in infos)
+        is_alike = output.tensors.keys() == names and in_types_of(model, output, may_be_ruined=False)
+        if is_alike and not has_stand_ins and not takes_matrix(output):
+            same.add(output)
+    if not same:
+        return same
+    quantizer = choose_quantizer(model, kernels, SampledKernels())
+
+    def differing(tensor: MappedTensor, span: tuple[int, int], candidates: set[Output]) -> set[Output]:
+        stored = {output: output.tensors[tensor.name] for output in candidates}
+        right = encode_chunk(tensor, span, {each.info.type for each in stored.values()}, None, quantizer)
+        return {
+            output for output, each in stored.items() if each.read(*span) != right[each.info.type].tobytes()
+        }
+
+    spans = [(tensor, span) for tensor in model.tensors for span in tensor.chunks()]
+    with step("Rounding the source again, to compare", len(spans)) as advance:
+        for found in run_in_order((partial(differing, *each, set(same)) for each in spans if same), threads):
+            same -= found
+            advance(1)
+    return same
+
+
+def run_right_quant(
+    path: Path, baseline: KeptAnswers, judged: Mapping[str, Any], threads: int
+) -> Mapping[str, Any]:
+    """Its figures, to bound a file that has the figures `judged`.
+
+    No token's KL is negative. So once the KL so far, spread over all tokens, gives a bound that the file
+    meets, the other tokens could only raise that bound, and they are not run.
+    """
+    batches, total, tokens = [], 0.0, 0
+    with closing(baseline.evaluation.answers([path], threads)) as answers:
+        for batch in compare_batches(baseline, answers):
+            batches.append(batch)
+            if "kl" not in batch:
+                continue
+            total, tokens = total + float(batch["kl"].sum()), tokens + len(batch["kl"])
+            at_least = {"kl": round(total / judged["scored_tokens"], 6), "scored_tokens": tokens}
+            if tokens < judged["scored_tokens"] and judged["kl"] <= round(bound_from("kl", at_least), 6):
+                return at_least
+    return figures_of(baseline, joined(batches))

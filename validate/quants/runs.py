@@ -1,11 +1,15 @@
 """What the checks of weights share: one pass over the tensors, and one run of each file."""
 
-from collections.abc import Collection, Mapping
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any
 
+from ...convert.quantize.pool import run_in_order
 from ...core.child import ChildFailed
 from ...core.errors import SourceError
 from ...core.events import step
@@ -19,16 +23,18 @@ from ...measure.figures import MEASURES, compare_answers, figures_of_baseline
 from ...measure.scratch_model import write_scratch_model
 from ...measure.texts import builtin_prose
 from ...runtime import importance
+from ...runtime.choice import gpu_layers
 from ...runtime.library import runtime_child
 from ..mapping.fused import fused_like
 from ..subject import Resources, SharedWork, Source, Subject
 from .baseline import Baseline, find_baseline, fits, memory_for_baseline, memory_to_run
 from .compensation import Inputs
-from .right_quant import have_same_tensors, in_types_of, matrix_for, takes_matrix
+from .right_quant import are_right_quants, in_types_of, matrix_for, run_right_quant, takes_matrix
 from .tensors import compare_tensors
 
 SHORT_RUN_TOKENS = 32
 OBSERVED_TOKENS = 128
+THREADS_FOR_A_FILE = 4
 UNMAPPED = "ggufpress cannot map this source's weights, so there is nothing to compare the file with."
 
 
@@ -115,27 +121,57 @@ def run_outputs(subject: Subject, work: SharedWork) -> dict[Output, Run]:
             folder,
             with_importance=any(map(takes_matrix, runnable)),
         )
-        with step("Running each quant", len(runnable)) as advance:
+        if isinstance(baseline, Baseline):
+            runs |= _measure_all(subject, model, runnable, baseline, folder)
+        else:
             for output in runnable:
-                if isinstance(baseline, Baseline):
-                    runs[output] = run = _measure(output, baseline, subject.resources.threads)
-                    if run.distance and baseline.predicts_prose is not False:
-                        runs[output] = _with_right_quant(run, subject, model, output, folder / "right.gguf")
-                else:
-                    runs[output] = replace(
-                        _run_briefly(subject.source, subject.resources.threads, output, baseline),
-                        shortage=shortage,
-                    )
-                advance(1)
+                brief = _run_briefly(subject.source, subject.resources.threads, output, baseline)
+                runs[output] = replace(brief, shortage=shortage)
     return runs
 
 
-def _measure(output: Output, baseline: Baseline, threads: int) -> Run:
+def _measure_all(
+    subject: Subject, model: MappedModel, outputs: Sequence[Output], baseline: Baseline, folder: Path
+) -> dict[Output, Run]:
+    resources = subject.resources
+    at_once = files_at_once([memory_to_run(model, output.size) for output in outputs], resources)
+    is_over = threading.Event()
+    tasks = [partial(_measure, output, baseline, resources.threads // at_once, is_over) for output in outputs]
+    runs = {}
+    with step("Running each quant", len(outputs)) as advance:
+        for output, run in zip(outputs, run_in_order(tasks, at_once, is_over), strict=True):
+            runs[output] = run
+            advance(1)
+    if baseline.predicts_prose is False:
+        return runs
+
+    bounded = [output for output in outputs if runs[output].distance]
+    # Somebody else's file may differ in its keys too.
+    ours = [output for output in bounded if subject.built.planned and output != baseline.output]
+    own_bounds = {baseline.output, *are_right_quants(model, ours, resources.threads, resources.kernels)}
+    with step("Running a right quant for each", len(bounded)) as advance:
+        for output in bounded:
+            if output in own_bounds:
+                runs[output] = replace(runs[output], right=runs[output].distance)
+            else:
+                runs[output] = _with_right_quant(runs[output], subject, model, output, folder / "right.gguf")
+            advance(1)
+    return runs
+
+
+def files_at_once(memory_of_each: Sequence[int], resources: Resources) -> int:
+    """Within one run, ggml's threads wait for each other, so many threads do better on several files."""
+    fitting = sum(total <= resources.memory for total in accumulate(sorted(memory_of_each, reverse=True)))
+    return 1 if gpu_layers() else max(1, min(fitting, resources.threads // THREADS_FOR_A_FILE))
+
+
+def _measure(output: Output, baseline: Baseline, threads: int, is_over: threading.Event) -> Run:
     evaluation = baseline.answers.evaluation
     if output == baseline.output:
         return Run(evaluation, distance=figures_of_baseline(baseline.answers), baseline=baseline)
     try:
-        distance = compare_answers(baseline.answers, evaluation.answers(output.paths, threads))
+        with closing(evaluation.answers(output.paths, threads)) as answers:
+            distance = compare_answers(baseline.answers, takewhile(lambda _: not is_over.is_set(), answers))
     except (ChildFailed, BadResults) as error:
         return Run(failure=error.cause, unmeasured=f"{output.quant} does not run.")
     return Run(evaluation, distance=distance, baseline=baseline)
@@ -144,8 +180,6 @@ def _measure(output: Output, baseline: Baseline, threads: int) -> Run:
 def _with_right_quant(run: Run, subject: Subject, model: MappedModel, output: Output, path: Path) -> Run:
     baseline, resources, table = run.baseline, subject.resources, subject.source.recipe.quality
     assert baseline
-    if output == baseline.output:
-        return replace(run, right=run.distance)
     has_own_bound = any(table.bound(measure, output.quant) is not None for measure in MEASURES)
     alike = in_types_of(model, output, may_be_ruined=has_own_bound)
     if not alike:
@@ -156,15 +190,13 @@ def _with_right_quant(run: Run, subject: Subject, model: MappedModel, output: Ou
     write_scratch_model(
         model, vocab, types, path, resources.threads, kernels=resources.kernels, imatrix=matrix
     )
-    right = Output(output.quant, (path,))
-    # Somebody else's file may differ in its keys too.
-    is_same = subject.built.planned and have_same_tensors(right, output)
-    distance = run.distance if is_same else _measure(right, baseline, resources.threads).distance
-    path.unlink()
-    if not distance:
+    try:
+        return replace(run, right=run_right_quant(path, baseline.answers, run.distance, resources.threads))
+    except (ChildFailed, BadResults):
         reason = f"{output.quant} has no bound, since a right quant of its types does not run."
         return Run(failure=reason, unmeasured=reason)
-    return replace(run, right=distance)
+    finally:
+        path.unlink()
 
 
 def _run_briefly(source: Source, threads: int, output: Output, unmeasured: str) -> Run:
