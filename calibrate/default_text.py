@@ -112,7 +112,7 @@ def _prompts(tokenizer: Tokenizer, choices: int, tokens: int, count: int) -> lis
     ]
     prompts: list[Sequence[int]] = []
     for kind in cycle([cycle(prompts_of_kind) for prompts_of_kind in kinds]):
-        prompts.append(next(kind, None) or [*start, random.choice(plain)])
+        prompts.append(next(kind, ()) or [*start, random.choice(plain)])
         tokens -= len(prompts[-1]) + count
         if tokens <= 0:
             break

@@ -27,7 +27,8 @@ def send_reply(connection: "Connection[Any, Any]", message: object) -> None:
 def receive_reply(connection: "Connection[Any, Any]") -> Any:
     data, sizes = connection.recv()
     apart = [bytearray(size) for size in sizes]
-    for view in map(memoryview, apart):
+    for buffer in apart:
+        view = memoryview(buffer)
         while view:
             count = os.readv(connection.fileno(), [view])
             if not count:

@@ -56,7 +56,7 @@ class BlockLayout:
         for first, places in fields.items():
             if places is not None:
                 for (number, bit), place in np.ndenumerate(places):
-                    sources[place] = 32 * (first + number) + bit
+                    sources[int(place)] = 32 * (first + number) + bit
         return np.array([sources[place] for place in range(len(sources))], np.int32)
 
 

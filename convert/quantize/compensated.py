@@ -7,7 +7,7 @@ term of that holds only the errors of earlier columns, so the columns can be rou
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,7 +76,7 @@ class Factor:
 def _heaviest_first(diagonal: Floats, sizes: tuple[int, ...]) -> NDArray[np.intp]:
     """Early columns have the most others to make up for them. Runs of these `sizes` stay together."""
     columns = np.arange(len(diagonal))
-    keys = [-diagonal]
+    keys: list[NDArray[Any]] = [-diagonal]
     for size in reversed(sizes):
         keys += [columns // size, -diagonal.reshape(-1, size).sum(axis=1).repeat(size)]
     return np.lexsort(keys)
@@ -113,7 +113,8 @@ def _inverse(upper: Floats) -> Floats:
 
 
 def round_rows(tensor_type: str, rows: Floats, factor: Factor, quantizer: Quantizer) -> Bytes:
-    from .kernels.feedback import LANES, round_block
+    from .kernels.feedback import round_block
+    from .kernels.lanes import LANES
 
     block, (count, width) = block_weights(tensor_type), rows.shape
     # In the factor's order, and a column to a row. Each block's weights become its errors.

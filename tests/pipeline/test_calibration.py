@@ -144,7 +144,7 @@ def test_a_disk_that_fills_during_the_pass_is_named(recipe, monkeypatch):
 
 
 def test_the_sampled_text_has_the_conversations_that_the_template_can_write(recipe, source):
-    Path(recipe).write_text(RECIPE.replace("2048", "8192").replace("compensated", "ggml"))
+    Path(recipe).write_text(RECIPE.replace("2048", "16384").replace("compensated", "ggml"))
     tools = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
     thinking = "{% if enable_thinking %}<think>{% endif %}"
     for out, template in (("plain", TEMPLATE), ("rich", tools + TEMPLATE + thinking)):

@@ -9,7 +9,7 @@ from ggufpress.measure.scratch_model import EXACT, write_scratch_model
 from ggufpress.runtime.model import BATCH, open_model
 from support.synthetic import VOCAB, encode, random_llama
 
-PROMPT = encode("The river rose in the night. " * 6)
+PROMPT = encode("The river rose in the night. " * 10)
 
 
 @pytest.fixture(scope="module")
@@ -30,12 +30,12 @@ def test_generation_follows_the_logits_across_batches_and_ends_with_the_context(
 
 
 def test_generation_stops_at_an_end_token(path, tmp_path):
-    with open_model(path, threads=1, exact=True, context=256) as model:
+    with open_model(path, threads=1, exact=True, context=512) as model:
         [first] = model.generate(PROMPT, budget=1).ids
     write_scratch_model(
         random_llama(), VOCAB | {"tokenizer.ggml.eos_token_id": u32(first)}, EXACT, tmp_path / "a.gguf", 1
     )
-    with open_model(tmp_path / "a.gguf", threads=1, exact=True, context=256) as model:
+    with open_model(tmp_path / "a.gguf", threads=1, exact=True, context=512) as model:
         made = model.generate(PROMPT, budget=9)
     assert (made.ids, made.text, made.stopped) == ((first,), "", True)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ggufpress.runtime import choice, install
+from ggufpress.runtime import choice, install, vision
 from ggufpress.runtime.install import find_runtime
 
 ROOT = Path(__file__).parents[2]
@@ -27,11 +27,12 @@ def program(name):
 
 
 def hide_programs(monkeypatch):
-    """As on a machine without llama-server and Ollama."""
+    """As on a machine without llama-server, libmtmd and Ollama."""
     folders = os.environ["PATH"].split(os.pathsep)
     bare = [f for f in folders if not any(shutil.which(name, path=f) for name in ("llama-server", "ollama"))]
     monkeypatch.setenv("PATH", os.pathsep.join(bare))
     monkeypatch.setattr(install, "PINNED_SERVER", "no-server")
+    monkeypatch.setattr(vision, "LIBRARY", "no-library")
     monkeypatch.setattr(choice, "_default", cache(find_runtime))
 
 

@@ -17,7 +17,6 @@ NAME = "projector_loads"
 
 
 def projector_loads(built: Built) -> Iterator[Check]:
-    # The pinned library is built without llama.cpp's multimodal part, so the server does the loading.
     projector = built.projector
     model = built.outputs[-1]
     program = find_server()

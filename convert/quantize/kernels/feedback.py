@@ -258,7 +258,7 @@ def _trials(layout: BlockLayout) -> NDArray[np.float32]:
     """For each, the value that the span becomes, and the value at its middle. The first sets the units."""
     lowest, highest = layout.values[0], layout.values[-1]
     if layout.affine:
-        pairs = [(highest, highest / 2)]
+        pairs = [(float(highest), highest / 2)]
         for overhang in AFFINE_OVERHANGS:
             pairs += [(highest + overhang, highest / 2 + shift) for shift in SHIFTS]
         return np.array(pairs, np.float32)

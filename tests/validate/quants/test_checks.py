@@ -17,7 +17,7 @@ from support.synthetic import VOCAB, encode, overwrite, random_llama, write_quan
 
 CHECK_NAMES = ("loads", "read_back", "quality")
 MODEL = random_llama()
-LOGITS = 4 * 4 * 128 * MODEL.embedding_rows
+LOGITS = 4 * 4 * 256 * MODEL.embedding_rows
 
 
 def gate(model, outputs, folder, memory=1 << 30, **quality):
