@@ -27,7 +27,7 @@ FIRST_RECIPE := $(firstword $(filter $(RECIPES),$(MAKECMDGOALS:publish-%=%)))
 unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: help install install-reference install-publishing test test-long real-models lint docs fuzz bench bench-quality conformance coverage configs mutants right-files sequences watch republish $(RECIPES) $(RECIPES:%=publish-%)
+.PHONY: help install install-reference test test-long real-models lint docs fuzz bench bench-quality conformance coverage configs mutants right-files sequences watch republish $(RECIPES) $(RECIPES:%=publish-%)
 .DELETE_ON_ERROR:
 
 help:
@@ -56,7 +56,7 @@ help:
 
 install: $(JUDGE)
 
-install-reference install-publishing: $(JUDGE) $(VENV)/.reference
+install-reference: $(JUDGE) $(VENV)/.reference
 
 $(RECIPES): $(JUDGE) $(VENV)/.reference
 	$(BIN)/ggufpress build $@ $(ARGS)

@@ -29,7 +29,7 @@ def peer_seconds(source: str, chunks: int, work: Path) -> dict[str, float]:
     """By program."""
     wide, quant, matrix, text = (work / name for name in ("wide.gguf", "quant.gguf", "m.gguf", "text.txt"))
     text.write_text((builtin_prose() + builtin_text("essays.txt")) * 40, encoding="utf-8")
-    common = ["--threads", THREADS, "--ctx-size", WINDOW, "--file", text, "--no-warmup"]
+    common = ["--threads", THREADS, "--ctx-size", WINDOW, "--file", text]
     scoring = [*common, "--chunks", PUBLISHED_TOKENS // WINDOW, "--kl-divergence-base", work / "logits"]
     seconds = Counter({"the converter": run([sys.executable, CONVERTER, source, "--outfile", wide]).cpu})
     commands = [

@@ -143,7 +143,7 @@ class Options:
     sample_calibration: bool = _option(
         False,
         BUILDING,
-        "Have the model write a calibration text, alone or beside --calibration.",
+        "Calibrate on the default text, alone or beside --calibration.",
         key="imatrix.sample",
     )
     split_size: int | str | None = _option(

@@ -95,8 +95,9 @@ class MixTable(Table):
 class ImatrixTable(Table):
     """`[imatrix]`: a matrix to read, or a text to compute one from, in at most `chunks` runs of the model.
 
-    With `sample`, the model writes a text itself. It also does so unasked, if a quant needs a matrix.
-    Either text, and the name of the user's file, stay out of a release unless `publish_text` is set.
+    With `sample`, the default text is used, of which the model writes a part. That also happens unasked, if a
+    quant needs a matrix. Either text, and the name of the user's file, stay out of a release unless
+    `publish_text` is set.
     """
 
     file: Annotated[RecipePath | None, Stale("imatrix", "calibration")] = None
@@ -104,10 +105,9 @@ class ImatrixTable(Table):
     calibration: Annotated[RecipePath | None, Stale("imatrix", "calibration")] = None
     """A text, chats or training rows to compute the matrix from."""
     sample: Annotated[bool, Stale("imatrix")] = False
-    """Have the model write a calibration text, alone or after `calibration`."""
+    """Calibrate on the default text, alone or after `calibration`."""
     sampled_tokens: Annotated[int | None, Stale("imatrix")] = Field(None, ge=256)
-    """The length of that text. Without this key it is 16,384 tokens, and twice that to compensate rows of
-    over 2,048 weights."""
+    """The length of that text. Without this key it is 14,336 tokens."""
     chunk_tokens: Annotated[int, Stale("imatrix", "calibration")] = Field(512, ge=32)
     """The number of tokens in one run of the model."""
     chunks: Annotated[int | None, Stale("imatrix", "calibration")] = Field(None, ge=1)

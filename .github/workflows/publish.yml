@@ -91,7 +91,7 @@ jobs:
           condarc: "channels: [conda-forge]"
           init-shell: none
       - run: echo "$MAMBA_ROOT_PREFIX/envs/ollama/bin" >> "$GITHUB_PATH"
-      - run: make -C .tool install-publishing
+      - run: make -C .tool install-reference
       # Builds lie outside the workspace, which each checkout wipes, so that a rerun can resume from them.
       # The gate's scratch files are as large as its memory, so that gets a third of the disk at most.
       - env:

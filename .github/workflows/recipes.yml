@@ -51,7 +51,7 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/prepare
-      - run: make install-publishing
+      - run: make install-reference
       - env:
           HF_TOKEN: ${{ secrets.HF_READ_TOKEN }}
           RECIPE: ${{ matrix.path }}
