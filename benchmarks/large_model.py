@@ -10,7 +10,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import click
 import torch
 from costs import Press, print_table
 from huggingface_hub import hf_hub_download
@@ -20,6 +19,12 @@ from transformers import AutoModelForCausalLM, Glm4MoeConfig
 # transformers' defaults for this family are GLM-4.5-Air's, apart from these.
 SETTINGS = {"head_dim": 128, "attention_bias": True, "use_qk_norm": False, "num_nextn_predict_layers": 0}
 LAYERS = (4, 46)
+# With its experts at one bit, the file takes 18 GB of disk.
+RECIPE = """source = "{source}"
+[mixes.SMALL]
+base = "Q4_0"
+types = {{ _exps = "Q1_0" }}
+"""
 
 
 def shapes_by_file(config):
@@ -67,16 +72,16 @@ def write_checkpoint(folder, layers):
     return weights
 
 
-@click.command()
-@click.option("--quant", default="Q1_0", help="This one takes 16 GB of disk, and Q4_K_M 73 GB.")
-def main(quant):
+def main():
     rows = []
     with tempfile.TemporaryDirectory(prefix="ggufpress-bench-") as folder:
         press = Press(Path(sys.executable).with_name("ggufpress"), Path(folder))
         for layers in LAYERS:
             source = press.work / f"GLM-{layers}"
             weights = write_checkpoint(source, layers)
-            cost = press("convert", source, [quant], watch_memory=True)
+            recipe = source.with_suffix(".toml")
+            recipe.write_text(RECIPE.format(source=source.name))
+            cost = press("convert", recipe, ["SMALL"], watch_memory=True)
             figures = (
                 f"{weights / 1e9:.0f}B",
                 f"{cost.memory:.0f} MiB",

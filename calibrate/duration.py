@@ -8,7 +8,7 @@ import numpy as np
 from ..formats.mapped import MappedModel, MappedTensor
 
 # Each in multiplications of this machine's BLAS. They are fitted to the runs in better-quants.md.
-SAMPLING_A_WEIGHT, READING_A_WEIGHT, ROUNDING_A_WEIGHT = 1.3, 1.7, 10_000
+SAMPLING_A_WEIGHT, READING_A_WEIGHT, ROUNDING_A_WEIGHT = 2.2, 1.1, 2500
 # The rounding `best` reads the text twice, and sums the drift beside the moments.
 BEST_PASS = 3.5
 PROBE_WIDTH, PROBES = 512, 5

@@ -58,6 +58,7 @@ def plan_types(
     else:
         covered = {tensor.name for tensor in model.tensors if imatrix}.difference(EXEMPT_TENSORS)
     fixed = {tensor.name for tensor in model.tensors if tensor.fixed_type}
+    widths = {tensor.name: tensor.shape[-1] for tensor in model.tensors}
     plans = {}
     with runtime_child() as child, scratch_folder() as scratch:
         shapes_file = scratch / "shapes.gguf"
@@ -69,7 +70,7 @@ def plan_types(
             types = child.call(rules.mix_types, shapes_file, mix.base, bool(imatrix))
             types = {name: tensor_type for name, tensor_type in types.items() if name not in fixed}
             types |= _copied(mix, model, types) if mix.copied else {}
-            types |= _overrides(mix, list(types), fitted)
+            types |= _overrides(mix, {name: widths[name] for name in types}, fitted)
             types |= mix.fitted
             types |= _raised(mix, types, covered, bool(imatrix))
             plans[mix.name] = lay_out(
@@ -105,7 +106,9 @@ def _copied(mix: Mix, model: MappedModel, quantized: Container[str]) -> dict[str
     return types
 
 
-def _overrides(mix: Mix, names: Sequence[str], fitted: Callable[[str], Mapping[str, str]]) -> dict[str, str]:
+def _overrides(
+    mix: Mix, widths: Mapping[str, int], fitted: Callable[[str], Mapping[str, str]]
+) -> dict[str, str]:
     # Not passed to the mix's own dry run: there, overriding one layer shifts the types of later layers.
     chosen: dict[str, str] = {}
     for pattern, tensor_type in mix.types.items():
@@ -114,17 +117,20 @@ def _overrides(mix: Mix, names: Sequence[str], fitted: Callable[[str], Mapping[s
                 f"The mix {mix.name} asks for {tensor_type}, which is not a tensor type.",
                 f"{did_you_mean(tensor_type, TENSOR_TYPES)}The types are {', '.join(TENSOR_TYPES)}.",
             )
-        matches = [name for name in names if re.search(pattern, name)]
+        matches = [name for name in widths if re.search(pattern, name)]
         if all(name in chosen for name in matches):
             which = (
                 "only tensors that earlier patterns took" if matches else "no tensor that can be quantized"
             )
-            kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in names)
+            kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name in widths)
             raise UsageError(
                 f"The pattern '{pattern}' of the mix {mix.name} matches {which}.",
                 f"Fix or remove it. This model has {', '.join(kinds)}.",
             )
-        taken = {name: fitted(tensor_type)[name] for name in matches if name not in chosen}
+        taken = {name: tensor_type for name in matches if name not in chosen}
+        # llama.cpp is asked only if need be, since it gives up on a type that any other tensor cannot take.
+        if any(widths[name] % block_weights(tensor_type) for name in taken):
+            taken = {name: fitted(tensor_type)[name] for name in taken}
         narrow = [f"{name} ({given})" for name, given in taken.items() if given != tensor_type]
         if narrow:
             warn(

@@ -104,3 +104,8 @@ def test_an_uncovered_tensor_is_raised_and_disclosed(matrix):
 def test_a_wrong_matrix_is_refused_before_any_work(matrix, message):
     with pytest.raises(SourceError, match=message):
         types(MODEL, Mix("Q4_K_M", "Q4_K_M"), imatrix=matrix)
+
+
+def test_a_type_is_given_to_some_tensors_although_others_could_not_take_it():
+    [chosen] = types(MODEL, Mix("OWN", "Q4_0", {"ffn_up": "Q1_0"}))
+    assert (chosen[UP], chosen["blk.1.ffn_down.weight"]) == ("Q1_0", "Q4_0")
