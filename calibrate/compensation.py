@@ -9,44 +9,39 @@ The rounding `best` takes a pass for each quant. A twin of the text runs through
 already, and each weight is aimed at the float model's results, so that it makes up for the errors before it.
 """
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from ..convert.quantize.coverage import EXEMPT_TENSORS, is_usable
-from ..convert.quantize.encode import checked_rows, require_finite
+from ..convert.quantize.coverage import EXEMPT_TENSORS
 from ..convert.quantize.pool import run_in_order
-from ..convert.quantize.rounding import RoundedRows, Rounder, most_uncancelled
+from ..convert.quantize.rounding import Rounder, most_uncancelled
 from ..convert.quantize.sampled import SampledKernels
 from ..convert.quantize.write import Kernels, choose_quantizer
 from ..core import events
 from ..core.child import Child
 from ..core.digests import digest_of
-from ..core.files import writing
+from ..core.sizes import human_size
 from ..formats.header import TensorInfo
 from ..formats.imatrix import Activations, ImportanceMatrix
-from ..formats.mapped import MappedModel, MappedTensor
-from ..formats.moments import Moments
+from ..formats.mapped import MappedModel
 from ..measure.scratch_model import calibration_quant, calibration_size
-from ..runtime import ggml, moments
-from ..runtime.ggml import Floats
+from ..runtime import gpu, moments
 from ..runtime.importance import Ids
+from ..runtime.survey import Stop
 from .importance import CalibrationInputs, loaded_model, require_finite_inputs
+from .rounded_files import Paths, Task, missing_files, rounding_tasks, write_rounded
 
 # Of a longer text, the moments are summed over chunks that are spread evenly through it.
 MOST_TOKENS, MOST_CHUNKS = 65536, 256
 FEWEST_CHUNKS = 2
 LARGEST_UNQUANTIZED = 64 << 20
-EMBEDDINGS = "token_embd.weight"
-# One task rounds so many of the ranges of rows in which a tensor is read.
-SPANS_AT_ONCE = 2
-
-# By a tensor's name and then by type, the file that gets its blocks.
-Paths = Mapping[str, Mapping[str, Path]]
 
 
 @dataclass(frozen=True)
@@ -90,25 +85,32 @@ class Compensation:
             Rounder, quantizer=quantizer, most_uncancelled=uncancelled, threads=inputs.threads
         )
         entries: dict[str, Activations] = {}
+        begun: set[str] = set()
+
+        def tasks_at(stop: Stop) -> Iterator[Task]:
+            seen = entries[stop.name] = child.call(moments.advance)
+            require_finite_inputs(inputs, {stop.name: seen})
+            missing = missing_files([tensors[name] for name in stop.siblings if name not in begun], paths)
+            begun.update(stop.siblings)
+            if missing:
+                yield from rounding_tasks(child, missing, seen, make_rounder)
+            advance(1)
+
         weights_by_rounding: Counter[bool] = Counter()
-        with loaded_model(inputs, _running_quant(inputs.model, twins), may_use_gpu=False) as (
-            child,
-            all_chunks,
-        ):
-            chunks = self._chunks_that_fit(all_chunks, twins)
-            stops = child.call(moments.start, chunks.tolist(), {*watched, *paths}, inputs.threads, twins)
+        with loaded_model(inputs, _running_quant(inputs.model, twins), gpu="products") as (child, all_chunks):
+            chunks, device = self._chunks_that_fit(all_chunks, twins), self._gpu(child)
+            names = {*watched, *paths}
+            stops = child.call(moments.start, chunks.tolist(), names, inputs.threads, twins, device)
             with events.step("Calibrating and rounding", len(stops)) as advance:
-                for stop in stops:
-                    seen = entries[stop.name] = child.call(moments.advance)
-                    require_finite_inputs(inputs, {stop.name: seen})
-                    missing = _missing([tensors[name] for name in stop.siblings], paths)
-                    if missing:
-                        tasks = _tasks(child, missing, seen, make_rounder)
-                        weights_by_rounding += _write(missing, run_in_order(tasks, inputs.threads))
-                    if twins and stop != stops[-1]:
-                        [(tensor_type, path)] = paths[stop.name].items()
-                        child.call(moments.multiply_twins, path, tensor_type)
-                    advance(1)
+                if twins:
+                    for stop in stops:
+                        weights_by_rounding += write_rounded(run_in_order(tasks_at(stop), inputs.threads))
+                        if stop != stops[-1]:
+                            [(tensor_type, path)] = paths[stop.name].items()
+                            child.call(moments.multiply_twins, path, tensor_type)
+                else:  # The text goes on to the next weight while the last rows of this one are rounded.
+                    tasks = chain.from_iterable(map(tasks_at, stops))
+                    weights_by_rounding = write_rounded(run_in_order(tasks, inputs.threads))
         if weights_by_rounding[False]:
             share = weights_by_rounding[False] / weights_by_rounding.total()
             events.note(
@@ -118,6 +120,19 @@ class Compensation:
             return None
         entries = {name: entry for name, entry in entries.items() if name in watched}
         return ImportanceMatrix(entries, inputs.dataset, *chunks.shape)
+
+    def _gpu(self, child: Child) -> str | None:
+        """The runtime's GPU, if it has one with room for this model's largest matrices."""
+        found = child.call(gpu.emptiest_gpu)
+        if not found:
+            return None
+        needed = gpu_memory(self.inputs.model, self.inputs.threads)
+        if found.free_bytes < needed:
+            free = f"{found.description} has {human_size(found.free_bytes)} free"
+            events.note(f"Calibrating on the CPU: {free}, and would need {human_size(needed, up=True)}.")
+            return None
+        events.note(f"Calibrating on {found.description}.")
+        return found.name
 
     def _chunks_that_fit(self, chunks: Ids, twins: bool) -> Ids:
         size = chunks.shape[1]
@@ -153,71 +168,18 @@ def token_memory(model: MappedModel, twins: bool) -> int:
     return int(2 * one_run + 12 * widest if twins else one_run + 4 * widest)
 
 
+def gpu_memory(model: MappedModel, threads: int) -> int:
+    """Each thread holds one expert. The head is never multiplied."""
+    widest, held = model.setting("embedding_length"), 0
+    for tensor in model.tensors:
+        if "blk." in tensor.name and len(tensor.shape) > 1:
+            widest = max(widest, *tensor.shape[-2:])
+            held = max(held, min(threads, math.prod(tensor.shape[:-2])) * math.prod(tensor.shape[-2:]))
+    return gpu.needed_bytes(widest, held)
+
+
 def _paths(folder: Path, infos: Collection[TensorInfo]) -> Paths:
     paths: dict[str, dict[str, Path]] = defaultdict(dict)
     for info in infos:
         paths[info.name][info.type] = folder / f"{info.name}.{info.type}"
     return dict(paths)
-
-
-@dataclass(frozen=True)
-class _Wanted:
-    tensor: MappedTensor
-    type: str
-    path: Path
-
-
-def _missing(tensors: Sequence[MappedTensor], paths: Paths) -> list[_Wanted]:
-    missing = []
-    for tensor in tensors:
-        for tensor_type, path in paths.get(tensor.name, {}).items():
-            if not path.exists():
-                missing.append(_Wanted(tensor, tensor_type, path))
-    return missing
-
-
-def _tasks(
-    child: Child, missing: Sequence[_Wanted], seen: Activations, make_rounder: Callable[[Moments], Rounder]
-) -> Iterator[Callable[[], tuple[_Wanted, RoundedRows]]]:
-    """An expert's moments are summed only when its tasks come near."""
-    importance = seen.importance() if is_usable(seen, seen.sums.shape[1]) else None
-    for matrix in range(len(seen.counts)):
-        found = child.call(moments.moments, matrix)
-        if any(wanted.tensor.name == EMBEDDINGS for wanted in missing):
-            found = replace(found, drift=None)  # A head that is looked up too must stay near its own weights.
-        rounder = make_rounder(found)
-        for wanted in missing:
-            tensor = wanted.tensor
-            # As in llama-quantize, ggml's rounding of the head has no importance values.
-            own = None if importance is None or tensor.name in EXEMPT_TENSORS else importance[matrix]
-            if own is None and ggml.aborts_without_importance(wanted.type):
-                own = np.ones(tensor.shape[-1], np.float32)
-            spans = [span for span in tensor.chunks() if span[0] // tensor.rows_per_matrix == matrix]
-            for first in range(0, len(spans), SPANS_AT_ONCE):
-                yield partial(_round, rounder, wanted, spans[first : first + SPANS_AT_ONCE], own)
-
-
-def _round(
-    rounder: Rounder, wanted: _Wanted, spans: Sequence[tuple[int, int]], importance: Floats | None
-) -> tuple[_Wanted, RoundedRows]:
-    tensor = wanted.tensor
-    rows = np.concatenate([ggml.widen(checked_rows(tensor, span, [wanted.type])) for span in spans])
-    rounded = rounder.round(wanted.type, rows, spans[0][0] % tensor.rows_per_matrix, importance)
-    require_finite(tensor, wanted.type, rounded.data)
-    return wanted, rounded
-
-
-def _write(missing: Sequence[_Wanted], results: Iterator[tuple[_Wanted, RoundedRows]]) -> Counter[bool]:
-    """Each file gets its name once it is whole. Returns the weights, by whether they are compensated."""
-    partial_paths = {wanted.path: wanted.path.with_name(f"{wanted.path.name}.partial") for wanted in missing}
-    for path in partial_paths.values():
-        path.unlink(missing_ok=True)
-    weights: Counter[bool] = Counter()
-    for wanted, rounded in results:
-        path = partial_paths[wanted.path]
-        with writing(path), path.open("ab") as file:
-            file.write(rounded.data.data)
-        weights[rounded.is_compensated] += rounded.weights
-    for final, path in partial_paths.items():
-        path.replace(final)
-    return weights

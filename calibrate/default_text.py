@@ -78,7 +78,7 @@ def _sampled_passages(
     count = min(TEXT_TOKENS, model.setting("context_length") // 2)
     prompts = _prompts(tokenizer, choices, tokens, count)
     sampled: list[list[int]] = []
-    with scratch_folder(scratch) as folder, runtime_child(may_use_gpu=True) as child:
+    with scratch_folder(scratch) as folder, runtime_child(gpu="layers") as child:
         write_scratch_model(model, vocab, "Q8_0", folder / "sampled.gguf", threads)
         child.call(sampling.load, folder / "sampled.gguf")
         with step("Sampling a calibration text from the model", len(prompts)) as advance:

@@ -18,7 +18,7 @@ from ..formats.mapped import MappedModel
 from ..measure.scratch_model import calibration_quant, write_scratch_model
 from ..recipes.quant_tables import ImatrixTable
 from ..runtime import importance
-from ..runtime.library import runtime_child
+from ..runtime.library import GpuUse, runtime_child
 
 FEWEST_TOKENS = 32
 
@@ -42,7 +42,7 @@ class CalibrationInputs:
 def compute_imatrix(inputs: CalibrationInputs) -> ImportanceMatrix:
     """As llama-imatrix with `--parse-special`, a chunk at a time."""
     names = [tensor.name for tensor in inputs.model.tensors if tensor.name not in EXEMPT_TENSORS]
-    with loaded_model(inputs, calibration_quant(inputs.model), may_use_gpu=True) as (child, chunks):
+    with loaded_model(inputs, calibration_quant(inputs.model), gpu="layers") as (child, chunks):
         child.call(importance.watch, names, chunks.shape[1], inputs.threads)
         with step("Computing the importance matrix", len(chunks)) as advance:
             for ids in chunks:
@@ -55,7 +55,7 @@ def compute_imatrix(inputs: CalibrationInputs) -> ImportanceMatrix:
 
 @contextmanager
 def loaded_model(
-    inputs: CalibrationInputs, quant: str, *, may_use_gpu: bool
+    inputs: CalibrationInputs, quant: str, *, gpu: GpuUse
 ) -> Iterator[tuple[Child, importance.Ids]]:
     """A child that holds the model in this quant, and the text's ids with a row for each chunk."""
     model, table = inputs.model, inputs.table
@@ -63,7 +63,7 @@ def loaded_model(
     size = min(table.chunk_tokens, context)
     if not inputs.text.strip():
         raise _too_short(inputs.dataset, 0)
-    with scratch_folder(inputs.scratch) as folder, runtime_child(may_use_gpu=may_use_gpu) as child:
+    with scratch_folder(inputs.scratch) as folder, runtime_child(gpu=gpu) as child:
         path = folder / "calibrated.gguf"
         write_scratch_model(model, inputs.vocab, quant, path, inputs.threads)
         child.call(importance.load, path)

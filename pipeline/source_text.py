@@ -120,7 +120,7 @@ def _with_new_tokens(request: Request, tokenizer: Tokenizer, roles: Roles) -> tu
     return recipe.model_copy(update={"tokenizer": table}), notes
 
 
-def _gpu_notes(layers: int) -> list[str]:
+def _gpu_notes(layers: int | None) -> list[str]:
     if not layers:
         return []
     how_many = "all" if layers < 0 else f"up to {layers}"

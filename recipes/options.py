@@ -347,13 +347,13 @@ class Options:
         },
         value="SIZE",
     )
-    gpu_layers: int = _option(
-        0,
+    gpu_layers: int | None = _option(
+        None,
         (*VALIDATING, "republish", "compare"),
-        "Put so many layers, or with -1 all, on the GPU for importance matrices and quality.",
+        "Run so many layers, or with -1 all, on the GPU for sampling and quality. With 0 no GPU is used.",
         value="N",
         least=-1,
-        when_absent="0",
+        when_absent="none, and only calibration uses a GPU",
     )
     cluster: str | None = _option(
         None,

@@ -12,7 +12,7 @@ from .install import Runtime, find_runtime
 VARIABLE = "GGUFPRESS_RUNTIME"
 
 _current: ContextVar[Runtime | None] = ContextVar("runtime", default=None)
-_gpu_layers: ContextVar[int] = ContextVar("gpu_layers", default=0)
+_gpu_layers: ContextVar[int | None] = ContextVar("gpu_layers", default=None)
 
 
 def places_in_environment() -> tuple[str, ...]:
@@ -42,13 +42,13 @@ def current_runtime() -> Runtime:
     return _current.get() or _default((*places_in_environment(), PIN)[0])
 
 
-def gpu_layers() -> int:
-    """For importance matrices and for quality. Proofs never leave the CPU."""
+def gpu_layers() -> int | None:
+    """For importance matrices and for quality, if the user gave a number. Proofs never leave the CPU."""
     return _gpu_layers.get()
 
 
 @contextmanager
-def using(runtime: Runtime, gpu_layers: int = 0) -> Iterator[None]:
+def using(runtime: Runtime, gpu_layers: int | None = None) -> Iterator[None]:
     chosen = _current.set(runtime)
     layers = _gpu_layers.set(gpu_layers)
     try:

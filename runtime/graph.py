@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..formats.tensor_types import TYPE_NAMES
-from .ggml import STORED_TYPES, Floats, dequantize
+from .ggml import Floats, dequantize
 from .library import llama
 
 
@@ -46,12 +46,10 @@ def multiplies_one_of(node: Any, names: Container[str]) -> bool:
 
 
 def has_plain_weight(node: Any) -> bool:
-    """Whether this multiplication's weight is one whole matrix, of floats or in 8 bits."""
+    """Whether this multiplication's weight is one whole matrix, or one for each expert."""
     weight = node_at(node.src[0])
-    is_one_matrix = node.op == llama().GGML_OP_MUL_MAT and weight.ne[2] == weight.ne[3] == 1
-    return (
-        is_one_matrix and not weight.view_src and TYPE_NAMES[weight.type] in (*STORED_TYPES.values(), "Q8_0")
-    )
+    is_one_matrix = weight.ne[2] == weight.ne[3] == 1
+    return not weight.view_src and (is_one_matrix or node.op == llama().GGML_OP_MUL_MAT_ID)
 
 
 class Watcher:
@@ -111,10 +109,9 @@ class Product:
             return self._inputs[0, :, 0]
         return None
 
-    def plain_weight(self) -> Floats:
-        address = self._node.src[0]
-        weight = node_at(address)
-        data = (ctypes.c_uint8 * llama().ggml_nbytes(address)).from_address(weight.data)
+    def plain_weight(self, matrix: int) -> Floats:
+        weight = node_at(self._node.src[0])
+        data = (ctypes.c_uint8 * weight.nb[2]).from_address(weight.data + matrix * weight.nb[2])
         return dequantize(TYPE_NAMES[weight.type], np.ctypeslib.as_array(data)).reshape(-1, self.width)
 
     def used_matrices(self) -> list[int]:
@@ -130,17 +127,19 @@ class Product:
         rows: Floats = by_route[self._routes == matrix]
         return rows
 
-    def multiply(self, matrix: int, weights: Floats) -> None:
-        """Later nodes go on from the result of these weights."""
-        result, inputs = array_at(self._address, np.float32), self.inputs(matrix)
+    def result_rows(self) -> Floats:
+        """Where the result of a weight with one matrix belongs."""
+        result = array_at(self._address, np.float32)
+        return result.reshape(-1, result.shape[-1])
+
+    def set_result(self, matrix: int, rows: Floats) -> None:
+        """Later nodes go on from these, which are the results for `inputs(matrix)`."""
+        result = array_at(self._address, np.float32)
         if self.is_routed:
-            result[0][self._routes == matrix] = inputs @ weights.T
-            return
-        target = self._of_matrix(result, matrix)
-        if target.flags.c_contiguous:
-            np.matmul(inputs, weights.T, out=target.reshape(len(inputs), -1))
+            result[0][self._routes == matrix] = rows
         else:
-            target[...] = (inputs @ weights.T).reshape(target.shape)
+            target = self._of_matrix(result, matrix)
+            target[...] = rows.reshape(target.shape)
 
     @cached_property
     def _routes(self) -> NDArray[np.int32]:
@@ -150,4 +149,4 @@ class Product:
 
     def _of_matrix(self, array: Floats, matrix: int) -> Floats:
         share = array.shape[1] // self.matrices
-        return array.swapaxes(0, 1)[matrix * share : (matrix + 1) * share]
+        return array[:, matrix * share : (matrix + 1) * share]

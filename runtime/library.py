@@ -5,16 +5,19 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from ..core.child import Child
 from ..core.errors import UsageError
 from .binding import Binding
 from .choice import VARIABLE, current_runtime, gpu_layers
 
+# Empty for a child that must not see any GPU.
 GPU_LAYERS = "GGUFPRESS_CHILD_GPU_LAYERS"
 # A backend that is linked in looks for its devices as soon as ggml is used, which can take seconds.
-NO_GPU = {"GGML_DISABLE_VULKAN": "1", "CUDA_VISIBLE_DEVICES": "", GPU_LAYERS: "0"}
+NO_GPU = {"GGML_DISABLE_VULKAN": "1", "CUDA_VISIBLE_DEVICES": "", GPU_LAYERS: ""}
+# What a child may have a GPU do: run the layers that --gpu-layers names, or only single products.
+GpuUse = Literal["nothing", "layers", "products"]
 
 # ggml's threads wait for each other after every operation. OpenMP would spin for milliseconds each time.
 SPINS_BEFORE_SLEEP = 3000
@@ -27,20 +30,24 @@ def runtime_version() -> str:
 
 
 def runtime_child(
-    *, may_use_gpu: bool = False, numpy_threads: int = 1, answer: Callable[..., object] | None = None
+    *, gpu: GpuUse = "nothing", numpy_threads: int = 1, answer: Callable[..., object] | None = None
 ) -> Child:
     """A process for calls into libllama, which aborts on some inputs."""
-    devices = {GPU_LAYERS: str(gpu_layers())} if may_use_gpu and gpu_layers() else NO_GPU
+    visible = NO_GPU
+    if gpu == "layers" and gpu_layers():
+        visible = {GPU_LAYERS: str(gpu_layers())}
+    elif gpu == "products" and gpu_layers() != 0:
+        visible = {GPU_LAYERS: "0"}
     # numpy would start a thread for each core, which takes longer than many a child lives.
     threads = {"OPENBLAS_NUM_THREADS": str(numpy_threads)}
     if not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}:
         threads["GOMP_SPINCOUNT"] = str(SPINS_BEFORE_SLEEP)
-    return Child("llama.cpp", env={**threads, VARIABLE: current_runtime().place, **devices}, answer=answer)
+    return Child("llama.cpp", env={**threads, VARIABLE: current_runtime().place, **visible}, answer=answer)
 
 
 def gpu_name() -> str:
     """The devices that --gpu-layers uses."""
-    with runtime_child(may_use_gpu=True) as child:
+    with runtime_child(gpu="layers") as child:
         names = child.call(_gpu_names)
         if names:
             return " and ".join(names)
@@ -50,10 +57,17 @@ def gpu_name() -> str:
     )
 
 
+def devices() -> list[int]:
+    return _devices(llama())
+
+
+def _devices(api: Binding) -> list[int]:
+    return [api.ggml_backend_dev_get(n) for n in range(api.ggml_backend_dev_count())]
+
+
 def _gpu_names() -> list[str]:
     api = llama()
-    devices = [api.ggml_backend_dev_get(n) for n in range(api.ggml_backend_dev_count())]
-    return [api.ggml_backend_dev_description(device).decode() for device in devices if _is_gpu(api, device)]
+    return [api.ggml_backend_dev_description(each).decode() for each in devices() if _is_gpu(api, each)]
 
 
 def _is_gpu(api: Binding, device: int) -> bool:
@@ -63,13 +77,13 @@ def _is_gpu(api: Binding, device: int) -> bool:
 
 
 def layers_on_gpu() -> int:
-    return int(os.environ.get(GPU_LAYERS, 0))
+    return int(os.environ.get(GPU_LAYERS) or 0)
 
 
 @cache
 def llama() -> Any:
     runtime = current_runtime()
-    headers = [runtime.ggml_headers / name for name in ("ggml.h", "ggml-backend.h")]
+    headers = [runtime.ggml_headers / name for name in ("ggml.h", "ggml-alloc.h", "ggml-backend.h")]
     api = Binding(runtime.library, [*headers, runtime.llama_headers / "llama.h"])
 
     def on_log(level: int, data: bytes, _: object) -> None:
@@ -97,8 +111,7 @@ def _load_backends(api: Binding) -> None:
         raise UsageError(
             f"{runtime_version()} has no CPU backend that loads here.", "Choose another --runtime."
         )
-    devices = [api.ggml_backend_dev_get(n) for n in range(api.ggml_backend_dev_count())]
-    kept = [cpu, *(device for device in devices if layers_on_gpu() and _is_gpu(api, device))]
+    kept = [cpu, *(each for each in _devices(api) if os.environ.get(GPU_LAYERS) and _is_gpu(api, each))]
     backends = {api.ggml_backend_reg_get(n) for n in range(api.ggml_backend_reg_count())}
     for backend in backends - set(map(api.ggml_backend_dev_backend_reg, kept)):
         api.ggml_backend_unload(backend)

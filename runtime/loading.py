@@ -8,6 +8,9 @@ from typing import Any
 
 from .library import captured_log, layers_on_gpu, llama
 
+# An empty list, as libllama reads one.
+NO_DEVICES = ctypes.c_void_p()
+
 
 def load_model(paths: Sequence[Path], **settings: object) -> Any:
     """One file, the first of its shards, or all shards in order. None if libllama refuses them.
@@ -17,6 +20,8 @@ def load_model(paths: Sequence[Path], **settings: object) -> Any:
     api = llama()
     params = api.llama_model_default_params()
     params.n_gpu_layers = layers_on_gpu()
+    if not layers_on_gpu():
+        params.devices = ctypes.addressof(NO_DEVICES)  # Or each context would start every GPU that it sees.
     params.use_extra_bufts = False  # Repacking would copy every weight, to run it only once.
     for name, value in settings.items():
         setattr(params, name, value)

@@ -86,7 +86,10 @@ def open_model(
     `ranks` does what llama-server's --reranking does: llama.cpp's script leaves a reranker's pooling unset.
     """
     paths = [path] if isinstance(path, Path) else list(path)
-    with runtime_child(may_use_gpu=not exact) as child, failures_explained(child, paths[0].parent):
+    with (
+        runtime_child(gpu="nothing" if exact else "layers") as child,
+        failures_explained(child, paths[0].parent),
+    ):
         child.call(_load, paths, threads, exact, context, ranks)
         yield Model(child)
 

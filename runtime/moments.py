@@ -5,7 +5,7 @@ With `twins`, each chunk runs a second time beside the first, through the weight
 """
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,8 +16,10 @@ from ..formats.imatrix import Activations
 from ..formats.moments import Drift, Moments
 from . import ggml
 from .ggml import Floats
+from .gpu import GpuMultiplier
 from .graph import Product
 from .importance import SquareSums, as_chunk, loaded_model, squares_of
+from .multiplier import CpuMultiplier, Multiplier
 from .stepping import SteppedChunk
 from .survey import Stop
 
@@ -30,15 +32,19 @@ FIRST_TOKEN_WEIGHT = 64
 SHORTEST_INPUT = 0.25
 # An expert with fewer held-out tokens of its own is judged on its layer's.
 FEWEST_HELD_OUT = 16
-# Products are summed in tiles of a fixed size, so that they do not depend on the number of threads.
-TILE = 512
 
 
 class _Pass:
     def __init__(
-        self, chunks: Sequence[Sequence[int]], names: Collection[str], threads: int, twins: bool
+        self,
+        chunks: Sequence[Sequence[int]],
+        names: Collection[str],
+        threads: int,
+        twins: bool,
+        gpu: str | None,
     ) -> None:
         self.pool = ThreadPoolExecutor(threads)
+        self.multiplier: Multiplier = GpuMultiplier(gpu) if gpu else CpuMultiplier(self.pool)
         self.squares = SquareSums()
         threads_each = max(1, threads // len(chunks))
         self.floats: list[SteppedChunk] = []
@@ -67,7 +73,7 @@ class _Pass:
             self.squares.add(product.name, squares)
         stop = self.later_stops.popleft()
         if stop.has_plain_weight and self.later_stops:
-            self.multiply(self.of_floats, 0, self.of_floats[0].plain_weight())
+            self.multiply(self.of_floats, self.of_floats[0].plain_weight)
         self.products = list(self.pool.map(SteppedChunk.advance, self.twins)) or self.of_floats
         return self.squares.of(self.products[0].name)
 
@@ -78,13 +84,30 @@ class _Pass:
         factors = self._token_factors(inputs)
         seen, held_out = self._split(inputs, factors)
         drift = self._drift(matrix, inputs, factors, seen) if self.twins else None
-        return Moments(self._cross_products(seen, seen), len(seen), held_out, drift)
+        return Moments(self.multiplier.cross_products(seen, seen), len(seen), held_out, drift)
 
-    def multiply(self, products: Sequence[Product], matrix: int, weights: Floats) -> None:
-        def multiply(product: Product) -> None:
-            product.multiply(matrix, weights)
+    def multiply(self, products: Sequence[Product], weights_of: Callable[[int], Floats]) -> None:
+        """Threads share out the chunks or, since an expert gets few rows of each chunk, the experts."""
 
-        list(self.pool.map(multiply, products))
+        def of_matrix(matrix: int) -> None:
+            by_chunk = [product.inputs(matrix) for product in products]
+            inputs = np.concatenate(by_chunk)
+            if not len(inputs):
+                return
+            weights = weights_of(matrix)
+            results = np.empty((len(inputs), len(weights)), np.float32)
+            with self.multiplier.holding(weights) as multiply:
+                multiply(inputs, results)
+            ends = np.cumsum([len(rows) for rows in by_chunk])
+            for product, rows in zip(products, np.split(results, ends[:-1]), strict=True):
+                product.set_result(matrix, rows)
+
+        first = products[0]
+        if first.is_routed or first.matrices > 1:
+            list(self.pool.map(of_matrix, range(first.matrices)))
+            return
+        with self.multiplier.holding(weights_of(0)) as multiply:
+            list(self.pool.map(lambda each: multiply(each.inputs(0), each.result_rows()), products))
 
     def _of_expert(self, inputs: Sequence[Floats]) -> Moments:
         """Where experts share their inputs, the layer's moments count as one more token for each column."""
@@ -100,14 +123,14 @@ class _Pass:
 
     def _plain_moments(self, inputs: Sequence[Floats]) -> Moments:
         """Of rows that are not whole chunks, and so have no first token."""
-        factors = _to_unit_length(inputs)
-        seen, held_out = (_scaled(inputs, factors, numbers) for numbers in (self.seen, self.held_out))
-        return Moments(self._cross_products(seen, seen), len(seen), held_out)
+        factors = self._to_unit_length(inputs)
+        seen, held_out = self._split(inputs, factors)
+        return Moments(self.multiplier.cross_products(seen, seen), len(seen), held_out)
 
     def _drift(self, matrix: int, inputs: Sequence[Floats], factors: Sequence[Floats], seen: Floats) -> Drift:
         def crossed(exact: Sequence[Floats], rounded: Sequence[Floats]) -> tuple[Floats, Floats]:
-            differences, held_out = self._split(list(map(_difference, exact, rounded)), factors)
-            return self._cross_products(differences, seen), held_out
+            differences, held_out = self._split(list(self.pool.map(_difference, exact, rounded)), factors)
+            return self.multiplier.cross_products(differences, seen), held_out
 
         of_inputs, held_out_inputs = crossed([own.inputs(matrix) for own in self.of_floats], inputs)
         streams, rounded_streams = (
@@ -121,49 +144,34 @@ class _Pass:
 
     def _token_factors(self, inputs: Sequence[Floats]) -> list[Floats]:
         """First tokens are often all the same, so they count for nothing among those that are held out."""
-        factors = _to_unit_length(inputs)
+        factors = self._to_unit_length(inputs)
         for number, of_chunk in enumerate(factors):
             of_chunk[0] *= FIRST_TOKEN_WEIGHT**0.5 * (number in self.seen)
         return factors
 
     def _split(self, by_chunk: Sequence[Floats], factors: Sequence[Floats]) -> tuple[Floats, Floats]:
         """The rows to sum over, and those that are held out."""
-        return _scaled(by_chunk, factors, self.seen), _scaled(by_chunk, factors, self.held_out)
+        return self._scaled(by_chunk, factors, self.seen), self._scaled(by_chunk, factors, self.held_out)
 
-    def _cross_products(self, left: Floats, right: Floats) -> Floats:
-        """LᵀR. Of a symmetric one only half is computed."""
-        result = np.empty((left.shape[1], right.shape[1]), np.float32)
+    def _to_unit_length(self, by_chunk: Sequence[Floats]) -> list[Floats]:
+        """A factor for each row."""
+        lengths = list(self.pool.map(lambda rows: np.sqrt(np.vecdot(rows, rows)), by_chunk))
+        joined = np.concatenate(lengths)
+        shortest = SHORTEST_INPUT * float(np.median(joined[joined > 0])) if joined.any() else 1
+        return [1 / np.maximum(of_chunk, shortest) for of_chunk in lengths]
 
-        def fill(corner: tuple[int, int]) -> None:
-            rows, columns = (slice(start, start + TILE) for start in corner)
-            result[rows, columns] = left[:, rows].T @ right[:, columns]
-            if left is right and rows != columns:
-                result[columns, rows] = result[rows, columns].T
+    def _scaled(
+        self, by_chunk: Sequence[Floats], factors: Sequence[Floats], numbers: Sequence[int]
+    ) -> Floats:
+        """The rows of the chunks with these numbers, each times its factor."""
+        counts = [len(by_chunk[number]) for number in numbers]
+        joined = np.empty((sum(counts), by_chunk[0].shape[1]), np.float32)
 
-        corners = []
-        for top in range(0, result.shape[0], TILE):
-            corners += [(top, start) for start in range(top if left is right else 0, result.shape[1], TILE)]
-        list(self.pool.map(fill, corners))
-        return result
+        def fill(number: int, part: Floats) -> None:
+            np.multiply(by_chunk[number], factors[number][:, None], out=part)
 
-
-def _to_unit_length(by_chunk: Sequence[Floats]) -> list[Floats]:
-    """A factor for each row."""
-    lengths = [np.sqrt(np.vecdot(rows, rows)) for rows in by_chunk]
-    joined = np.concatenate(lengths)
-    shortest = SHORTEST_INPUT * float(np.median(joined[joined > 0])) if joined.any() else 1
-    return [1 / np.maximum(of_chunk, shortest) for of_chunk in lengths]
-
-
-def _scaled(by_chunk: Sequence[Floats], factors: Sequence[Floats], numbers: Sequence[int]) -> Floats:
-    """The rows of the chunks with these numbers, each times its factor."""
-    joined = np.empty((sum(len(by_chunk[number]) for number in numbers), by_chunk[0].shape[1]), np.float32)
-    start = 0
-    for number in numbers:
-        rows = by_chunk[number]
-        np.multiply(rows, factors[number][:, None], out=joined[start : start + len(rows)])
-        start += len(rows)
-    return joined
+        list(self.pool.map(fill, numbers, np.split(joined, np.cumsum(counts, dtype=int)[:-1])))
+        return joined
 
 
 def _difference(exact: Floats, rounded: Floats) -> Floats:
@@ -176,10 +184,12 @@ def _difference(exact: Floats, rounded: Floats) -> Floats:
 _pass: _Pass
 
 
-def start(chunks: Sequence[Sequence[int]], names: Collection[str], threads: int, twins: bool) -> list[Stop]:
+def start(
+    chunks: Sequence[Sequence[int]], names: Collection[str], threads: int, twins: bool, gpu: str | None
+) -> list[Stop]:
     """With the model that `importance` has loaded. Each call of `advance` reaches the next of these stops."""
     global _pass
-    _pass = _Pass(chunks, set(names), threads, twins)
+    _pass = _Pass(chunks, set(names), threads, twins, gpu)
     return _pass.floats[0].stops
 
 
@@ -196,6 +206,9 @@ def multiply_twins(path: Path, tensor_type: str) -> None:
     """The twins go on with the weight in this file, which holds its rounded blocks and nothing else."""
     first = _pass.products[0]
     size = path.stat().st_size // first.matrices
-    for matrix in range(first.matrices):
+
+    def weights_of(matrix: int) -> Floats:
         blocks = np.frombuffer(read_range(path, matrix * size, size), np.uint8)
-        _pass.multiply(_pass.products, matrix, ggml.dequantize(tensor_type, blocks).reshape(-1, first.width))
+        return ggml.dequantize(tensor_type, blocks).reshape(-1, first.width)
+
+    _pass.multiply(_pass.products, weights_of)

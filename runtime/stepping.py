@@ -22,8 +22,8 @@ from .survey import Stop, Survey
 
 
 class SteppedChunk:
-    """The caller must write the result at each stop that has a plain weight, since numpy's BLAS multiplies up
-    to twice as fast as ggml. Unless the chunk `multiplies`, the caller must do so at all stops.
+    """The caller, who multiplies faster than ggml's CPU backend, must write the result at each stop that has
+    a plain weight. Unless the chunk `multiplies`, the caller must do so at all stops.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class SteppedChunk:
         if not self._stop or not self._stop.residual:
             return None
         stream = array_at(self._nodes[self._stop.residual.place], np.float32)
-        rows: Floats = stream.swapaxes(0, 1).reshape(-1, stream.shape[-1])
+        rows: Floats = stream.reshape(-1, stream.shape[-1])
         return rows / np.float32(self._stop.residual.scale)
 
     def _run(self) -> None:

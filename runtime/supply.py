@@ -109,7 +109,7 @@ class Supply:
         for expert in product.used_matrices():
             self._used[name].add(expert)
             weights = shared(name, partial(self._read, name, expert), expert)
-            product.multiply(expert, weights)
+            product.set_result(expert, product.inputs(expert) @ weights.T)
 
     def _read(self, name: str, expert: int | None = None) -> Floats:
         shape = self._shapes[name] if expert is None else self._shapes[name][-2:]

@@ -27,6 +27,8 @@ OWN_DAMPING, LEAST_MEDIAN = 1e-3, 1e-3
 GROUP_SIZES = (32, 16)
 # Factoring goes in tiles of a fixed size, so that its result does not depend on the number of threads.
 TILE = 512
+# So many rows stay in the processor's cache.
+REORDERED_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,7 @@ class Factor:
         unit = float(moments.diagonal().mean())
         diagonal = moments.diagonal() / unit
         order = _heaviest_first(diagonal, (block, *GROUP_SIZES))
-        upper = np.empty_like(moments)
-        for row, column in zip(upper, order, strict=True):
-            np.divide(moments[column].take(order), unit, out=row)
+        upper = _reordered(moments, order, unit, threads)
         median = max(float(np.median(diagonal)), LEAST_MEDIAN)
         damping = median * (LEAST_DAMPING + DAMPING_A_COLUMN * len(moments) / tokens)
         upper[np.diag_indices_from(upper)] += OWN_DAMPING * diagonal[order] + damping
@@ -80,6 +80,18 @@ def _heaviest_first(diagonal: Floats, sizes: tuple[int, ...]) -> NDArray[np.intp
     for size in reversed(sizes):
         keys += [columns // size, -diagonal.reshape(-1, size).sum(axis=1).repeat(size)]
     return np.lexsort(keys)
+
+
+def _reordered(moments: Floats, order: NDArray[np.intp], unit: float, threads: int) -> Floats:
+    result = np.empty_like(moments)
+
+    def fill(top: int) -> None:
+        rows = slice(top, top + REORDERED_ROWS)
+        np.divide(moments[order[rows]].take(order, axis=1), unit, out=result[rows])
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(fill, range(0, len(order), REORDERED_ROWS)))
+    return result
 
 
 def _factorize(matrix: Floats, threads: int) -> None:
