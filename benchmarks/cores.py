@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 
 import click
-from convert import LADDER
 from costs import print_table, run
 
+from convert import LADDER
 from ggufpress.convert.quantize.kernels.storage import kernel_root
 
 GGUFPRESS = Path(sys.executable).with_name("ggufpress")

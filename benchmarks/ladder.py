@@ -1,23 +1,28 @@
 """What needs an importance matrix, beside llama.cpp's tools: the matrix itself, and 24 quants.
 
+The model is the first layers of a real one, since llama.cpp would take hours for all of them.
 The peer's quants come from the pin's libllama, each in a process of its own, as llama-quantize's do.
 """
 
 import argparse
+import json
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401 - safetensors needs it to read BF16
 from costs import THREADS, Press, against, print_table, run, tensor_hashes
-from random_llama import weight_count, write_checkpoint
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from safetensors.numpy import save_file
 
 from ggufpress.runtime import ggml
 from ggufpress.text.samples import natural_texts
 
 QUANTS = """IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ2_M Q2_K_S Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M Q3_K_S Q3_K_M Q3_K_L
 IQ4_XS IQ4_NL Q4_0 Q4_1 Q4_K_S Q4_K_M Q5_K_S Q5_K_M Q6_K""".split()  # noqa: SIM905
-LAYERS, WIDTH = 10, 512
+MODEL, LAYERS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 2
 QUANTIZE = """
 import sys
 from pathlib import Path
@@ -26,6 +31,22 @@ from support.synthetic import llama_quantize
 source, target, quant, matrix = sys.argv[1:]
 llama_quantize(Path(source), Path(target), quant, read_imatrix(Path(matrix)))
 """
+
+
+def first_layers(folder):
+    source = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    folder.mkdir()
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(source / name, folder / name)
+    config = json.loads((source / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": LAYERS}))
+    tensors = {}
+    with safe_open(source / "model.safetensors", "numpy") as file:
+        for name in file.keys():  # noqa: SIM118 - it is no mapping
+            if ".layers." not in name or int(name.split(".")[2]) < LAYERS:
+                tensors[name] = file.get_tensor(name)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def peer_quants(wide, matrix, work):
@@ -38,7 +59,7 @@ def peer_quants(wide, matrix, work):
 
 
 def rows(press, work):
-    source, text = write_checkpoint(work / "Llama", LAYERS, WIDTH), work / "text.txt"
+    source, text = first_layers(work / "Llama"), work / "text.txt"
     text.write_text("\n\n".join(natural_texts().values()), encoding="utf-8")
     plain = press("convert", source, ["BF16"])
     wide = shutil.move(press.file("BF16"), work)
@@ -51,6 +72,7 @@ def rows(press, work):
         ["llama-imatrix", "--model", wide, "--file", text, "--output", work / "m.gguf", *options]
     )
 
+    shutil.rmtree(work / "kernels")
     cold = press("convert", source, QUANTS, "--imatrix", matrix, watch_memory=True)
     ladder, peer = press("convert", source, QUANTS, "--imatrix", matrix), peer_quants(wide, matrix, work)
     differing = [quant for quant in QUANTS if tensor_hashes(press.file(quant)) != peer[quant][1]]
@@ -72,15 +94,7 @@ def main():
         sys.exit("llama-imatrix is not on PATH. conda-forge's llama.cpp has it.")
     with tempfile.TemporaryDirectory(prefix="ggufpress-bench-") as folder:
         table = rows(Press(command, Path(folder)), Path(folder))
-    print_table(
-        (
-            f"A random Llama of {weight_count(LAYERS, WIDTH) / 1e6:.0f}M weights",
-            "llama.cpp",
-            "ggufpress",
-            "Ratio",
-        ),
-        table,
-    )
+    print_table((f"{LAYERS} layers of {MODEL}", "llama.cpp", "ggufpress", "Ratio"), table)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""Compiling kernels ahead, in child processes, as numba never gives back the memory that it compiles in."""
+"""Compiling kernels ahead, in a child process, as numba never gives back the memory that it compiles in."""
 
+import gc
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -7,7 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from ...core.background import in_background
 from ...core.child import Child
@@ -17,8 +17,8 @@ from ...core.events import step
 from ...formats.quants import UNQUANTIZED
 from .kernels.storage import kernel_root, source_digest
 
-# A child that has grown to this is replaced. Until then it saves time, as kernels share routines.
-CHILD_MEMORY = 200 << 20
+# numba makes millions of small objects, and Python would look for cycles among them after every few hundred.
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
 # A type, and whether it gets importance values.
 Wanted = tuple[str, bool]
 
@@ -47,8 +47,7 @@ def _compile_all(child: Child, missing: Iterable[Wanted], stop: threading.Event)
             _mark(each).parent.mkdir(parents=True, exist_ok=True)
             if stop.is_set() or not os.access(_mark(each).parent, os.W_OK):
                 return
-            if child.call(_compile, *each) > CHILD_MEMORY:
-                child.close()
+            child.call(_compile, *each)
             _mark(each).touch()
 
 
@@ -56,11 +55,10 @@ def _mark(wanted: Wanted) -> Path:
     return kernel_root() / "compiled" / digest_of(source_digest(), wanted)[:16]
 
 
-def _compile(tensor_type: str, weighted: bool) -> int:
-    """Returns the memory that this process then holds."""
+def _compile(tensor_type: str, weighted: bool) -> None:
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     from .kernels import catalogue
 
     if catalogue.has_kernel(tensor_type, weighted):
         rows = np.ones((1, 256), np.float32)
         catalogue.quantize(tensor_type, rows, rows[0] if weighted else None)
-    return psutil.Process().memory_info().rss

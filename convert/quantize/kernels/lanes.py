@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
 # LLVM maps 16 lanes to one AVX-512 register, two of AVX2 or four of NEON. Several registers at a time hide
 # the latency of the running sums.
@@ -22,9 +22,10 @@ Floats: TypeAlias = Any
 Ints: TypeAlias = Any
 Span: TypeAlias = Any
 
-# Division by zero must give infinity, as in C. Only kernels call these functions, so they need no wrappers.
-routine: Callable[[Callable[..., Any]], Any] = njit(
-    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
+# Division by zero must give infinity, as in C. `njit` would compile a routine anew for each constant that it
+# is called with, although LLVM folds those in anyway.
+routine: Callable[[Callable[..., Any]], Any] = register_jitable(
+    error_model="numpy", no_cfunc_wrapper=True, forceinline=True
 )
 
 
