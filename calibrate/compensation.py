@@ -9,7 +9,6 @@ The rounding `best` takes a pass for each quant. A twin of the text runs through
 already, and each weight is aimed at the float model's results, so that it makes up for the errors before it.
 """
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -27,7 +26,6 @@ from ..convert.quantize.write import Kernels, choose_quantizer
 from ..core import events
 from ..core.child import Child
 from ..core.digests import digest_of
-from ..core.sizes import human_size
 from ..formats.header import TensorInfo
 from ..formats.imatrix import Activations, ImportanceMatrix
 from ..formats.mapped import MappedModel
@@ -98,9 +96,9 @@ class Compensation:
 
         weights_by_rounding: Counter[bool] = Counter()
         with loaded_model(inputs, _running_quant(inputs.model, twins), gpu="products") as (child, all_chunks):
-            chunks, device = self._chunks_that_fit(all_chunks, twins), self._gpu(child)
-            names = {*watched, *paths}
-            stops = child.call(moments.start, chunks.tolist(), names, inputs.threads, twins, device)
+            chunks = self._chunks_that_fit(all_chunks, twins)
+            stops = child.call(moments.start, chunks.tolist(), {*watched, *paths}, inputs.threads, twins)
+            _use_any_gpu(child)
             with events.step("Calibrating and rounding", len(stops)) as advance:
                 if twins:
                     for stop in stops:
@@ -120,19 +118,6 @@ class Compensation:
             return None
         entries = {name: entry for name, entry in entries.items() if name in watched}
         return ImportanceMatrix(entries, inputs.dataset, *chunks.shape)
-
-    def _gpu(self, child: Child) -> str | None:
-        """The runtime's GPU, if it has one with room for this model's largest matrices."""
-        found = child.call(gpu.emptiest_gpu)
-        if not found:
-            return None
-        needed = gpu_memory(self.inputs.model, self.inputs.threads)
-        if found.free_bytes < needed:
-            free = f"{found.description} has {human_size(found.free_bytes)} free"
-            events.note(f"Calibrating on the CPU: {free}, and would need {human_size(needed, up=True)}.")
-            return None
-        events.note(f"Calibrating on {found.description}.")
-        return found.name
 
     def _chunks_that_fit(self, chunks: Ids, twins: bool) -> Ids:
         size = chunks.shape[1]
@@ -168,14 +153,14 @@ def token_memory(model: MappedModel, twins: bool) -> int:
     return int(2 * one_run + 12 * widest if twins else one_run + 4 * widest)
 
 
-def gpu_memory(model: MappedModel, threads: int) -> int:
-    """Each thread holds one expert. The head is never multiplied."""
-    widest, held = model.setting("embedding_length"), 0
-    for tensor in model.tensors:
-        if "blk." in tensor.name and len(tensor.shape) > 1:
-            widest = max(widest, *tensor.shape[-2:])
-            held = max(held, min(threads, math.prod(tensor.shape[:-2])) * math.prod(tensor.shape[-2:]))
-    return gpu.needed_bytes(widest, held)
+def _use_any_gpu(child: Child) -> None:
+    found = child.call(gpu.emptiest_gpu)
+    if not found:
+        return
+    if child.call(moments.use_gpu, found.name):
+        events.note(f"Calibrating on {found.description}.")
+    else:
+        events.note(f"Calibrating on the CPU, since {found.description} has too little memory free.")
 
 
 def _paths(folder: Path, infos: Collection[TensorInfo]) -> Paths:

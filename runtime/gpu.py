@@ -5,11 +5,10 @@ The GPU holds one matrix and a batch of tokens at a time, so the model need not 
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -21,8 +20,6 @@ from .multiplier import Multiply
 BATCH_TOKENS = 2048
 MOST_TENSORS = 32
 SHORTEST_ROW = 1e-20
-# For the backend's own buffers, such as those of cuBLAS.
-SPARE_BYTES = 1 << 29
 # A sample of each product is computed on the CPU too. GPUs keep 10 bits of each factor, or more.
 SAMPLED, MOST_ERROR = 8, 0.02
 ADVICE = "Pass --gpu-layers 0 to calibrate on the CPU."
@@ -50,19 +47,24 @@ def emptiest_gpu() -> Gpu | None:
     return max(found, key=lambda gpu: gpu.free_bytes, default=None)
 
 
-def needed_bytes(widest: int, held_weights: int) -> int:
-    """For matrices whose sides are at most so long. Moments are held as a sum and as one batch's part."""
-    return 4 * (2 * widest**2 + 4 * BATCH_TOKENS * widest + held_weights) + SPARE_BYTES
-
-
 class GpuMultiplier:
-    def __init__(self, name: str) -> None:
+    """All of its memory is taken at the start, so that a full GPU shows before any work is done."""
+
+    def __init__(self, name: str, shapes: Collection[tuple[int, int]]) -> None:
+        """For weights with such numbers of rows and columns. Raises `MemoryError` if there is no room."""
         api = llama()
         self._backend = api.ggml_backend_dev_init(api.ggml_backend_dev_by_name(name.encode()), None)
         if not self._backend:
             raise AccessError(f"The GPU {name} does not start.", ADVICE)
         self._allocator = api.ggml_gallocr_new(api.ggml_backend_get_default_buffer_type(self._backend))
-        self._lock = threading.Lock()
+        # It holds one weight, or one sum of cross products.
+        largest = max(max(rows, columns) * columns for rows, columns in shapes)
+        self._buffer = api.ggml_backend_alloc_buffer(self._backend, 4 * largest)
+        self._buffer_lock, self._backend_lock = threading.Lock(), threading.Lock()
+        if not self._buffer or not all(self._reserve(*shape) for shape in shapes):
+            api.ggml_backend_buffer_free(self._buffer)
+            api.ggml_gallocr_free(self._allocator)
+            raise MemoryError
 
     @contextmanager
     def holding(self, weights: Floats) -> Iterator[Multiply]:
@@ -72,53 +74,58 @@ class GpuMultiplier:
             for first in range(0, len(inputs), BATCH_TOKENS):
                 batch = slice(first, first + BATCH_TOKENS)
                 self._compute(partial(_weighted, held), [inputs[batch]], result[batch])
-            _require_right(_spread(_spread(result).T).T, _spread(inputs), sample)
+            _require_right(result, _spread(inputs), sample)
 
-        with self._tensor(*weights.shape) as held:
-            with self._lock:
-                _upload(held, weights)
+        with self._held(*weights.shape) as held:
+            _upload(held, weights)
             yield multiply
 
     def cross_products(self, left: Floats, right: Floats) -> Floats:
         result = np.empty((left.shape[1], right.shape[1]), np.float32)
         factors = [left] if left is right else [left, right]
-        with self._tensor(*result.shape) as total:
+        with self._held(*result.shape) as total:
+            llama().ggml_backend_tensor_memset(total, 0, 0, result.nbytes)
             for first in range(0, len(left), BATCH_TOKENS):
                 batches = [each[first : first + BATCH_TOKENS] for each in factors]
                 self._compute(partial(_add_cross_products, total), batches)
-            with self._lock:
-                _download(total, result)
-        _require_right(_spread(_spread(result).T).T, _spread(left.T), _spread(right.T))
+            _download(total, result)
+        _require_right(result, _spread(left.T), _spread(right.T))
         return result
 
+    def _reserve(self, rows: int, columns: int) -> bool:
+        """Room for a whole batch in each graph that such a weight needs."""
+        batch, outputs = (BATCH_TOKENS, columns), (BATCH_TOKENS, rows)
+        graphs = [
+            ((rows, columns), _weighted, [batch]),
+            ((columns, columns), _add_cross_products, [batch, batch]),
+            ((rows, columns), _add_cross_products, [outputs, batch]),
+        ]
+        for held_shape, build, shapes in graphs:
+            with self._held(*held_shape) as held, _context() as context:
+                last = build(held, context, *(_input(context, *shape) for shape in shapes))
+                if not llama().ggml_gallocr_reserve(self._allocator, _graph(context, last)):
+                    return False
+        return True
+
     @contextmanager
-    def _tensor(self, rows: int, columns: int) -> Iterator[int]:
-        """Zeros in the GPU's memory."""
+    def _held(self, rows: int, columns: int) -> Iterator[int]:
         api = llama()
-        with _context() as context:
-            tensor = api.ggml_new_tensor_2d(context, api.GGML_TYPE_F32, columns, rows)
-            with self._lock:
-                buffer = api.ggml_backend_alloc_ctx_tensors(context, self._backend) or _out_of_memory()
-                api.ggml_backend_buffer_clear(buffer, 0)
-            try:
-                yield tensor
-            finally:
-                with self._lock:
-                    api.ggml_backend_buffer_free(buffer)
+        with self._buffer_lock, _context() as context:
+            tensor = _input(context, rows, columns)
+            api.ggml_backend_tensor_alloc(
+                self._buffer, tensor, api.ggml_backend_buffer_get_base(self._buffer)
+            )
+            yield tensor
 
     def _compute(self, build: Callable[..., int], arrays: list[Floats], result: Floats | None = None) -> None:
         """`build` makes the last node from a context and a tensor for each of the arrays."""
         api = llama()
-        with self._lock, _context() as context:
-            inputs = [
-                api.ggml_new_tensor_2d(context, api.GGML_TYPE_F32, *each.shape[::-1]) for each in arrays
-            ]
-            for tensor in inputs:
-                api.ggml_set_input(tensor)
-            last, graph = build(context, *inputs), api.ggml_new_graph_custom(context, MOST_TENSORS, False)
-            api.ggml_build_forward_expand(graph, last)
+        with self._backend_lock, _context() as context:
+            inputs = [_input(context, *each.shape) for each in arrays]
+            last = build(context, *inputs)
+            graph = _graph(context, last)
             if not api.ggml_gallocr_alloc_graph(self._allocator, graph):
-                _out_of_memory()
+                raise AccessError("The GPU's memory has become too full to calibrate there.", ADVICE)
             for tensor, array in zip(inputs, arrays, strict=True):
                 _upload(tensor, array)
             if api.ggml_backend_graph_compute(self._backend, graph) != api.GGML_STATUS_SUCCESS:
@@ -163,6 +170,20 @@ def _context() -> Iterator[int]:
         api.ggml_free(context)
 
 
+def _input(context: int, rows: int, columns: int) -> int:
+    api = llama()
+    tensor: int = api.ggml_new_tensor_2d(context, api.GGML_TYPE_F32, columns, rows)
+    api.ggml_set_input(tensor)
+    return tensor
+
+
+def _graph(context: int, last: int) -> int:
+    api = llama()
+    graph: int = api.ggml_new_graph_custom(context, MOST_TENSORS, False)
+    api.ggml_build_forward_expand(graph, last)
+    return graph
+
+
 def _upload(tensor: int, values: Floats) -> None:
     values = np.ascontiguousarray(values)
     llama().ggml_backend_tensor_set(tensor, values.ctypes.data, 0, values.nbytes)
@@ -176,15 +197,12 @@ def _spread(rows: Floats) -> Floats:
     return rows[:: max(1, len(rows) // SAMPLED)]
 
 
-def _require_right(found: Floats, rows: Floats, columns: Floats) -> None:
-    """Activations that are not finite are the model's fault, and are reported as such."""
+def _require_right(result: Floats, rows: Floats, columns: Floats) -> None:
+    """Given a spread of each factor. Activations that are not finite are reported as the model's fault."""
+    found = _spread(_spread(result).T).T
     rows, columns = rows.astype(np.float64), columns.astype(np.float64)
     expected = rows @ columns.T
     # Where the terms of a sum cancel, its error still follows their size.
     size = np.linalg.norm(expected) + np.sqrt(np.sum(np.square(rows) @ np.square(columns).T))
     if np.isfinite(size) and not np.linalg.norm(found - expected) <= MOST_ERROR * size:
         raise AccessError("The GPU's product of two matrices differs from the CPU's.", ADVICE)
-
-
-def _out_of_memory() -> Any:
-    raise AccessError("The GPU's memory has become too full to calibrate there.", ADVICE)

@@ -36,15 +36,10 @@ FEWEST_HELD_OUT = 16
 
 class _Pass:
     def __init__(
-        self,
-        chunks: Sequence[Sequence[int]],
-        names: Collection[str],
-        threads: int,
-        twins: bool,
-        gpu: str | None,
+        self, chunks: Sequence[Sequence[int]], names: Collection[str], threads: int, twins: bool
     ) -> None:
         self.pool = ThreadPoolExecutor(threads)
-        self.multiplier: Multiplier = GpuMultiplier(gpu) if gpu else CpuMultiplier(self.pool)
+        self.multiplier: Multiplier = CpuMultiplier(self.pool)
         self.squares = SquareSums()
         threads_each = max(1, threads // len(chunks))
         self.floats: list[SteppedChunk] = []
@@ -184,13 +179,22 @@ def _difference(exact: Floats, rounded: Floats) -> Floats:
 _pass: _Pass
 
 
-def start(
-    chunks: Sequence[Sequence[int]], names: Collection[str], threads: int, twins: bool, gpu: str | None
-) -> list[Stop]:
+def start(chunks: Sequence[Sequence[int]], names: Collection[str], threads: int, twins: bool) -> list[Stop]:
     """With the model that `importance` has loaded. Each call of `advance` reaches the next of these stops."""
     global _pass
-    _pass = _Pass(chunks, set(names), threads, twins, gpu)
+    _pass = _Pass(chunks, set(names), threads, twins)
     return _pass.floats[0].stops
+
+
+def use_gpu(name: str) -> bool:
+    """Whether it has room. The last weight, which is mostly the head, is never multiplied."""
+    *multiplied, last = _pass.floats[0].stops
+    shapes = {(1, last.shape[1]), *(stop.shape for stop in multiplied)}
+    try:
+        _pass.multiplier = GpuMultiplier(name, shapes)
+    except MemoryError:
+        return False
+    return True
 
 
 def advance() -> Activations:

@@ -21,11 +21,12 @@ class Residual:
 class Stop:
     """A multiplication with a wanted weight. A place is the number of a node, in the order in which they run.
 
-    `siblings` are the wanted weights that have this very input.
+    `siblings` are the wanted weights that have this very input. `shape` is that of one of its matrices.
     """
 
     place: int
     name: str
+    shape: tuple[int, int]
     siblings: tuple[str, ...]
     residual: Residual | None
     has_plain_weight: bool
@@ -54,7 +55,10 @@ class Survey:
             name = weight_name(node)
             siblings = self._siblings(address, consumers[node.src[1]])
             residual = _residual(address, consumers, places) if len(siblings) == 1 else None
-            self.stops.append(Stop(places[address], name, siblings, residual, has_plain_weight(node)))
+            columns, rows, _, _ = node_at(node.src[0]).ne
+            self.stops.append(
+                Stop(places[address], name, (rows, columns), siblings, residual, has_plain_weight(node))
+            )
 
     def _siblings(self, address: int, consumers: Sequence[int]) -> tuple[str, ...]:
         own = node_at(address)

@@ -1,12 +1,11 @@
 """The pass that rounds a model while it reads its text, held to plain runs of the same model."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from ggufpress.calibrate.compensation import Compensation, gpu_memory
+from ggufpress.calibrate.compensation import Compensation
 from ggufpress.calibrate.importance import CalibrationInputs, compute_imatrix, loaded_model
 from ggufpress.convert.quantize.rounding import Rounder, compensated_tensors
 from ggufpress.formats.header import Header
@@ -17,7 +16,6 @@ from ggufpress.measure.scratch_model import tensors_in, write_scratch_model
 from ggufpress.measure.texts import builtin_prose, builtin_text
 from ggufpress.recipes.quant_tables import ImatrixTable
 from ggufpress.runtime import ggml, importance, moments
-from ggufpress.runtime.gpu import Gpu
 from support.proofs import mapped
 from support.synthetic import VOCAB, encode, random_llama
 from support.tiny_models import FULL, SLIDING, tiny_checkpoint
@@ -89,7 +87,7 @@ def test_the_moments_are_those_of_the_inputs_and_a_rare_expert_gets_its_layers(t
             child.call(importance.inputs_of, tmp_path / "model.gguf", [up, output], ids, 1)
             for ids in chunks.tolist()
         )
-        stops = child.call(moments.start, chunks.tolist(), [up, output], 2, False, None)
+        stops = child.call(moments.start, chunks.tolist(), [up, output], 2, False)
         assert [(stop.name, bool(stop.residual)) for stop in stops] == [(output, True), (up, False)]
         child.call(moments.advance)
         dense = child.call(moments.moments, 0)
@@ -136,23 +134,14 @@ def test_a_text_that_the_memory_cannot_hold_gives_no_matrix_of_its_part(tmp_path
 def test_a_ggml_backend_calibrates_as_numpy_does(experts, tmp_path, monkeypatch):
     """The CPU backend takes the calls that a GPU's would get."""
     model = random_llama(width=64, hidden=512, experts=experts, dtype=np.float32)
-    found = {}
-    for device in (None, "CPU"):
-        monkeypatch.setattr(Compensation, "_gpu", lambda *_, device=device: device)
-        compensation = compensation_for(model, tmp_path / str(device), chunks=20)
+    found = []
+    for use_device in (lambda _: None, lambda child: child.call(moments.use_gpu, "CPU") or pytest.fail("")):
+        monkeypatch.setattr("ggufpress.calibrate.compensation._use_any_gpu", use_device)
+        folder = tmp_path / str(len(found))
+        compensation = compensation_for(model, folder, chunks=20)
         matrix = compensation.round_with_matrix(in_q5_0(model))
-        found[device] = (
-            matrix,
-            divergence(model, tmp_path / str(device), compensation.round_best(in_q5_0(model)), matrix),
-        )
-    for name, entry in found[None][0].entries.items():
-        np.testing.assert_allclose(found["CPU"][0].entries[name].sums, entry.sums, rtol=0.02, err_msg=name)
-    assert found["CPU"][1] == pytest.approx(found[None][1], rel=0.2)
-
-
-def test_a_gpu_without_room_is_left_alone(tmp_path):
-    model = random_llama(width=64, hidden=512)
-    compensation, needed = compensation_for(model, tmp_path), gpu_memory(model, 2)
-    for free, chosen in ((needed, "CUDA1"), (needed - 1, None)):
-        child = SimpleNamespace(call=lambda _, free=free: Gpu("CUDA1", "A card", free))
-        assert compensation._gpu(child) == chosen
+        found.append((matrix, divergence(model, folder, compensation.round_best(in_q5_0(model)), matrix)))
+    (expected, expected_kl), (matrix, kl) = found
+    for name, entry in expected.entries.items():
+        np.testing.assert_allclose(matrix.entries[name].sums, entry.sums, rtol=0.02, err_msg=name)
+    assert kl == pytest.approx(expected_kl, rel=0.2)

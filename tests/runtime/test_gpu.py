@@ -14,9 +14,9 @@ from ggufpress.runtime.library import devices, llama
 TOKENS = 2 * BATCH_TOKENS + 77
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def multipliers():
-    return [GpuMultiplier(llama().ggml_backend_dev_name(device).decode()) for device in devices()]
+    return [GpuMultiplier(llama().ggml_backend_dev_name(device).decode(), [(64, 96)]) for device in devices()]
 
 
 def normal(*shape):
@@ -51,3 +51,8 @@ def test_a_device_that_multiplies_wrongly_stops_the_build(multipliers, monkeypat
         multipliers[0].cross_products(rows, rows)
     with multipliers[0].holding(rows) as multiply, pytest.raises(AccessError, match="differs from the CPU's"):
         multiply(rows, np.empty((64, 64), np.float32))
+
+
+def test_a_device_without_room_is_refused_at_once():
+    with pytest.raises(MemoryError):
+        GpuMultiplier("CPU", [(1, 1 << 26)])
