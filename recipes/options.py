@@ -408,7 +408,8 @@ def parse_options(keywords: Mapping[str, Any], command: str) -> Options:
     for name, value in sorted(keywords.items()):
         if name not in known:
             raise UsageError(f"{name} is not an option here.", did_you_mean(name, known).strip())
-        if value:
+        least = known[name].least
+        if value or (value == 0 and least is not None and least <= 0):
             given[name] = _typed(known[name], value)
     return Options(**given)
 

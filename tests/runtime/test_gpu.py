@@ -3,13 +3,17 @@
 With GGUFPRESS_CHILD_GPU_LAYERS=0 in the environment, each GPU of the runtime is tested too.
 """
 
+import os
+
 import numpy as np
 import pytest
 
 from ggufpress.core.errors import AccessError
+from ggufpress.recipes.options import parse_options
 from ggufpress.runtime import gpu
+from ggufpress.runtime.choice import current_runtime, using
 from ggufpress.runtime.gpu import BATCH_TOKENS, GpuMultiplier
-from ggufpress.runtime.library import devices, llama
+from ggufpress.runtime.library import GPU_LAYERS, devices, llama, runtime_child
 
 TOKENS = 2 * BATCH_TOKENS + 77
 
@@ -56,3 +60,13 @@ def test_a_device_that_multiplies_wrongly_stops_the_build(multipliers, monkeypat
 def test_a_device_without_room_is_refused_at_once():
     with pytest.raises(MemoryError):
         GpuMultiplier("CPU", [(1, 1 << 26)])
+
+
+@pytest.mark.parametrize(
+    ("given", "for_products", "for_layers"), [(None, "0", ""), (0, "", ""), (-1, "0", "-1")]
+)
+def test_only_calibration_sees_a_gpu_unasked_and_nothing_does_with_no_layers(given, for_products, for_layers):
+    layers = parse_options({"gpu_layers": given}, "convert").gpu_layers
+    for use, expected in (("products", for_products), ("layers", for_layers), ("nothing", "")):
+        with using(current_runtime(), layers), runtime_child(gpu=use) as child:
+            assert child.call(os.getenv, GPU_LAYERS) == expected
