@@ -135,13 +135,15 @@ def _measure_all(
 ) -> dict[Output, Run]:
     resources = subject.resources
     at_once = files_at_once([memory_to_run(model, output.size) for output in outputs], resources)
-    is_over = threading.Event()
-    tasks = [partial(_measure, output, baseline, resources.threads // at_once, is_over) for output in outputs]
     runs = {}
     with step("Running each quant", len(outputs)) as advance:
-        for output, run in zip(outputs, run_in_order(tasks, at_once, is_over), strict=True):
-            runs[output] = run
-            advance(1)
+        for first in range(0, len(outputs), at_once):
+            group, is_over = outputs[first : first + at_once], threading.Event()
+            threads_each = resources.threads // len(group)
+            tasks = [partial(_measure, output, baseline, threads_each, is_over) for output in group]
+            for output, run in zip(group, run_in_order(tasks, len(group), is_over), strict=True):
+                runs[output] = run
+                advance(1)
     if baseline.predicts_prose is False:
         return runs
 

@@ -148,10 +148,9 @@ def compare_tensors(
             advance(1)
         for tally, held in zip(tallies, by_output, strict=True):
             sound = [copy for copy in held if copy.label not in tally.faults]
-            _find_misplaced_rows(sound)
-            _require_compensation(
-                tally, [copy for copy in sound if copy.unrounded or copy.suspected_faults], observe
-            )
+            _find_misplaced_rows(sound, threads)
+            unexplained = [copy for copy in sound if copy.unrounded or copy.suspected_faults]
+            _require_compensation(tally, unexplained, observe, threads)
             is_rounded_by_matrix = tally.output.with_imatrix and not tally.compensated and not tally.faults
             if is_rounded_by_matrix and gain_of(tally.output).is_of_another_model:
                 # Without training, no columns matter on all texts, so a matrix suits only its own text.
@@ -166,18 +165,22 @@ def _gain_of_matrix(model: MappedModel, observe: Observer, output: Output) -> Ga
     return Gain(0, 0) if isinstance(inputs, str) else measure_gain(sample, inputs)
 
 
-def _find_misplaced_rows(copies: Sequence[_Copy]) -> None:
+def _find_misplaced_rows(copies: Sequence[_Copy], threads: int) -> None:
     """For the tensors whose rows the rounding does not vouch for."""
-    for copy in copies:
-        if copy.unrounded or copy.tensor.info.type in KEEP_NOTHING:
-            suspects = [row for row, _ in copy.worst.most_common(WORST_ROWS)]
-            usual = copy.tally.errors[copy.label] / (copy.tally.energies[copy.label] or 1)
-            found = misplaced_row(copy.mapped, copy.tensor, suspects, usual)
-            if found:
-                copy.fail(f"row {found[0]} holds the source's row {found[1]}")
+
+    def find(copy: _Copy) -> tuple[int, int] | None:
+        suspects = [row for row, _ in copy.worst.most_common(WORST_ROWS)]
+        usual = copy.tally.errors[copy.label] / (copy.tally.energies[copy.label] or 1)
+        return misplaced_row(copy.mapped, copy.tensor, suspects, usual)
+
+    doubtful = [copy for copy in copies if copy.unrounded or copy.tensor.info.type in KEEP_NOTHING]
+    tasks = [partial(find, copy) for copy in doubtful]
+    for copy, found in zip(doubtful, run_in_order(tasks, threads), strict=True):
+        if found:
+            copy.fail(f"row {found[0]} holds the source's row {found[1]}")
 
 
-def _require_compensation(tally: _Tally, copies: Sequence[_Copy], observe: Observer) -> None:
+def _require_compensation(tally: _Tally, copies: Sequence[_Copy], observe: Observer, threads: int) -> None:
     if not copies:
         return
     inputs = observe(tally.output, [copy.tensor.info.name for copy in copies])
@@ -187,7 +190,8 @@ def _require_compensation(tally: _Tally, copies: Sequence[_Copy], observe: Obser
             copy.fail(f"{copy.first_suspected_fault}, {unknown}")
         return
     even = at_unit_length(inputs)
-    measured = [measure_cancellation(copy.mapped, copy.tensor, even) for copy in copies]
+    tasks = [partial(measure_cancellation, copy.mapped, copy.tensor, even) for copy in copies]
+    measured = list(run_in_order(tasks, threads))
     compensated = errors_cancel(list(filter(None, measured)))
     for copy, found in zip(copies, measured, strict=True):
         # A quantizer may have spent all its freedom on the few tokens with huge activations.
