@@ -97,9 +97,11 @@ class Compensation:
         weights_by_rounding: Counter[bool] = Counter()
         with loaded_model(inputs, _running_quant(inputs.model, twins), gpu="products") as (child, all_chunks):
             chunks = self._chunks_that_fit(all_chunks, twins)
+            if not paths and len(chunks) < len(all_chunks):
+                return None
             stops = child.call(moments.start, chunks.tolist(), {*watched, *paths}, inputs.threads, twins)
             _use_any_gpu(child)
-            with events.step("Calibrating and rounding", len(stops)) as advance:
+            with events.step("Calibrating and rounding" if paths else "Calibrating", len(stops)) as advance:
                 if twins:
                     for stop in stops:
                         weights_by_rounding += write_rounded(run_in_order(tasks_at(stop), inputs.threads))

@@ -135,7 +135,9 @@ def _from_this_command(users: Sequence[Artifact], calibration: Calibration, expe
     for artifact in users:
         if artifact.rounding == "compensated" and artifact.mix and not artifact.mix.size:
             infos += tensors_of(expected[artifact])
-    matrix = calibration.compute_matrix(compensated_tensors(calibration.mapped, None, infos))
+    compensated = compensated_tensors(calibration.mapped, None, infos)
+    needs_pass = any(artifact.rounding != "ggml" for artifact in users)
+    matrix = calibration.compute_matrix(compensated if needs_pass else None)
     return _Found(matrix, calibration.made_from, calibration.text.encode(errors="replace"))
 
 

@@ -126,11 +126,14 @@ class Calibration:
             folder.mkdir(parents=True)
         return Compensation(self.inputs, folder, request.options.kernels, request.gate.memory)
 
-    def compute_matrix(self, compensated: Collection[TensorInfo]) -> ImportanceMatrix:
-        """The same pass rounds the tensors that are `compensated`."""
+    def compute_matrix(self, compensated: Collection[TensorInfo] | None) -> ImportanceMatrix:
+        """The same pass rounds the tensors that are `compensated`.
+
+        None says that no quant will be. The text is then read a chunk at a time, in far less memory.
+        """
         kept = unfinished_folder(self.work.request) / f"{self.made_from[:16]}.gguf"
         if not kept.is_file():
-            matrix = self.compensation.round_with_matrix(compensated) if compensated else None
+            matrix = None if compensated is None else self.compensation.round_with_matrix(compensated)
             write_imatrix(kept, matrix or compute_imatrix(self.inputs))
         return read_imatrix(kept)
 
