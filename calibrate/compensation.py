@@ -101,7 +101,8 @@ class Compensation:
                 return None
             stops = child.call(moments.start, chunks.tolist(), {*watched, *paths}, inputs.threads, twins)
             _use_any_gpu(child)
-            with events.step("Calibrating and rounding" if paths else "Calibrating", len(stops)) as advance:
+            title = "Calibrating and rounding" if paths else "Computing the importance matrix"
+            with events.step(title, len(stops)) as advance:
                 if twins:
                     for stop in stops:
                         weights_by_rounding += write_rounded(run_in_order(tasks_at(stop), inputs.threads))
@@ -162,7 +163,9 @@ def _use_any_gpu(child: Child) -> None:
     if child.call(moments.use_gpu, found.name):
         events.note(f"Calibrating on {found.description}.")
     else:
-        events.note(f"Calibrating on the CPU, since {found.description} has too little memory free.")
+        events.note(
+            f"Calibrating on the CPU, since {found.description} has no room for this model's matrices."
+        )
 
 
 def _paths(folder: Path, infos: Collection[TensorInfo]) -> Paths:

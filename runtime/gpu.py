@@ -24,6 +24,9 @@ SHORTEST_ROW = 1e-20
 SAMPLED, MOST_ERROR = 8, 0.02
 ADVICE = "Pass --gpu-layers 0 to calibrate on the CPU."
 
+# Rows and columns.
+Shape = tuple[int, int]
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -50,8 +53,8 @@ def emptiest_gpu() -> Gpu | None:
 class GpuMultiplier:
     """All of its memory is taken at the start, so that a full GPU shows before any work is done."""
 
-    def __init__(self, name: str, shapes: Collection[tuple[int, int]]) -> None:
-        """For weights with such numbers of rows and columns. Raises `MemoryError` if there is no room."""
+    def __init__(self, name: str, shapes: Collection[Shape]) -> None:
+        """For weights of these shapes. Raises `MemoryError` if the GPU cannot take one of them."""
         api = llama()
         self._backend = api.ggml_backend_dev_init(api.ggml_backend_dev_by_name(name.encode()), None)
         if not self._backend:
@@ -93,9 +96,10 @@ class GpuMultiplier:
         return result
 
     def _reserve(self, rows: int, columns: int) -> bool:
-        """Room for a whole batch in each graph that such a weight needs."""
+        """Room for a whole batch in each graph that such a weight needs. Vulkan also limits each tensor."""
+        api = llama()
         batch, outputs = (BATCH_TOKENS, columns), (BATCH_TOKENS, rows)
-        graphs = [
+        graphs: list[tuple[Shape, Callable[..., int], list[Shape]]] = [
             ((rows, columns), _weighted, [batch]),
             ((columns, columns), _add_cross_products, [batch, batch]),
             ((rows, columns), _add_cross_products, [outputs, batch]),
@@ -103,7 +107,10 @@ class GpuMultiplier:
         for held_shape, build, shapes in graphs:
             with self._held(*held_shape) as held, _context() as context:
                 last = build(held, context, *(_input(context, *shape) for shape in shapes))
-                if not llama().ggml_gallocr_reserve(self._allocator, _graph(context, last)):
+                graph = _graph(context, last)
+                nodes = [api.ggml_graph_node(graph, n) for n in range(api.ggml_graph_n_nodes(graph))]
+                is_supported = all(api.ggml_backend_supports_op(self._backend, node) for node in nodes)
+                if not is_supported or not api.ggml_gallocr_reserve(self._allocator, graph):
                     return False
         return True
 

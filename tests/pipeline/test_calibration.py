@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ggufpress.calibrate import compensation
+from ggufpress.calibrate import rounded_files
 from ggufpress.formats.findings import Quality, beaten_quants
 from ggufpress.formats.header_reader import read_header
 from ggufpress.formats.imatrix import read_imatrix, write_imatrix
@@ -105,7 +105,7 @@ def test_compensated_files_pass_the_gate_with_less_error_and_say_what_they_are(r
 def test_an_interrupted_run_goes_on_from_its_last_tensor_to_the_same_bytes(recipe, kind, monkeypatch):
     convert = ("convert", recipe, "--rounding", kind, "--out")
     run(*convert, "whole")
-    rounded, round_rows = [], compensation._round
+    rounded, round_rows = [], rounded_files._round
 
     def interrupted(rounder, wanted, *arguments):
         rounded.append(wanted.tensor.name)
@@ -113,7 +113,7 @@ def test_an_interrupted_run_goes_on_from_its_last_tensor_to_the_same_bytes(recip
             raise KeyboardInterrupt
         return round_rows(rounder, wanted, *arguments)
 
-    monkeypatch.setattr(compensation, "_round", interrupted)
+    monkeypatch.setattr(rounded_files, "_round", interrupted)
     run(*convert, "resumed", "--threads", 1, expect=130)
     assert "Sampling" not in run(*convert, "resumed", "--threads", 1).stderr
     assert [name for name in dict.fromkeys(rounded) if rounded.count(name) > 1] == [rounded[6]]
@@ -128,6 +128,12 @@ def test_one_pass_serves_a_ladder_and_a_later_quant_gets_the_same_bytes(recipe):
     for quant in ("Q4_0", "Q5_1"):
         run("convert", recipe, "--quant", quant, "--out", "b")
     assert Path("a/small-Q5_1.gguf").read_bytes() == Path("b/small-Q5_1.gguf").read_bytes()
+
+
+def test_the_matrix_is_the_same_whichever_compensated_rounding_asks_for_it(recipe):
+    for kind in ("compensated", "best"):
+        run("convert", recipe, "--rounding", kind, "--out", kind)
+    assert Path("best/small-imatrix.gguf").read_bytes() == Path("compensated/small-imatrix.gguf").read_bytes()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has /dev/full.")
