@@ -3,9 +3,10 @@
 Each kind of tensor is quantized alone, and so is each band of layers, and the model is run. That shows how
 much each kind matters, and how that is spread over the depth. The rounding error of each type then predicts
 its loss, and `allocate` spends the bytes. A prediction can be wrong, so that choice is run beside two plain
-ones on other text, and the best of the three is taken.
+ones on other text, and gives way to one that is clearly better.
 """
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
 
+from ..convert.checkpoint.lazy import Array
 from ..convert.quantize.coverage import EXEMPT_TENSORS, usable_importance
 from ..convert.quantize.plan import Mix, plan_types
 from ..convert.quantize.pool import run_in_order
@@ -25,7 +27,7 @@ from ..formats.header import Header, Metadata, TensorInfo, lay_out
 from ..formats.imatrix import ImportanceMatrix
 from ..formats.mapped import MappedModel, MappedTensor
 from ..measure.evaluation import Encoder, Evaluation, make_evaluation
-from ..measure.figures import MEASURES, KeptAnswers, compare_answers, keep_answers
+from ..measure.figures import MEASURES, KeptAnswers, compare_rows, keep_answers
 from ..measure.scratch_model import calibration_quant, write_scratch_model
 from ..runtime.ggml import Floats
 from ..text.samples import natural_texts
@@ -36,6 +38,7 @@ from .depth import depth_bands, layer_of
 PROBE_TYPE = "IQ4_NL"
 PROBE_TOKENS, TRIAL_TOKENS = 512, 1024
 TRIED_MIXES = 3
+STANDARD_ERRORS = 2
 LEAST_LOSS = 1e-9
 # A tensor that takes no part in the output cannot be measured, so it gets no less than this mix gives it.
 LEAST_UNMEASURED_MIX = "Q4_K_M"
@@ -45,6 +48,17 @@ Types = Mapping[str, str]
 # The files of tensors that are compensated.
 Rounded = Mapping[TensorInfo, Path]
 NONE_ROUNDED: Rounded = MappingProxyType({})
+
+
+def first_unless_beaten(losses: Mapping[str, Array]) -> str:
+    """A few tokens can make up most of a trial's loss, so a lower mean alone may be chance."""
+    first = next(iter(losses))
+    better = []
+    for name, by_row in losses.items():
+        gains = losses[first] - by_row
+        if gains.mean() > STANDARD_ERRORS * gains.std() / math.sqrt(len(gains)):
+            better.append(name)
+    return min(better, key=lambda name: losses[name].mean(), default=first)
 
 
 @dataclass
@@ -75,9 +89,9 @@ class TypeSearch:
         losses = {}
         with events.step(f"Comparing mixes for {quant}"):
             for name, types in trials.items():
-                losses[name] = self._loss(types, self._held_out, rounded)
-        best = min(losses, key=losses.__getitem__)
-        compared = ", ".join(f"{loss:.2g} with {name}" for name, loss in losses.items())
+                losses[name] = self._losses(types, self._held_out, rounded)
+        best = first_unless_beaten(losses)
+        compared = ", ".join(f"{by_row.mean():.2g} with {name}" for name, by_row in losses.items())
         events.note(f"{quant} takes {best}. On held-out text the loss is {compared}.")
         return {name: kind for name, kind in trials[best].items() if kind != "F32"}
 
@@ -158,7 +172,7 @@ class TypeSearch:
 
         def probe(tensors: Sequence[MappedTensor]) -> float:
             probed = dict.fromkeys((tensor.name for tensor in tensors), PROBE_TYPE)
-            loss = self._loss({**self._unquantized, **probed}, baseline)
+            loss = float(self._losses({**self._unquantized, **probed}, baseline).mean())
             advance(1)
             return loss
 
@@ -199,12 +213,11 @@ class TypeSearch:
         (self.folder / name).mkdir(parents=True)
         return keep_answers(evaluation, self._answers(self._unquantized, evaluation), self.folder / name)
 
-    def _loss(self, types: Types, baseline: KeptAnswers, rounded: Rounded = NONE_ROUNDED) -> float:
-        figures = compare_answers(baseline, self._answers(types, baseline.evaluation, rounded))
-        [measure] = figures.keys() & MEASURES
-        if measure == "cosine":
-            return 1 - float(figures[measure])
-        return float(figures[measure])
+    def _losses(self, types: Types, baseline: KeptAnswers, rounded: Rounded = NONE_ROUNDED) -> Array:
+        """One for each token, or for each input of an encoder."""
+        by_row = compare_rows(baseline, self._answers(types, baseline.evaluation, rounded))
+        [measure] = by_row.keys() & MEASURES
+        return 1 - by_row[measure] if measure == "cosine" else by_row[measure]
 
     def _answers(
         self, types: Types, evaluation: Evaluation, rounded: Rounded = NONE_ROUNDED
