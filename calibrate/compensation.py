@@ -29,12 +29,14 @@ from ..core.digests import digest_of
 from ..formats.header import TensorInfo
 from ..formats.imatrix import Activations, ImportanceMatrix
 from ..formats.mapped import MappedModel
+from ..formats.quants import UNQUANTIZED
 from ..measure.scratch_model import calibration_quant, calibration_size
-from ..runtime import gpu, moments
+from ..runtime import ggml, gpu, moments
 from ..runtime.importance import Ids
+from ..runtime.moments import Twins
 from ..runtime.survey import Stop
 from .importance import CalibrationInputs, loaded_model, require_finite_inputs
-from .rounded_files import Paths, Task, missing_files, rounding_tasks, write_rounded
+from .rounded_files import EMBEDDINGS, Paths, Task, missing_files, rounding_tasks, write_rounded
 
 # Of a longer text, the moments are summed over chunks that are spread evenly through it.
 MOST_TOKENS, MOST_CHUNKS = 65536, 256
@@ -53,18 +55,25 @@ class Compensation:
 
     def round_with_matrix(self, infos: Collection[TensorInfo]) -> ImportanceMatrix | None:
         """The same pass gives the importance matrix, unless the text is too long to be in it whole."""
-        return self._run(_paths(self.folder, infos), twins=False)
+        return self._run(_paths(self.folder, infos), twins=None)
 
     def round(self, infos: Collection[TensorInfo]) -> dict[TensorInfo, Path]:
         """Each tensor by itself, so that all quants can share it. Those that never run are left out."""
-        return self._rounded(self.folder, infos, twins=False)
+        return self._rounded(self.folder, infos, twins=None)
 
-    def round_best(self, infos: Collection[TensorInfo]) -> dict[TensorInfo, Path]:
-        """The tensors of one quant, where each depends on all before it."""
-        mix = digest_of(sorted((info.name, info.type) for info in infos))
-        return self._rounded(self.folder / mix[:16], infos, twins=True)
+    def round_best(
+        self, infos: Collection[TensorInfo], embeddings_type: str | None = None
+    ) -> dict[TensorInfo, Path]:
+        """The tensors of one quant, where each depends on all before it, and on the quant's embeddings."""
+        twins = Twins(
+            embeddings_type if _ggml_rounds_embeddings(self.inputs.model, embeddings_type) else None
+        )
+        mix = digest_of(sorted((info.name, info.type) for info in infos), twins.embeddings_type)
+        return self._rounded(self.folder / mix[:16], infos, twins)
 
-    def _rounded(self, folder: Path, infos: Collection[TensorInfo], twins: bool) -> dict[TensorInfo, Path]:
+    def _rounded(
+        self, folder: Path, infos: Collection[TensorInfo], twins: Twins | None
+    ) -> dict[TensorInfo, Path]:
         paths = _paths(folder, infos)
         files = {info: paths[info.name][info.type] for info in infos}
         if not all(path.exists() for path in files.values()):
@@ -72,15 +81,19 @@ class Compensation:
             self._run(paths, twins)
         return {info: path for info, path in files.items() if path.exists()}
 
-    def _run(self, paths: Paths, twins: bool) -> ImportanceMatrix | None:
-        inputs = self.inputs
+    def _run(self, paths: Paths, twins: Twins | None) -> ImportanceMatrix | None:
+        inputs, is_best = self.inputs, twins is not None
         tensors = {tensor.name: tensor for tensor in inputs.model.tensors}
         # Stopping at a weight changes the last bits of its result, which must not depend on what is wanted.
-        watched = set() if twins else tensors.keys() - EXEMPT_TENSORS
+        watched = set() if is_best else tensors.keys() - EXEMPT_TENSORS
         quantizer = choose_quantizer(inputs.model, self.kernels, SampledKernels())
         uncancelled = most_uncancelled(inputs.model)
         make_rounder = partial(
-            Rounder, quantizer=quantizer, most_uncancelled=uncancelled, threads=inputs.threads
+            Rounder,
+            quantizer=quantizer,
+            most_uncancelled=uncancelled,
+            threads=inputs.threads,
+            thorough=is_best,
         )
         entries: dict[str, Activations] = {}
         begun: set[str] = set()
@@ -95,15 +108,18 @@ class Compensation:
             advance(1)
 
         weights_by_rounding: Counter[bool] = Counter()
-        with loaded_model(inputs, _running_quant(inputs.model, twins), gpu="products") as (child, all_chunks):
-            chunks = self._chunks_that_fit(all_chunks, twins)
+        with loaded_model(inputs, _running_quant(inputs.model, is_best), gpu="products") as (
+            child,
+            all_chunks,
+        ):
+            chunks = self._chunks_that_fit(all_chunks, is_best)
             if not paths and len(chunks) < len(all_chunks):
                 return None
             stops = child.call(moments.start, chunks.tolist(), {*watched, *paths}, inputs.threads, twins)
             _use_any_gpu(child)
             title = "Calibrating and rounding" if paths else "Computing the importance matrix"
             with events.step(title, len(stops)) as advance:
-                if twins:
+                if is_best:
                     for stop in stops:
                         weights_by_rounding += write_rounded(run_in_order(tasks_at(stop), inputs.threads))
                         if stop != stops[-1]:
@@ -135,6 +151,16 @@ class Compensation:
             count = fitting
         spread: Ids = chunks.take(np.arange(count) * len(chunks) // count, axis=0)
         return spread
+
+
+def _ggml_rounds_embeddings(model: MappedModel, tensor_type: str | None) -> bool:
+    """Those that are the head too are compensated, and so are known only after the pass."""
+    if not tensor_type or tensor_type in UNQUANTIZED or model.head == EMBEDDINGS:
+        return False
+    is_copied = any(
+        t.name == EMBEDDINGS and tensor_type in (t.grid_type, t.fixed_type) for t in model.tensors
+    )
+    return not is_copied and not ggml.aborts_without_importance(tensor_type)
 
 
 def _running_quant(model: MappedModel, twins: bool) -> str:

@@ -6,21 +6,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
+RowNumbers = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
 class Drift:
-    """How the float model's inputs X differ from those, X̂, of a model whose earlier weights are rounded.
+    """How far a model whose earlier weights are rounded is from the float one, at a matrix with the inputs X̂.
 
-    R is how its residual stream differs, for a matrix whose result is added to that.
+    The difference D is that in the inputs or, if it `is_of_results`, what the matrix's results lack.
     """
 
-    # (X - X̂)ᵀ X̂ and Rᵀ X̂.
-    of_inputs: Floats
-    of_residual: Floats | None
-    # X - X̂ and R, for the tokens that are held out.
-    held_out_inputs: Floats
-    held_out_residual: Floats | None
+    # Dᵀ X̂.
+    products: Floats
+    # D, for the tokens that are held out.
+    held_out: Floats
+    is_of_results: bool
+
+    def missed(self, rows: Floats, numbers: RowNumbers) -> Floats:
+        """For each of these rows of the matrix, what its results lack, times X̂."""
+        return self.products[numbers] if self.is_of_results else rows @ self.products
+
+    def missed_on_held_out(self, rows: Floats, numbers: RowNumbers) -> Floats:
+        """What the results of these rows lack, with a row for each token."""
+        return self.held_out[:, numbers] if self.is_of_results else self.held_out @ rows.T
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,10 @@ def multiplies_one_of(node: Any, names: Container[str]) -> bool:
     return inputs.type == api.GGML_TYPE_F32 and all(inputs.ne)
 
 
+def looks_up_embeddings(node: Any) -> bool:
+    return node.op == llama().GGML_OP_GET_ROWS and weight_name(node) == "token_embd.weight"
+
+
 def has_plain_weight(node: Any) -> bool:
     """Whether this multiplication's weight is one whole matrix, or one for each expert."""
     weight = node_at(node.src[0])

@@ -7,6 +7,8 @@ With `twins`, each chunk runs a second time beside the first, through the weight
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ from .gpu import GpuMultiplier
 from .graph import Product
 from .importance import SquareSums, as_chunk, loaded_model, squares_of
 from .multiplier import CpuMultiplier, Multiplier
+from .residual import Residual
 from .stepping import SteppedChunk
 from .survey import Stop
 
@@ -34,9 +37,16 @@ SHORTEST_INPUT = 0.25
 FEWEST_HELD_OUT = 16
 
 
+@dataclass(frozen=True)
+class Twins:
+    """With an `embeddings_type`, they start from the embeddings as ggml rounds them to it."""
+
+    embeddings_type: str | None
+
+
 class _Pass:
     def __init__(
-        self, chunks: Sequence[Sequence[int]], names: Collection[str], threads: int, twins: bool
+        self, chunks: Sequence[Sequence[int]], names: Collection[str], threads: int, twins: Twins | None
     ) -> None:
         self.pool = ThreadPoolExecutor(threads)
         self.multiplier: Multiplier = CpuMultiplier(self.pool)
@@ -45,9 +55,10 @@ class _Pass:
         self.floats: list[SteppedChunk] = []
         self.twins: list[SteppedChunk] = []
         for ids in map(as_chunk, chunks):
-            self.floats.append(SteppedChunk(loaded_model(), ids, names, threads_each))
+            new_chunk = partial(SteppedChunk, loaded_model(), ids, names, threads_each)
+            self.floats.append(new_chunk())
             if twins:
-                self.twins.append(SteppedChunk(loaded_model(), ids, names, threads_each, multiplies=False))
+                self.twins.append(new_chunk(multiplies=False, embeddings_type=twins.embeddings_type))
         numbers = range(len(chunks))
         self.held_out = list(numbers[HELD_OUT_EVERY // 2 :: HELD_OUT_EVERY] or numbers[1:][-1:])
         self.seen = [number for number in numbers if number not in self.held_out]
@@ -56,6 +67,7 @@ class _Pass:
         self.products: list[Product] = []
         self.of_layer: Moments | None = None
         self.later_stops = deque(self.floats[0].stops)
+        self.residual: Residual | None = None
 
     def advance(self) -> Activations:
         def advance_float(chunk: SteppedChunk) -> tuple[Product, Activations]:
@@ -67,8 +79,10 @@ class _Pass:
             self.of_floats.append(product)
             self.squares.add(product.name, squares)
         stop = self.later_stops.popleft()
+        self.residual = None
         if stop.has_plain_weight and self.later_stops:
             self.multiply(self.of_floats, self.of_floats[0].plain_weight)
+            self.residual = stop.residual
         self.products = list(self.pool.map(SteppedChunk.advance, self.twins)) or self.of_floats
         return self.squares.of(self.products[0].name)
 
@@ -123,19 +137,28 @@ class _Pass:
         return Moments(self.multiplier.cross_products(seen, seen), len(seen), held_out)
 
     def _drift(self, matrix: int, inputs: Sequence[Floats], factors: Sequence[Floats], seen: Floats) -> Drift:
-        def crossed(exact: Sequence[Floats], rounded: Sequence[Floats]) -> tuple[Floats, Floats]:
-            differences, held_out = self._split(list(self.pool.map(_difference, exact, rounded)), factors)
-            return self.multiplier.cross_products(differences, seen), held_out
+        if self.residual:
+            by_chunk = self._shortfalls(self.residual)
+        else:
+            by_chunk = list(
+                self.pool.map(np.subtract, [own.inputs(matrix) for own in self.of_floats], inputs)
+            )
+        for of_chunk in by_chunk:
+            # The first token's activations are so huge that making up for them would ruin the others.
+            of_chunk[0] = 0
+        differences, held_out = self._split(by_chunk, factors)
+        return Drift(self.multiplier.cross_products(differences, seen), held_out, bool(self.residual))
 
-        of_inputs, held_out_inputs = crossed([own.inputs(matrix) for own in self.of_floats], inputs)
-        streams, rounded_streams = (
-            [stream for chunk in chunks if (stream := chunk.residual()) is not None]
-            for chunks in (self.floats, self.twins)
-        )
-        if not streams or self.products[0].matrices > 1:
-            return Drift(of_inputs, None, held_out_inputs, None)
-        of_residual, held_out_residual = crossed(streams, rounded_streams)
-        return Drift(of_inputs, of_residual, held_out_inputs, held_out_residual)
+    def _shortfalls(self, residual: Residual) -> list[Floats]:
+        """What each twin's results would lack if this weight were not rounded."""
+
+        def of_chunk(number: int) -> Floats:
+            streams = [chunks[number].rows_at(residual.place) for chunks in (self.floats, self.twins)]
+            exact, rounded = self.of_floats[number].result_rows(), self.products[number].result_rows()
+            return residual.shortfall(exact, rounded, np.subtract(*streams))
+
+        self.multiply(self.products, self.of_floats[0].plain_weight)
+        return list(self.pool.map(of_chunk, range(len(self.twins))))
 
     def _token_factors(self, inputs: Sequence[Floats]) -> list[Floats]:
         """First tokens are often all the same, so they count for nothing among those that are held out."""
@@ -169,17 +192,12 @@ class _Pass:
         return joined
 
 
-def _difference(exact: Floats, rounded: Floats) -> Floats:
-    """Without the first token's. Its activations are so huge that making up for it would ruin the others."""
-    difference = exact - rounded
-    difference[0] = 0
-    return difference
-
-
 _pass: _Pass
 
 
-def start(chunks: Sequence[Sequence[int]], names: Collection[str], threads: int, twins: bool) -> list[Stop]:
+def start(
+    chunks: Sequence[Sequence[int]], names: Collection[str], threads: int, twins: Twins | None
+) -> list[Stop]:
     """With the model that `importance` has loaded. Each call of `advance` reaches the next of these stops."""
     global _pass
     _pass = _Pass(chunks, set(names), threads, twins)

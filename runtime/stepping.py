@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from . import ggml
 from .batch import evaluate
 from .caches import Caches, release_logits
 from .ggml import Floats
-from .graph import Product, array_at, node_at
+from .graph import Product, array_at, looks_up_embeddings, node_at
 from .importance import WatchedContext, give_up
 from .library import llama
 from .survey import Stop, Survey
@@ -24,11 +25,21 @@ from .survey import Stop, Survey
 class SteppedChunk:
     """The caller, who multiplies faster than ggml's CPU backend, must write the result at each stop that has
     a plain weight. Unless the chunk `multiplies`, the caller must do so at all stops.
+
+    With an `embeddings_type`, the rows that it looks up are those that ggml's rounding to that type gives.
     """
 
     def __init__(
-        self, model: Any, ids: Sequence[int], names: Container[str], threads: int, *, multiplies: bool = True
+        self,
+        model: Any,
+        ids: Sequence[int],
+        names: Container[str],
+        threads: int,
+        *,
+        multiplies: bool = True,
+        embeddings_type: str | None = None,
     ) -> None:
+        self._embeddings_type = embeddings_type
         self._ids = ids
         self._multiplies = multiplies
         self._watched = WatchedContext(model, len(ids), threads, self._on_node)
@@ -65,13 +76,9 @@ class SteppedChunk:
             raise arrival
         return arrival
 
-    def residual(self) -> Floats | None:
-        """What the present product will be added to, in the units of that product."""
-        if not self._stop or not self._stop.residual:
-            return None
-        stream = array_at(self._nodes[self._stop.residual.place], np.float32)
-        rows: Floats = stream.reshape(-1, stream.shape[-1])
-        return rows / np.float32(self._stop.residual.scale)
+    def rows_at(self, place: int) -> Floats:
+        """The result of an earlier node that a later one will still read."""
+        return _rows_of(self._nodes[place])
 
     def _run(self) -> None:
         try:
@@ -86,10 +93,14 @@ class SteppedChunk:
             self._caches.pass_node()
             stop = self._stop
             if not stop or stop.place != len(self._nodes) - 1:
-                return False
+                return bool(self._embeddings_type) and looks_up_embeddings(node_at(address))
             self._operation = node_at(address).op
             if not self._multiplies or stop.has_plain_weight or stop is self.stops[-1]:
                 node_at(address).op = llama().GGML_OP_NONE
+            return True
+        if self._embeddings_type and looks_up_embeddings(node_at(address)):
+            rows = _rows_of(address)
+            ggml.dequantize(self._embeddings_type, ggml.quantize(self._embeddings_type, rows), rows.ravel())
             return True
         node_at(address).op = self._operation
         self._caches.release_finished()
@@ -99,3 +110,8 @@ class SteppedChunk:
         self._arrivals.put(product)
         self._resume.acquire()
         return True
+
+
+def _rows_of(address: int) -> Floats:
+    values = array_at(address, np.float32)
+    return values.reshape(-1, values.shape[-1])

@@ -1,20 +1,11 @@
 """What a graph will do, read from its nodes before it runs. For use in a child process."""
 
-import struct
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from .graph import has_plain_weight, multiplies_one_of, node_at, weight_name
-from .library import llama
-
-
-@dataclass(frozen=True)
-class Residual:
-    """The node that a product is added to, after it has been multiplied by `scale`."""
-
-    place: int
-    scale: float
+from .residual import Residual, find_residual
 
 
 @dataclass(frozen=True)
@@ -54,11 +45,10 @@ class Survey:
                 continue
             name = weight_name(node)
             siblings = self._siblings(address, consumers[node.src[1]])
-            residual = _residual(address, consumers, places) if len(siblings) == 1 else None
+            is_plain = has_plain_weight(node)
+            residual = find_residual(address, consumers, places) if is_plain and len(siblings) == 1 else None
             columns, rows, _, _ = node_at(node.src[0]).ne
-            self.stops.append(
-                Stop(places[address], name, (rows, columns), siblings, residual, has_plain_weight(node))
-            )
+            self.stops.append(Stop(places[address], name, (rows, columns), siblings, residual, is_plain))
 
     def _siblings(self, address: int, consumers: Sequence[int]) -> tuple[str, ...]:
         own = node_at(address)
@@ -71,31 +61,3 @@ class Survey:
             if has_same_rows and node_at(other.src[0]).ne[2] == node_at(own.src[0]).ne[2]:
                 names.append(weight_name(other))
         return tuple(dict.fromkeys(names))
-
-
-def _residual(
-    product: int, consumers: Mapping[int, Sequence[int]], places: Mapping[int, int]
-) -> Residual | None:
-    """Follow the product through its bias and any factor. If a norm follows it, it has no residual."""
-    api = llama()
-    current, scale = product, 1.0
-    while len(consumers.get(current, ())) == 1:
-        [address] = consumers[current]
-        node = node_at(address)
-        if node.op == api.GGML_OP_SCALE:
-            scale *= struct.unpack_from("f", node.op_params)[0]
-        elif node.op == api.GGML_OP_ADD:
-            other = node.src[1] if node.src[0] == current else node.src[0]
-            # The last layer picks out the tokens that are outputs, which here are all.
-            if node_at(other).op == api.GGML_OP_GET_ROWS and node_at(other).src[0] in places:
-                other = node_at(other).src[0]
-            if other in places:  # A bias is a weight, and no node.
-                is_ready = places[other] < places[product]
-                is_alike = node_at(other).ne[:] == node_at(product).ne[:]
-                if is_ready and is_alike and scale and node_at(other).type == api.GGML_TYPE_F32:
-                    return Residual(places[other], scale)
-                return None
-        elif node.op != api.GGML_OP_GET_ROWS:
-            return None
-        current = address
-    return None

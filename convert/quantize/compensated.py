@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ...formats.tensor_types import block_weights, byte_count
 from ...runtime import ggml
 from ...runtime.ggml import Bytes, Floats
-from .block_layouts import LAYOUTS
+from .block_layouts import LAYOUTS, BlockLayout
 from .encode import Quantizer
 
 # Without damping, the calibration text would be overfitted. It is a share of the diagonal's median, which
@@ -124,8 +124,10 @@ def _inverse(upper: Floats) -> Floats:
     return inverse
 
 
-def round_rows(tensor_type: str, rows: Floats, factor: Factor, quantizer: Quantizer) -> Bytes:
-    from .kernels.feedback import round_block
+def round_rows(
+    tensor_type: str, rows: Floats, factor: Factor, quantizer: Quantizer, thorough: bool = False
+) -> Bytes:
+    """A `thorough` search for the scales takes ten times as long, for some 4% less error."""
     from .kernels.lanes import LANES
 
     block, (count, width) = block_weights(tensor_type), rows.shape
@@ -139,18 +141,38 @@ def round_rows(tensor_type: str, rows: Floats, factor: Factor, quantizer: Quanti
         here = slice(start, start + block)
         upper, within = factor.upper[here, here], factor.order[here] % block
         carried = factor.upper[:start, here].T @ errors[:start]
-        diagonal = upper.diagonal()[:, None]
-        costs = np.square(upper.diagonal())
         if tensor_type in LAYOUTS:
-            carried /= diagonal
-            blocks = round_block(
-                LAYOUTS[tensor_type], errors[here], carried, upper.T / diagonal, costs, within
-            )
+            blocks = _round_columns(LAYOUTS[tensor_type], errors[here], carried, upper, within, thorough)
         else:
             # The types with codebooks take a block at a time, as ggml would round it.
             wanted = errors[here] + factor.inverses[start // block].T @ carried
-            natural = np.argsort(within)
+            natural, costs = np.argsort(within), np.square(upper.diagonal())
             blocks = quantizer(tensor_type, wanted[natural].T.copy(), costs[natural] / costs.mean())
             errors[here] -= ggml.dequantize(tensor_type, blocks).reshape(-1, block).T[within]
         data[:, factor.order[start] // block] = blocks.reshape(errors.shape[1], -1)[:count]
     return data.reshape(-1)
+
+
+def _round_columns(
+    layout: BlockLayout,
+    errors: Floats,
+    carried: Floats,
+    upper: Floats,
+    order: NDArray[np.intp],
+    thorough: bool,
+) -> Bytes:
+    """One block of each row. `errors` come as the weights. Each row keeps the attempt that costs it least."""
+    from .kernels.feedback import round_block, searches
+
+    diagonal = upper.diagonal()
+    aims, carry = carried / diagonal[:, None], upper.T / diagonal[:, None]
+    attempt = partial(round_block, layout, carried=aims, carry=carry, costs=np.square(diagonal), order=order)
+    all_trials = searches(layout, thorough)
+    if len(all_trials) == 1:
+        return attempt(errors, trials=all_trials[0])
+    tried = np.stack([errors] * len(all_trials))
+    blocks = np.stack([attempt(own, trials=trials) for own, trials in zip(tried, all_trials, strict=True)])
+    best = np.square(upper.T @ tried + carried).sum(axis=1).argmin(axis=0)
+    errors[...] = np.take_along_axis(tried, best[None, None], axis=0)[0]
+    kept: Bytes = blocks[best, np.arange(len(best))]
+    return kept

@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...formats.header import TensorInfo
 from ...formats.imatrix import ImportanceMatrix
 from ...formats.mapped import MappedModel
-from ...formats.moments import Drift, Moments
+from ...formats.moments import Drift, Moments, RowNumbers
 from ...formats.quants import UNQUANTIZED
 from ...formats.tensor_types import block_weights
 from ...runtime import ggml
@@ -24,7 +23,7 @@ from .encode import Quantizer
 PLAIN_TYPES = (*UNQUANTIZED, "MXFP4", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0")
 # So many rows are rounded both ways, and compared on at least so many held-out tokens.
 COMPARED_ROWS, FEWEST_COMPARED_TOKENS = 32, 8
-CORRECTION_SHARES = np.array([1, 0.6, 0.3, 0], np.float32)
+CORRECTION_SHARES = np.array([1, 0.8, 0.6, 0.45, 0.3, 0.2, 0.1, 0.05], np.float32)
 # Errors that cancel on real inputs are all that tells a compensated tensor from one of another model. So
 # they must cancel clearly, by more where there are few rows to show it, and a correction may use up only a
 # part of that.
@@ -70,6 +69,7 @@ class _Sample:
     """The rows on which roundings are compared, and how far earlier errors put their held-out results off."""
 
     rows: Floats
+    numbers: RowNumbers
     drift: Floats | None
 
 
@@ -77,8 +77,15 @@ class Rounder:
     """For the matrices that share one input. Threads may share it, and each factor is computed once."""
 
     def __init__(
-        self, moments: Moments, quantizer: Quantizer, most_uncancelled: float, threads: int = 1
+        self,
+        moments: Moments,
+        quantizer: Quantizer,
+        most_uncancelled: float,
+        threads: int = 1,
+        *,
+        thorough: bool = False,
     ) -> None:
+        self._thorough = thorough
         self._threads = threads
         self._held_out_squares = np.square(moments.held_out).sum(axis=0)
         self._most_uncancelled = most_uncancelled
@@ -92,12 +99,12 @@ class Rounder:
         moments = self._moments
         if len(moments.held_out) >= FEWEST_COMPARED_TOKENS and moments.products.diagonal().any():
             compared = np.arange(0, len(rows), max(1, len(rows) // COMPARED_ROWS))
-            sample = self._sample(rows, first_row, compared)
+            numbers = first_row + np.arange(len(rows))
+            sample = self._sample(rows[compared], numbers[compared])
             aim = rows
-            if moments.drift:
-                correction = self._correction(tensor_type, rows, first_row, moments.drift)
-                aim = rows + self._best_share(tensor_type, sample, correction[compared]) * correction
-            data = round_rows(tensor_type, aim, self._factor(tensor_type), self._quantizer)
+            if moments.drift and (share := self._best_share(tensor_type, sample, moments.drift)):
+                aim = rows + share * self._correction(tensor_type, rows, numbers, moments.drift)
+            data = round_rows(tensor_type, aim, self._factor(tensor_type), self._quantizer, self._thorough)
             ours = _decoded(tensor_type, data.reshape(len(rows), -1)[compared], sample)
             theirs = _decoded(tensor_type, self._quantizer(tensor_type, sample.rows, importance), sample)
             (error, uncancelled), (their_error, _) = self._judged(ours, sample), self._judged(theirs, sample)
@@ -112,30 +119,31 @@ class Rounder:
                 self._factors[block] = Factor.of(moments.products, block, moments.tokens, self._threads)
             return self._factors[block]
 
-    def _correction(self, tensor_type: str, rows: Floats, first_row: int, drift: Drift) -> Floats:
+    def _correction(self, tensor_type: str, rows: Floats, numbers: RowNumbers, drift: Drift) -> Floats:
         """What brings the rows' results nearest to the float model's, on the inputs that they will get.
 
         No row grows or shrinks by it, since a reader of the file could not tell that from a wrong scale.
         """
-        missed = rows @ drift.of_inputs
-        if drift.of_residual is not None:
-            missed += drift.of_residual[first_row : first_row + len(rows)]
-        factor = self._factor(tensor_type)
-        correction, cheapest_growth = factor.solve(missed), factor.solve(rows)
+        both = np.concatenate([drift.missed(rows, numbers), rows])
+        correction, cheapest_growth = np.split(self._factor(tensor_type).solve(both), 2)
         growth = np.vecdot(correction, rows) / np.maximum(np.vecdot(cheapest_growth, rows), TINY)
         without_growth: Floats = correction - growth[:, None] * cheapest_growth
         return without_growth
 
-    def _best_share(self, tensor_type: str, sample: _Sample, correction: Floats) -> np.float32:
-        """The share of the correction that does best on held-out text, while the errors still cancel."""
-        aims = np.concatenate([sample.rows + share * correction for share in CORRECTION_SHARES])
-        data = round_rows(tensor_type, aims, self._factor(tensor_type), self._quantizer)
-        errors = {}
-        for share, blocks in zip(CORRECTION_SHARES, np.split(data, len(CORRECTION_SHARES)), strict=True):
-            error, uncancelled = self._judged(_decoded(tensor_type, blocks, sample), sample)
-            if not share or uncancelled <= MOST_UNCANCELLED_IF_CORRECTED:
+    def _best_share(self, tensor_type: str, sample: _Sample, drift: Drift) -> np.float32:
+        """The share of the correction that does best on held-out text, while the errors still cancel.
+
+        Rounding errs alike wherever it aims. One error serves all shares, so that chance does not decide.
+        """
+        correction = self._correction(tensor_type, sample.rows, sample.numbers, drift)
+        data = round_rows(tensor_type, sample.rows, self._factor(tensor_type), self._quantizer)
+        stored = _decoded(tensor_type, data, sample)
+        errors = {np.float32(0): self._judged(stored, sample)[0]}
+        for share in CORRECTION_SHARES:
+            error, uncancelled = self._judged(stored + share * correction, sample)
+            if uncancelled <= MOST_UNCANCELLED_IF_CORRECTED:
                 errors[share] = error
-        return np.float32(min(errors, key=errors.__getitem__))
+        return min(errors, key=errors.__getitem__)
 
     def _judged(self, stored: Floats, sample: _Sample) -> tuple[float, float]:
         """On the held-out tokens: the squared distance from the float model's results, and the error in the
@@ -149,14 +157,9 @@ class Rounder:
             errors += sample.drift
         return float(np.square(errors).sum(dtype=np.float64)), float(uncancelled.mean())
 
-    def _sample(self, rows: Floats, first_row: int, compared: NDArray[np.intp]) -> _Sample:
+    def _sample(self, rows: Floats, numbers: RowNumbers) -> _Sample:
         drift = self._moments.drift
-        if not drift:
-            return _Sample(rows[compared], None)
-        missed = drift.held_out_inputs @ rows[compared].T
-        if drift.held_out_residual is not None:
-            missed += drift.held_out_residual[:, first_row + compared]
-        return _Sample(rows[compared], missed)
+        return _Sample(rows, numbers, drift.missed_on_held_out(rows, numbers) if drift else None)
 
 
 def _decoded(tensor_type: str, blocks: Bytes, sample: _Sample) -> Floats:

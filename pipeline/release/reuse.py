@@ -58,6 +58,8 @@ class EarlierQuant:
             reader = held.get(replace(info, offset=0))
             if reader and self.release.manifest.derivations.get(info.name) == current.get(info.name):
                 readers[info.name] = reader
+        if self.entries[0].rounding == "best" and len(readers) < len(tensors_of(planned)):
+            return {}  # Each of its tensors makes up for the errors of those before it.
         return readers
 
     def equals(self, planned: Mapping[str, Header], current: Hashes) -> bool:

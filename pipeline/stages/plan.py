@@ -159,8 +159,6 @@ def _quant_files(
     rounded_by_us: set[TensorInfo] = set()
     if artifact.rounding != "ggml":
         rounded_by_us = set(compensated_tensors(mapped, statistics.matrix, tensors_of(headers)))
-    if artifact.rounding == "best" and any(info.name not in readers for info in rounded_by_us):
-        readers = {}  # Each tensor makes up for the errors of those before it.
     files = []
     for name, header in headers.items():
         own = {"name": name, "size": file_size(header), "weights": _weights_by_type(header)}

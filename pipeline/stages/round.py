@@ -4,9 +4,10 @@ One pass of the model serves all quants with the rounding `compensated`, and eac
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ...calibrate.rounded_files import EMBEDDINGS
 from .calibrate import Statistics
 from .plan import Plan, PlannedFile
 
@@ -19,16 +20,26 @@ def round_tensors(statistics: Statistics, plan: Plan) -> Rounded:
     passes: dict[str | None, list[PlannedFile]] = defaultdict(list)
     for step in plan.steps:
         for file in step.files:
-            if file.must_be_written and file.compensated:
-                passes[file.entry.quant if file.entry.rounding == "best" else None].append(file)
+            passes[file.entry.quant if file.entry.rounding == "best" else None].append(file)
 
     rounded = {}
-    for quant, files in passes.items():
+    for quant, all_files in passes.items():
+        files = [file for file in all_files if file.must_be_written]
+        wanted = [info for file in files for info in file.compensated]
+        if not wanted:
+            continue
         assert statistics.compensation
-        run_pass = statistics.compensation.round_best if quant else statistics.compensation.round
-        paths = run_pass([info for file in files for info in file.compensated])
+        if quant:
+            paths = statistics.compensation.round_best(wanted, _embeddings_type(all_files))
+        else:
+            paths = statistics.compensation.round(wanted)
         for file in files:
             for info in file.compensated:
                 if info in paths:
                     rounded[file.path, info.name] = paths[info]
     return rounded
+
+
+def _embeddings_type(files: Sequence[PlannedFile]) -> str | None:
+    types = {info.name: info.type for file in files if file.header for info in file.header.tensors}
+    return types.get(EMBEDDINGS)

@@ -8,8 +8,9 @@ import pytest
 from ggufpress.calibrate.compensation import Compensation
 from ggufpress.calibrate.importance import CalibrationInputs, compute_imatrix, loaded_model
 from ggufpress.convert.quantize.rounding import Rounder, compensated_tensors
-from ggufpress.formats.header import Header
+from ggufpress.formats.header import Header, lay_out
 from ggufpress.formats.moments import Moments
+from ggufpress.formats.output import Output
 from ggufpress.measure.evaluation import make_evaluation
 from ggufpress.measure.figures import compare_answers, keep_answers
 from ggufpress.measure.scratch_model import tensors_in, write_scratch_model
@@ -17,7 +18,7 @@ from ggufpress.measure.texts import builtin_prose, builtin_text
 from ggufpress.recipes.quant_tables import ImatrixTable
 from ggufpress.runtime import ggml, importance, moments
 from support.proofs import mapped
-from support.synthetic import VOCAB, encode, random_llama
+from support.synthetic import VOCAB, encode, overwrite, random_llama, values_of
 from support.tiny_models import FULL, SLIDING, tiny_checkpoint
 
 TEXT = builtin_text("essays.txt")
@@ -87,7 +88,7 @@ def test_the_moments_are_those_of_the_inputs_and_a_rare_expert_gets_its_layers(t
             child.call(importance.inputs_of, tmp_path / "model.gguf", [up, output], ids, 1)
             for ids in chunks.tolist()
         )
-        stops = child.call(moments.start, chunks.tolist(), [up, output], 2, False)
+        stops = child.call(moments.start, chunks.tolist(), [up, output], 2, None)
         assert [(stop.name, bool(stop.residual)) for stop in stops] == [(output, True), (up, False)]
         child.call(moments.advance)
         dense = child.call(moments.moments, 0)
@@ -106,6 +107,33 @@ def test_the_moments_are_those_of_the_inputs_and_a_rare_expert_gets_its_layers(t
     of_layer = sum(rows.T @ rows for rows in routed) / 2  # Each token goes to two experts.
     for rows, found in zip(routed, experts, strict=True):
         np.testing.assert_allclose(found.products, rows.T @ rows + of_layer * 64 / 128, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("family", ["llama", "granite", "olmo2", "gemma3_text"])
+def test_the_drift_is_what_would_put_the_stream_right_after_rounded_embeddings(family, tmp_path):
+    """Held to plain runs, in which the inputs of the next matrix show the stream."""
+    source = tiny_checkpoint(tmp_path / "source", family, vocab_size=260, tie_word_embeddings=False)
+    model = mapped(source)
+    output, up = "blk.0.attn_output.weight", "blk.0.ffn_up.weight"
+    exact = tensors_in(model, "F32")
+    rounded = lay_out(replace(t, type="Q4_0") if t.name == "token_embd.weight" else t for t in exact)
+    [weight] = (values_of(tensor) for tensor in model.tensors if tensor.name == output)
+    with loaded_model(inputs_for(model, tmp_path, chunks=2), "F32", gpu="nothing") as (child, chunks):
+        child.call(moments.start, chunks.tolist(), [output, up], 2, moments.Twins("Q4_0"))
+        child.call(moments.advance)
+        found = child.call(moments.moments, 0)
+
+        def inputs_of_up(tensors, change):
+            write_scratch_model(model, VOCAB, tensors, tmp_path / "plain.gguf", 1)
+            overwrite(Output("", (tmp_path / "plain.gguf",)), output, (weight + change).tobytes())
+            return child.call(importance.inputs_of, tmp_path / "plain.gguf", [up], chunks[1].tolist(), 1)[
+                up, 0
+            ]
+
+        change = np.linalg.lstsq(found.held_out, found.drift.held_out, rcond=1e-3)[0].T
+        wanted = inputs_of_up(exact, 0)[1:]
+        before, after = (np.square(inputs_of_up(rounded, c)[1:] - wanted).sum() for c in (0, change))
+    assert 0 < after < 0.3 * before
 
 
 def test_ggmls_rounding_stays_where_ours_loses_on_held_out_text():

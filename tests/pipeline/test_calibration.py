@@ -130,6 +130,22 @@ def test_one_pass_serves_a_ladder_and_a_later_quant_gets_the_same_bytes(recipe):
     assert Path("a/small-Q5_1.gguf").read_bytes() == Path("b/small-Q5_1.gguf").read_bytes()
 
 
+def test_best_aims_at_the_quants_own_embeddings_so_a_change_of_those_rounds_all_again(tmp_path):
+    source = tiny_checkpoint(tmp_path / "source", "olmo2", tie_word_embeddings=False)
+    (tmp_path / "text.txt").write_text(builtin_prose())
+
+    def converted(embeddings_type, out):
+        mix = f'[mixes.OWN]\nbase = "Q4_0"\ntypes = {{ token_embd = "{embeddings_type}" }}'
+        (tmp_path / "own.toml").write_text(f'source = "{source}"\nquants = ["OWN"]\n{mix}')
+        options = ("--rounding", "best", "--calibration", tmp_path / "text.txt", "--out", tmp_path / out)
+        run("convert", tmp_path / "own.toml", *options)
+        return stored_tensors(tmp_path / out / "source-OWN.gguf")
+
+    before, after, fresh = converted("Q4_0", "a"), converted("Q8_0", "a"), converted("Q8_0", "b")
+    assert after == fresh
+    assert after["blk.0.attn_output.weight"] != before["blk.0.attn_output.weight"]
+
+
 def test_the_matrix_is_the_same_whichever_compensated_rounding_asks_for_it(recipe):
     for kind in ("compensated", "best"):
         run("convert", recipe, "--rounding", kind, "--out", kind)

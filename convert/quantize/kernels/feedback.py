@@ -6,6 +6,7 @@ little and costs most. The best is then rounded with it.
 The heaviest group comes first, and is free to take any step: the block's units are then chosen to fit it.
 """
 
+from collections.abc import Collection, Iterable
 from functools import cache
 from typing import Any
 
@@ -40,6 +41,9 @@ MOST_COLUMNS, MOST_GROUP, MOST_NUMBERS = 256, 32, 256 + 2 * 16 + 2
 # is moved off the middle of that range. The units leave room for a grid that is a little too wide.
 OVERHANGS, AFFINE_OVERHANGS = np.linspace(-1.2, 1.2, 12), np.linspace(-1, 1.4, 7)
 SHIFTS, UNIT_OVERHANG = np.linspace(-0.5, 0.5, 5), -0.4
+# A thorough search tries every scale and min near a group's range, and coarser units too.
+THOROUGH_OVERHANGS, THOROUGH_SHIFTS = np.linspace(-1, 1.6, 11), np.linspace(-0.6, 0.6, 9)
+THOROUGH_REACHES = (1, 0.97, 0.94, 0.91)
 # A unit that is fitted to a scale of n may be 1 / n coarser than need be.
 LEAST_FITTING_SCALE = 8
 # Places in the array that describes a layout to the kernel.
@@ -231,6 +235,7 @@ def round_block(
     carry: NDArray[np.float32],
     costs: NDArray[np.float32],
     order: NDArray[np.intp],
+    trials: NDArray[np.float32],
 ) -> Bytes:
     """The bytes of one block in each row. `errors` come as the weights, and become what the blocks miss.
 
@@ -241,7 +246,6 @@ def round_block(
     words = np.empty((-(-bits // 32), rows), "<i4")
     is_uneven = not isinstance(layout.values, range)
     grid = [layout.values[0], layout.values[-1], layout.level_zero, *layout.scale_range, layout.scale_zero]
-    trials = _trials(layout)
     tables: list[NDArray[Any]] = [
         np.ascontiguousarray(each, np.float32)
         for each in (carry, costs, trials, [*grid, layout.affine, is_uneven])
@@ -254,13 +258,27 @@ def round_block(
 
 
 @cache
-def _trials(layout: BlockLayout) -> NDArray[np.float32]:
+def searches(layout: BlockLayout, thorough: bool) -> list[NDArray[np.float32]]:
+    """The `trials` of each attempt at a block. They differ in the units that they give."""
+    if not thorough:
+        return [_trials(layout, AFFINE_OVERHANGS, SHIFTS)]
+    attempts = []
+    for reach in THOROUGH_REACHES if layout.groups > 1 else THOROUGH_REACHES[:1]:
+        trials = _trials(layout, THOROUGH_OVERHANGS, THOROUGH_SHIFTS)
+        trials[0] *= reach
+        attempts.append(trials)
+    return attempts
+
+
+def _trials(
+    layout: BlockLayout, affine_overhangs: Iterable[float], shifts: Collection[float]
+) -> NDArray[np.float32]:
     """For each, the value that the span becomes, and the value at its middle. The first sets the units."""
     lowest, highest = layout.values[0], layout.values[-1]
     if layout.affine:
         pairs = [(float(highest), highest / 2)]
-        for overhang in AFFINE_OVERHANGS:
-            pairs += [(highest + overhang, highest / 2 + shift) for shift in SHIFTS]
+        for overhang in affine_overhangs:
+            pairs += [(highest + overhang, highest / 2 + shift) for shift in shifts]
         return np.array(pairs, np.float32)
     # These grids reach further below zero than above, so a negative step gives another grid.
     low_gap, high_gap = layout.values[1] - lowest, highest - layout.values[-2]

@@ -5,7 +5,7 @@ import pytest
 
 from ggufpress.convert.quantize.block_layouts import LAYOUTS
 from ggufpress.convert.quantize.compensated import Factor, round_rows
-from ggufpress.convert.quantize.kernels.feedback import round_block
+from ggufpress.convert.quantize.kernels.feedback import round_block, searches
 from ggufpress.formats.tensor_types import block_weights
 from ggufpress.runtime import ggml
 
@@ -36,7 +36,9 @@ def test_ggml_decodes_a_block_to_the_weights_that_the_kernel_meant(tensor_type):
     order = Factor.of(MOMENTS[:size, :size], size, len(SEEN)).order
     errors = weights[order].astype(np.float32)
     nothing = np.zeros((size, size), np.float32)
-    blocks = round_block(LAYOUTS[tensor_type], errors, np.zeros_like(errors), nothing, np.ones(size), order)
+    layout = LAYOUTS[tensor_type]
+    [trials] = searches(layout, thorough=False)
+    blocks = round_block(layout, errors, np.zeros_like(errors), nothing, np.ones(size), order, trials)
     decoded = ggml.dequantize(tensor_type, ggml.as_bytes(blocks)).reshape(64, size)
     np.testing.assert_allclose(decoded.T[order], weights[order] - errors, atol=1e-5)
     plain = ggml.dequantize(tensor_type, ggml.quantize(tensor_type, weights.T.astype(np.float32)))
@@ -66,6 +68,16 @@ def test_unseen_inputs_get_less_error_than_with_ggml_and_its_matrix(tensor_type)
     theirs = ggml.quantize(tensor_type, WEIGHTS, MOMENTS.diagonal() / len(SEEN))
     ratio = output_error(tensor_type, ours) / output_error(tensor_type, theirs)
     assert ratio < (0.6 if tensor_type in LAYOUTS else 0.85)
+
+
+@pytest.mark.parametrize("tensor_type", ["Q2_K", "Q3_K", "Q4_K", "IQ4_XS", "Q5_K", "Q6_K"])
+def test_a_thorough_search_gives_less_error_on_unseen_inputs(tensor_type):
+    factor = Factor.of(MOMENTS, 256, len(SEEN))
+    usual, thorough = (
+        output_error(tensor_type, round_rows(tensor_type, WEIGHTS, factor, ggml.quantize, thorough))
+        for thorough in (False, True)
+    )
+    assert thorough < 0.995 * usual
 
 
 @pytest.mark.parametrize("tensor_type", ["Q4_0", "Q4_K", "IQ4_XS"])
