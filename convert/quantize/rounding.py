@@ -138,10 +138,13 @@ class Rounder:
         correction = self._correction(tensor_type, sample.rows, sample.numbers, drift)
         data = round_rows(tensor_type, sample.rows, self._factor(tensor_type), self._quantizer)
         stored = _decoded(tensor_type, data, sample)
-        errors = {np.float32(0): self._judged(stored, sample)[0]}
+        error, uncancelled = self._judged(stored, sample)
+        errors = {np.float32(0): error}
+        # On other text a correction has been seen to weigh 1.7 times as much, so it gets half of the room.
+        most_uncancelled = min(MOST_UNCANCELLED_IF_CORRECTED, (1 + uncancelled) / 2)
         for share in CORRECTION_SHARES:
             error, uncancelled = self._judged(stored + share * correction, sample)
-            if uncancelled <= MOST_UNCANCELLED_IF_CORRECTED:
+            if uncancelled <= most_uncancelled:
                 errors[share] = error
         return min(errors, key=errors.__getitem__)
 

@@ -9,7 +9,7 @@ from ggufpress.calibrate.compensation import Compensation
 from ggufpress.calibrate.importance import CalibrationInputs, compute_imatrix, loaded_model
 from ggufpress.convert.quantize.rounding import Rounder, compensated_tensors
 from ggufpress.formats.header import Header, lay_out
-from ggufpress.formats.moments import Moments
+from ggufpress.formats.moments import Drift, Moments
 from ggufpress.formats.output import Output
 from ggufpress.measure.evaluation import make_evaluation
 from ggufpress.measure.figures import compare_answers, keep_answers
@@ -149,6 +149,29 @@ def test_ggmls_rounding_stays_where_ours_loses_on_held_out_text():
     theirs = ggml.quantize("Q4_0", rows)
     assert on_alike.is_compensated and not np.array_equal(on_alike.data, theirs)
     assert np.array_equal(on_unlike.data, theirs) and np.array_equal(on_nothing.data, theirs)
+
+
+def test_a_correction_leaves_the_errors_cancelling_on_text_where_it_weighs_twice_as_much():
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(64, 256)).astype(np.float32)
+    spreads = np.where(np.arange(256) < 8, 8, 1)[:, None]
+    mixing = spreads * np.linalg.qr(random.normal(size=(256, 256)))[0]
+    seen, held_out = (random.normal(size=(2, 4096, 256)) @ mixing).astype(np.float32)
+    # Earlier errors that the strong directions predict, and that are far larger than the rounding's own.
+    lacking = (0.01 * mixing[:8].T @ random.normal(size=(8, 64))).astype(np.float32)
+    drift = Drift((seen @ lacking).T @ seen, held_out @ lacking, is_of_results=True)
+
+    def changes(drift):
+        rounder = Rounder(Moments(seen.T @ seen, len(seen), held_out, drift), ggml.quantize, 0.95)
+        return ggml.dequantize("Q4_0", rounder.round("Q4_0", rows, 0, None).data).reshape(rows.shape) - rows
+
+    def uncancelled(changes):
+        return np.square(held_out @ changes.T).sum() / (np.square(changes) @ np.square(held_out).T).sum()
+
+    plain, corrected = changes(None), changes(drift)
+    missed = [np.square(held_out @ (each.T - lacking)).sum() for each in (plain, corrected)]
+    assert missed[1] < 0.9 * missed[0]
+    assert uncancelled(plain) + 2 * (uncancelled(corrected) - uncancelled(plain)) < 1.02
 
 
 def test_a_text_that_the_memory_cannot_hold_gives_no_matrix_of_its_part(tmp_path):
