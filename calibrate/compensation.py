@@ -65,9 +65,8 @@ class Compensation:
         self, infos: Collection[TensorInfo], embeddings_type: str | None = None
     ) -> dict[TensorInfo, Path]:
         """The tensors of one quant, where each depends on all before it, and on the quant's embeddings."""
-        twins = Twins(
-            embeddings_type if _ggml_rounds_embeddings(self.inputs.model, embeddings_type) else None
-        )
+        is_known = _ggml_rounds_embeddings(self.inputs.model, embeddings_type)
+        twins = Twins(embeddings_type if is_known else None)
         mix = digest_of(sorted((info.name, info.type) for info in infos), twins.embeddings_type)
         return self._rounded(self.folder / mix[:16], infos, twins)
 
@@ -108,10 +107,8 @@ class Compensation:
             advance(1)
 
         weights_by_rounding: Counter[bool] = Counter()
-        with loaded_model(inputs, _running_quant(inputs.model, is_best), gpu="products") as (
-            child,
-            all_chunks,
-        ):
+        running_quant = _running_quant(inputs.model, is_best)
+        with loaded_model(inputs, running_quant, gpu="products") as (child, all_chunks):
             chunks = self._chunks_that_fit(all_chunks, is_best)
             if not paths and len(chunks) < len(all_chunks):
                 return None
@@ -157,9 +154,8 @@ def _ggml_rounds_embeddings(model: MappedModel, tensor_type: str | None) -> bool
     """Those that are the head too are compensated, and so are known only after the pass."""
     if not tensor_type or tensor_type in UNQUANTIZED or model.head == EMBEDDINGS:
         return False
-    is_copied = any(
-        t.name == EMBEDDINGS and tensor_type in (t.grid_type, t.fixed_type) for t in model.tensors
-    )
+    [embeddings] = (tensor for tensor in model.tensors if tensor.name == EMBEDDINGS)
+    is_copied = tensor_type in (embeddings.grid_type, embeddings.fixed_type)
     return not is_copied and not ggml.aborts_without_importance(tensor_type)
 
 

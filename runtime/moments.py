@@ -140,9 +140,8 @@ class _Pass:
         if self.residual:
             by_chunk = self._shortfalls(self.residual)
         else:
-            by_chunk = list(
-                self.pool.map(np.subtract, [own.inputs(matrix) for own in self.of_floats], inputs)
-            )
+            exact = [product.inputs(matrix) for product in self.of_floats]
+            by_chunk = list(self.pool.map(np.subtract, exact, inputs))
         for of_chunk in by_chunk:
             # The first token's activations are so huge that making up for them would ruin the others.
             of_chunk[0] = 0

@@ -127,7 +127,7 @@ def _inverse(upper: Floats) -> Floats:
 def round_rows(
     tensor_type: str, rows: Floats, factor: Factor, quantizer: Quantizer, thorough: bool = False
 ) -> Bytes:
-    """A `thorough` search for the scales takes ten times as long, for some 4% less error."""
+    """A `thorough` search for the scales takes several times as long, for some 4% less error."""
     from .kernels.lanes import LANES
 
     block, (count, width) = block_weights(tensor_type), rows.shape
