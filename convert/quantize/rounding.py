@@ -87,7 +87,10 @@ class Rounder:
     ) -> None:
         self._thorough = thorough
         self._threads = threads
-        self._held_out_squares = np.square(moments.held_out).sum(axis=0)
+        squares = np.square(moments.held_out)
+        # `read_back` takes every input at unit length, even those that count for less in the moments.
+        self._token_weights = 1 / np.maximum(squares.sum(axis=1), TINY)
+        self._held_out_squares = self._token_weights @ squares
         self._most_uncancelled = most_uncancelled
         self._moments = moments
         self._quantizer = quantizer
@@ -155,7 +158,7 @@ class Rounder:
         changes = sample.rows - stored
         errors = self._moments.held_out @ changes.T
         independent = np.square(changes) @ self._held_out_squares
-        uncancelled = np.square(errors).sum(axis=0) / np.maximum(independent, TINY)
+        uncancelled = self._token_weights @ np.square(errors) / np.maximum(independent, TINY)
         if sample.drift is not None:
             errors += sample.drift
         return float(np.square(errors).sum(dtype=np.float64)), float(uncancelled.mean())

@@ -17,6 +17,7 @@ from ggufpress.measure.scratch_model import tensors_in, write_scratch_model
 from ggufpress.measure.texts import builtin_prose, builtin_text
 from ggufpress.recipes.quant_tables import ImatrixTable
 from ggufpress.runtime import ggml, importance, moments
+from ggufpress.validate.quants.compensation import at_unit_length
 from support.proofs import mapped
 from support.synthetic import VOCAB, encode, overwrite, random_llama, values_of
 from support.tiny_models import FULL, SLIDING, tiny_checkpoint
@@ -172,6 +173,27 @@ def test_a_correction_leaves_the_errors_cancelling_on_text_where_it_weighs_twice
     missed = [np.square(held_out @ (each.T - lacking)).sum() for each in (plain, corrected)]
     assert missed[1] < 0.9 * missed[0]
     assert uncancelled(plain) + 2 * (uncancelled(corrected) - uncancelled(plain)) < 1.02
+
+
+def test_a_correction_leaves_the_errors_cancelling_on_short_inputs_too():
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(64, 256)).astype(np.float32)
+    basis = np.linalg.qr(random.normal(size=(256, 256)))[0]
+    mixing = np.where(np.arange(256) < 8, 8, 1)[:, None] * basis
+    seen, held_out = (random.normal(size=(2, 4096, 256)) @ mixing).astype(np.float32)
+    seen, held_out = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in (seen, held_out))
+    # A quarter of the tokens lie along the one direction that predicts the earlier errors, and are short.
+    held_out[::4] = 0.05 * basis[0]
+    lacking = (0.3 * np.outer(basis[0], random.normal(size=64))).astype(np.float32)
+    drift = Drift((seen @ lacking).T @ seen, held_out @ lacking, is_of_results=True)
+    rounded = Rounder(Moments(seen.T @ seen, len(seen), held_out, drift), ggml.quantize, 0.95).round(
+        "Q4_0", rows, 0, None
+    )
+    changes = ggml.dequantize("Q4_0", rounded.data).reshape(rows.shape) - rows
+    [as_read_back] = at_unit_length({("weight", 0): held_out}).values()
+    independent = np.square(changes) @ np.square(as_read_back).sum(axis=0)
+    assert rounded.is_compensated
+    assert np.mean(np.square(changes @ as_read_back.T).sum(axis=1) / independent) < 1
 
 
 def test_a_text_that_the_memory_cannot_hold_gives_no_matrix_of_its_part(tmp_path):
