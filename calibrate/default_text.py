@@ -81,10 +81,15 @@ def _sampled_passages(
     with scratch_folder(scratch) as folder, runtime_child(gpu="layers") as child:
         write_scratch_model(model, vocab, "Q8_0", folder / "sampled.gguf", threads)
         child.call(sampling.load, folder / "sampled.gguf")
-        with step("Sampling a calibration text from the model", len(prompts)) as advance:
+        with step("Sampling a calibration text from the model", len(prompts) * count) as advance:
             for batch in in_batches(model, prompts, count):
-                sampled += child.call(sampling.continuations, batch, count, choices, len(sampled), threads)
-                advance(len(batch))
+                child.call(sampling.start, batch, count, choices, len(sampled), threads)
+                texts = [list(prompt) for prompt in batch]
+                for _ in range(count):
+                    for ids, token in zip(texts, child.call(sampling.next_tokens), strict=True):
+                        ids.append(token)
+                    advance(len(batch))
+                sampled += texts
     end = tokenizer.special_tokens.get("eos_token", "\n\n")
     return [b"".join(map(tokenizer.token_bytes, ids)).decode(errors="ignore") + end for ids in sampled]
 

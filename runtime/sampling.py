@@ -1,6 +1,6 @@
 """Sampling many texts side by side, at temperature 1. For use in a child process."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from .library import llama
 from .loading import load_model, new_context
 
 _model: Any = None
+_steps: Iterator[list[int]]
 
 
 def load(path: Path) -> None:
@@ -19,10 +20,20 @@ def load(path: Path) -> None:
     _model = load_model([path]) or _give_up()
 
 
-def continuations(
+def start(prompts: Sequence[Sequence[int]], count: int, choices: int, seed: int, threads: int) -> None:
+    """With room for `count` more tokens in each text, from the first `choices` of the vocabulary."""
+    global _steps
+    _steps = _sampled_steps(prompts, count, choices, seed, threads)
+
+
+def next_tokens() -> list[int]:
+    """One for each text. None stops early."""
+    return next(_steps)
+
+
+def _sampled_steps(
     prompts: Sequence[Sequence[int]], count: int, choices: int, seed: int, threads: int
-) -> list[list[int]]:
-    """Each prompt with `count` more tokens, from the first `choices` of the vocabulary. None stops early."""
+) -> Iterator[list[int]]:
     api = llama()
     vocabulary_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(_model))
     longest = count + max(map(len, prompts))
@@ -32,7 +43,7 @@ def continuations(
     for sequence, ids in enumerate(texts):
         if ids[:-1] and evaluate("decode", context, ids[:-1], 0, all_outputs=False, sequence=sequence):
             _give_up()
-    for _ in range(count):
+    for still_to_come in reversed(range(count)):
         entries = [Entry(ids[-1], len(ids) - 1, sequence, True) for sequence, ids in enumerate(texts)]
         if evaluate_entries("decode", context, entries):
             _give_up()
@@ -42,8 +53,9 @@ def continuations(
             if not np.isfinite(totals[-1]):
                 _give_up()
             ids.append(int(np.searchsorted(totals, np.float32(random.random()) * totals[-1])))
-    api.llama_free(context)
-    return texts
+        if not still_to_come:
+            api.llama_free(context)
+        yield [ids[-1] for ids in texts]
 
 
 def _give_up() -> Any:
