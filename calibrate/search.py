@@ -9,7 +9,7 @@ ones on other text, and gives way to one that is clearly better.
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
@@ -59,6 +59,16 @@ def first_unless_beaten(losses: Mapping[str, Array]) -> str:
         if gains.mean() > STANDARD_ERRORS * gains.std() / math.sqrt(len(gains)):
             better.append(name)
     return min(better, key=lambda name: losses[name].mean(), default=first)
+
+
+def _without_first_tokens(evaluation: Evaluation) -> Evaluation:
+    """Nobody uses what a model predicts from a single token, yet that can be nearly all of a layer's loss.
+
+    The first token has huge activations, which a late layer must cancel exactly. What other tokens read from
+    it still counts, in their own loss.
+    """
+    windows = [replace(window, scored=window.scored[1:]) for window in evaluation.windows]
+    return replace(evaluation, windows=tuple(windows))
 
 
 @dataclass
@@ -210,6 +220,8 @@ class TypeSearch:
         evaluation = make_evaluation(
             self.model.kind, Header(self.model.metadata), halves, self.encode, tokens
         )
+        if evaluation.kind == "causal":
+            evaluation = _without_first_tokens(evaluation)
         (self.folder / name).mkdir(parents=True)
         return keep_answers(evaluation, self._answers(self._unquantized, evaluation), self.folder / name)
 

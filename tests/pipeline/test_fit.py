@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 from ggufpress.calibrate.allocation import Option, allocate
-from ggufpress.calibrate.search import TypeSearch
+from ggufpress.calibrate.search import PROBE_TYPE, TypeSearch
 from ggufpress.formats.header import aligned
 from ggufpress.formats.header_reader import read_header
 from ggufpress.formats.tensor_types import byte_count
 from ggufpress.measure.scratch_model import tensors_in
 from ggufpress.measure.texts import builtin_prose
 from ggufpress.pipeline.stages import headers
+from ggufpress.runtime.model import Model
 from support.parts import program
 from support.press import run, run_json, statuses
 from support.small_source import TEMPLATE
@@ -112,6 +113,21 @@ def test_a_layer_that_matters_more_gets_more_bits(tmp_path):
     for kind in ("attn_v", "ffn_up", "ffn_down"):
         faint, loud, last = (byte_count(chosen[f"blk.{layer}.{kind}.weight"], 256) for layer in range(3))
         assert loud > max(faint, last)
+
+
+def test_what_is_predicted_from_the_first_token_alone_does_not_move_the_types(tmp_path, monkeypatch):
+    model = random_llama(layers=3, dtype=np.float32)
+    usual = searched(model, tmp_path / "usual", "Q4_K_M")
+    logit_batches = Model.logit_batches
+
+    def as_if_the_first_layer_cancelled_huge_activations(running, ids):
+        first, *later = map(np.array, logit_batches(running, ids))
+        if types(tmp_path / "ruined" / "trial.gguf")["blk.0.ffn_gate.weight"] == PROBE_TYPE:
+            first[0, 0] += 50
+        return [first, *later]
+
+    monkeypatch.setattr(Model, "logit_batches", as_if_the_first_layer_cancelled_huge_activations)
+    assert searched(model, tmp_path / "ruined", "Q4_K_M") == usual
 
 
 def test_a_prediction_layer_is_not_starved_for_being_unmeasured(tmp_path):
